@@ -16,7 +16,7 @@ from weft_attn.kernels._deal_tiles import deal_tiles
 from weft_attn.kernels._launch import Launcher
 from weft_attn.kernels._schedule import CHUNK, Batch, Lane, Schedule, load_requests
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
-from weft_attn.kernels._work import BUSY_PROGRAMS, OWNED_BEGIN, OWNED_END, TICKET, Lengths
+from weft_attn.kernels._work import BUSY_PROGRAMS, OWNED_BEGIN, OWNED_END, PROCESSORS, TICKET, Lengths
 
 
 @triton.jit
@@ -39,6 +39,7 @@ def _plan_lane(batch: Batch, lane: Lane, band: Band, PACKED: tl.constexpr, SCHED
         busy_programs = deal_tiles(batch, lane, band, PACKED, SCHEDULE)
     if tl.program_id(0) == 0:
         tl.store(lane.queue.header + BUSY_PROGRAMS, busy_programs)
+        tl.store(lane.queue.header + PROCESSORS, busy_programs)
         tl.store(lane.queue.header + OWNED_BEGIN, tl.load(batch.row_offsets))
         tl.store(lane.queue.header + OWNED_END, tl.load(batch.row_offsets + batch.size))
         tl.store(lane.queue.header + TICKET, 0)

@@ -12,7 +12,8 @@ import triton.language as tl
 from triton.language.extra import cuda, hip
 from triton.language.target_info import is_hip
 
-LAUNCHES, BEGIN, END, PARTS, STATE_SIZE = map(tl.constexpr, range(5))  # PARTS counts split-K's, over all launches
+# The last two are sums over all launches: split-K's parts, and the bytes that shared prefixes spared them.
+LAUNCHES, BEGIN, END, PARTS, SPARED_BYTES, STATE_SIZE = map(tl.constexpr, range(6))
 NANOSECONDS, BYTES, FLOPS, ENTRY_SIZE = map(tl.constexpr, range(4))
 RING_SIZE = tl.constexpr(4096)
 _AMD_TICK_NS = tl.constexpr(10)

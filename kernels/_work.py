@@ -64,9 +64,10 @@ class Queue(NamedTuple):
     items: Any  # int32 [capacity, ITEM_SIZE]
 
 
-# The header: programs with work, the span of rows that requests own, a counter for dynamic scheduling, and a `Tally`.
-BUSY_PROGRAMS, OWNED_BEGIN, OWNED_END, TICKET, TALLY = map(tl.constexpr, range(5))
-HEADER_SIZE = tl.constexpr(8)
+# The header: programs with work, the processors that a persistent launch may take, the span of rows that requests own,
+# a counter for dynamic scheduling, and a `Tally`.
+BUSY_PROGRAMS, PROCESSORS, OWNED_BEGIN, OWNED_END, TICKET, TALLY = map(tl.constexpr, range(6))
+HEADER_SIZE = tl.constexpr(16)
 FIELD_COUNT = tl.constexpr(len(Item._fields))
 ITEM_SIZE = tl.constexpr(16)
 

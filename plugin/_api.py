@@ -12,6 +12,7 @@ from weft_attn import _checks, _contents, _dispatch, _ops, _problem, _recorder, 
 from weft_attn._autograd import refuse_backward
 from weft_attn._chip import Chip, chip_for
 from weft_attn._flat import split_scale
+from weft_attn._lanes import Lanes
 from weft_attn._options import Keywords, Options, Scale, lists_options, parse_options
 from weft_attn._plan import FIXED_OPTIONS, Plan
 from weft_attn._shape import EIGHT_BIT, Shape
@@ -94,7 +95,7 @@ def ragged_attention(
         _contents.check_options(parsed, offsets.diff(), key_offsets.diff())
 
     def launch(problem: Problem, chip: Chip) -> None:
-        lanes = _dispatch.Lanes(shape, chip, q.device, Capacity(requests, len(q), len(k)), parsed)
+        lanes = Lanes(shape, chip, q.device, Capacity(requests, len(q), len(k)), parsed)
         lanes.plan(offsets, key_offsets)
         lanes.run(problem, None)
 

@@ -1,13 +1,14 @@
 """Chooses tiles and launch parameters. Every function is pure, of shapes and the chip: nothing is searched."""
 
 import functools
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from weft_attn import _hopper
 from weft_attn._chip import Chip
+from weft_attn._demands import Demands
 from weft_attn._limits import MAX_LENGTH
 from weft_attn._shape import Shape
 from weft_attn.kernels._config import LaunchConfig, Tiling
@@ -17,19 +18,8 @@ from weft_attn.kernels._views import padded_width
 DECODE_QUERIES = 16  # if no request has more, only the decode kernel runs
 _DECODE_QUERIES_IN_A_MIX = 8  # beside longer ones, the decode kernel takes requests of up to this many
 _DECODE_PROGRAMS_PER_PROCESSOR = 2  # one loads while the other starts or ends an item
-HOPPER_TILE = (128, 128, 8, 2)  # rows, keys, computing warps, stages
 _SEGMENT_KEYS = 2048
 _SEGMENT_SCRATCH = 128 << 20
-
-
-class Demands(NamedTuple):
-    """The options that shape the work. A plan fixes them."""
-
-    max_query_length: int | None = None
-    num_splits: int | None = None
-    batch_invariant: bool = False
-    forced: LaunchConfig | None = None
-    padded: bool = False  # requests have lengths apart from their rows
 
 
 class LaneConfig(NamedTuple):
@@ -55,12 +45,6 @@ def shared_memory(config: LaunchConfig, shape: Shape, pair_bytes: int = 0) -> in
     weights = rows * keys * shape.product_dtype.itemsize
     sweep = rows * key_bytes + config.stages * stage + weights
     return max(sweep, rows * shape.value_columns * 4)  # the output changes layout on its way out
-
-
-def hopper_shared_memory(shape: Shape) -> int:
-    """Tiles of q and of the output, two each of K and V, and barriers."""
-    rows, keys, _, stages = HOPPER_TILE
-    return (2 * rows + 2 * stages * keys) * max(padded_width(shape.head_dim), 64) * 2 + 1024
 
 
 def check_fits(config: LaunchConfig, shape: Shape, chip: Chip, pair_bytes: int = 0) -> None:
@@ -95,12 +79,6 @@ def portable_config(
     return LaunchConfig(tiling, warps, stages, peel_edges, dependent_launch=chip.capability >= 90)
 
 
-def hopper_config(shape: Shape) -> LaunchConfig:
-    """The Hopper kernel's row tiles, with what the portable kernel needs to run the same plan."""
-    tiling = Tiling(shape.kv_heads, shape.group, rows=128, heads=math.gcd(shape.group, 4), keys=64, aligned=True)
-    return LaunchConfig(tiling, warps=8, stages=3, peel_edges=True, dependent_launch=True)
-
-
 def _most_rows(shape: Shape, chip: Chip) -> int:
     """q has to leave shared memory to the keys, and the accumulator has to fit in registers."""
     q_bytes = 32768 if chip.shared_memory > 128 * 1024 else 16384
@@ -120,7 +98,7 @@ def choose_launch(shape: Shape, chip: Chip, queries: int, invariant: bool, hoppe
         rows = min(padded_width(queries * shape.group), 64, most_rows)
         config = portable_config(shape, chip, rows, stream_keys, 3, peel_edges=False)
     elif hopper:
-        return hopper_config(shape)
+        return _hopper.config(shape)
     else:
         keys = 32 if shape.product_dtype == torch.float32 and chip.backend != "interpreter" else 64
         config = portable_config(shape, chip, most_rows, keys, 3, peel_edges=True)

@@ -6,8 +6,9 @@ from typing import Literal
 
 import torch
 
-from weft_attn import _config, _tiers
+from weft_attn import _config, _hopper
 from weft_attn._chip import Chip
+from weft_attn._demands import Demands
 from weft_attn._limits import MAX_LENGTH, MAX_SPLITS
 from weft_attn._shape import FLOATS, Shape, make_shape
 from weft_attn._values import check_dtype, parse_bool, parse_int
@@ -74,7 +75,7 @@ class KernelConfig:
                 raise ValueError(f"a config's {name} must be one of {choices}; got {value!r}")
         check_dtype("a config's partial_dtype", self.partial_dtype, FLOATS)
         settings = self.rows, self.keys, self.warps, self.stages, self.partial_dtype
-        if self.tier == "hopper" and settings != (*_config.HOPPER_TILE, torch.float32):
+        if self.tier == "hopper" and settings != (*_hopper.tile(_shape_of(self.workload)), torch.float32):
             raise ValueError('the Hopper kernel has no settings: add tier="portable" to change them')
 
     @property
@@ -88,7 +89,7 @@ class KernelConfig:
         """A bound on the bytes that a program takes, without a bias or mask."""
         shape = _shape_of(self.workload)
         if self.tier == "hopper":
-            return _config.hopper_shared_memory(shape)
+            return _hopper.shared_memory(shape)
         return _config.shared_memory(self._launch(self.chip, self.workload.batch_invariant), shape)
 
     @property
@@ -100,7 +101,7 @@ class KernelConfig:
     def _launch(self, chip: Chip, invariant: bool) -> LaunchConfig:
         shape, peel_edges = _shape_of(self.workload), self.workload.queries > _config.DECODE_QUERIES and not invariant
         if self.tier == "hopper":
-            return _config.hopper_config(shape)
+            return _hopper.config(shape)
         config = _config.portable_config(
             shape, chip, self.rows, self.keys, self.stages, peel_edges=peel_edges, invariant=invariant
         )
@@ -114,7 +115,7 @@ class KernelConfig:
             tiles = work.batch * launch.tiling.head_blocks * -(-work.queries // launch.tiling.tokens)
             splits = work.num_splits or _config.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
-        demands = _config.Demands(work.queries, work.num_splits, work.batch_invariant, launch)
+        demands = Demands(work.queries, work.num_splits, work.batch_invariant, launch)
         (lane,) = _config.lane_configs(shape, self.chip, demands, False)
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
         return lane.schedule.programs(capacity), lane.schedule.slots(capacity)
@@ -123,11 +124,11 @@ class KernelConfig:
 def choose_config(workload: Workload, chip: Chip) -> KernelConfig:
     """The config that a call picks by default. It is a pure function, and needs no GPU."""
     shape, invariant = _shape_of(workload), workload.batch_invariant
-    obstacle = _tiers.shape_obstacle(shape, _config.Demands(None, workload.num_splits, invariant))
+    obstacle = _hopper.shape_obstacle(shape, Demands(None, workload.num_splits, invariant))
     hopper = chip.capability == 90 and obstacle is None and workload.queries > _config.DECODE_QUERIES
     launch = _config.choose_launch(shape, chip, workload.queries, invariant, hopper)
     tile = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
-    rows, keys, warps, stages = _config.HOPPER_TILE if hopper else tile
+    rows, keys, warps, stages = _hopper.tile(shape) if hopper else tile
     return KernelConfig(
         tier="hopper" if hopper else "portable",
         rows=rows,

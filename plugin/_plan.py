@@ -5,8 +5,8 @@ from torch import Tensor
 
 from weft_attn import _checks, _contents, _recorder
 from weft_attn._chip import chip_for
-from weft_attn._dispatch import Lanes
 from weft_attn._kernel_config import KernelConfig
+from weft_attn._lanes import Lanes
 from weft_attn._limits import MAX_LENGTH
 from weft_attn._options import Causal, Keywords, Options, Window, parse_options
 from weft_attn._shape import Shape, make_shape

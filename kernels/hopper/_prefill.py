@@ -11,7 +11,7 @@ from weft_attn.kernels._result import Result
 from weft_attn.kernels._scores import Scoring
 from weft_attn.kernels._timer import Timer, start_timer, stop_timer
 from weft_attn.kernels._walk import Problem
-from weft_attn.kernels._work import BUSY_PROGRAMS, HEADER_SIZE, Queue
+from weft_attn.kernels._work import BUSY_PROGRAMS, HEADER_SIZE, PROCESSORS, Queue
 from weft_attn.kernels.hopper._consumer import Outlet, attend
 from weft_attn.kernels.hopper._descriptors import Runs, describe_keys, describe_rows
 from weft_attn.kernels.hopper._gluon import fence_async_shared, gl, jit, tma
@@ -38,7 +38,8 @@ def _prefill(
 
     now = begin_launch(True)
     count = dense_items if DENSE else gl.load(queue.header + BUSY_PROGRAMS)
-    busy = gl.program_id(0) < count
+    programs = gl.num_programs(0) if DENSE else gl.minimum(gl.num_programs(0), gl.load(queue.header + PROCESSORS))
+    busy = gl.program_id(0) < gl.minimum(count, programs)
     if timer is not None and gl.program_id(0) == 0:
         start_timer(timer, now, busy, dense_cost(queries, keys, band, rates) if DENSE else planned_cost(queue, rates))
     if not busy:
@@ -49,7 +50,7 @@ def _prefill(
             (attend, (desk, k_ring, v_ring, Outlet(out, staging1, result), scoring, band, 1, DENSE, TILING)),
             (load_keys, (desk, k_ring, k, k_runs, page_table, table_stride, PAGE_SIZE, TILING)),
             (load_keys, (desk, v_ring, v, v_runs, page_table, table_stride, PAGE_SIZE, TILING)),
-            (schedule, (desk, q, Source(queue, count, queries, keys), band, DENSE, TILING)),
+            (schedule, (desk, q, Source(queue, count, programs, queries, keys), band, DENSE, TILING)),
         ],
         [4, 1, 1, 1],  # warps and registers of all partitions but the first, which takes the rest
         [240, 24, 24, 24],

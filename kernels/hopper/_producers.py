@@ -23,6 +23,7 @@ class Source(NamedTuple):
 
     queue: Queue
     count: gl.tensor
+    programs: gl.tensor  # that take them
     queries: gl.tensor
     keys: gl.tensor
 
@@ -40,7 +41,7 @@ def schedule(
             ticket = gl.atomic_add(source.queue.header + TICKET, 1, sem="relaxed")
             if ticket == source.count - 1:  # the launch's last: leave the counter ready for the next launch
                 gl.store(source.queue.header + TICKET, 0)
-            index = ticket + gl.num_programs(0)
+            index = ticket + source.programs
         live = index < source.count
         if DENSE:
             item = dense_item(gl.where(live, index, 0), source.queries, source.keys, Lengths(), 1, band, TILING)
