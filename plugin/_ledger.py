@@ -17,12 +17,13 @@ _SIZE_BOUNDS, _BUCKET_BOUNDS = np.array([*SIZES.values()]), np.array(BUCKETS)
 class Launches(NamedTuple):
     total: int
     split_parts: int
+    saved_bytes: int
     samples: npt.NDArray[np.float64]  # [3, those that were measured]: seconds, bytes and FLOPs
 
 
 class Ledger:
     def __init__(self) -> None:
-        self._launches = self._split_parts = 0
+        self._launches = self._split_parts = self._saved_bytes = 0
         self._counts = np.zeros((len(SIZES), len(BUCKETS) + 1), np.int64)
         self._sums = np.zeros((3, len(SIZES)))  # in floats: a GPU does 2**63 FLOPs in a few hours
 
@@ -34,6 +35,7 @@ class Ledger:
         self._sums += [np.bincount(sizes, values, len(SIZES)) for values in launches.samples]
         self._launches += launches.total
         self._split_parts += launches.split_parts
+        self._saved_bytes += launches.saved_bytes
 
     def dropped(self) -> int:
         return self._launches - int(self._counts.sum())
@@ -49,4 +51,4 @@ class Ledger:
             )
             if any(counts)
         }
-        return Activity(self._launches, self._split_parts, sizes)
+        return Activity(self._launches, self._split_parts, sizes, self._saved_bytes)

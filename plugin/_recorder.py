@@ -128,7 +128,7 @@ def time_reference() -> Iterator[None]:
     if enabled():
         sample = np.array([[time.perf_counter() - start], [0], [0]])
         with _lock:
-            _ledgers[Series("reference", "pytorch")].add(Launches(1, 0, sample))
+            _ledgers[Series("reference", "pytorch")].add(Launches(1, 0, 0, sample))
 
 
 def _start_recording(device: "torch.device") -> bool:

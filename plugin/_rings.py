@@ -20,13 +20,14 @@ from weft_attn.kernels._timer import (
     NANOSECONDS,
     PARTS,
     RING_SIZE,
+    SPARED_BYTES,
     STATE_SIZE,
     Timer,
 )
 
 _SERIES = (
     *(Series(kernel, "portable") for kernel in ("plan", "prefill", "decode", "backward", "combine", "write_cache")),
-    Series("prefill", "hopper"),
+    *(Series(kernel, "hopper") for kernel in ("prefill", "decode")),
 )
 
 
@@ -49,7 +50,7 @@ class Rings:
                 series: Timer(state, ring) for series, ring, state in zip(_SERIES, *self._live, strict=True)
             }
         self._rings, self._states = (copy.numpy() for copy in self._copies)
-        self._taken = [(0, 0)] * len(_SERIES)  # launches and split-K parts
+        self._taken = [(0, 0, 0)] * len(_SERIES)  # launches, split-K parts and saved bytes
         self.copied_at = -math.inf
 
     def copy_out(self) -> None:
@@ -66,15 +67,16 @@ class Rings:
     def take(self) -> Iterator[tuple[Series, Launches]]:
         """The launches of each series that have finished and were not taken before."""
         for index, state in enumerate(self._states.tolist()):
-            started, parts, last = state[LAUNCHES.value], state[PARTS.value], state[END.value] - state[BEGIN.value]
+            started, last = state[LAUNCHES.value], state[END.value] - state[BEGIN.value]
+            parts, saved = state[PARTS.value], state[SPARED_BYTES.value]
             finished = started - (last < 0)
-            taken, parts_taken = self._taken[index]
+            taken, parts_taken, saved_taken = self._taken[index]
             if finished > taken:
-                self._taken[index] = finished, parts
+                self._taken[index] = finished, parts, saved
                 slots = np.arange(max(taken, started - RING_SIZE.value), finished) % RING_SIZE.value
                 entries = self._rings[index].take(slots, axis=0)
                 if finished == started:
                     entries[-1, NANOSECONDS.value] = last
                 nanoseconds, moved, flops = (entries[:, field.value] for field in (NANOSECONDS, BYTES, FLOPS))
                 samples = np.array([nanoseconds / 1e9, moved, flops]).compress(nanoseconds >= 0, axis=1)
-                yield _SERIES[index], Launches(finished - taken, parts - parts_taken, samples)
+                yield _SERIES[index], Launches(finished - taken, parts - parts_taken, saved - saved_taken, samples)

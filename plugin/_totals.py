@@ -42,6 +42,7 @@ class Activity(NamedTuple):
     launches: int  # measured or not
     split_parts: int
     sizes: dict[str, Measured]  # by size class
+    saved_bytes: int = 0  # of keys and values not read again, because requests share a prefix
 
 
 class Compilations(NamedTuple):

@@ -106,6 +106,13 @@ _DEFINITIONS = (
     ),
     _Definition(
         CounterMetricFamily,
+        "weft_shared_prefix_saved_bytes_total",
+        ("kernel", "tier"),
+        "Bytes of keys and values that launches did not have to read, because requests share a prefix.",
+        _by_series("saved_bytes"),
+    ),
+    _Definition(
+        CounterMetricFamily,
         "weft_dropped_samples_total",
         (),
         "Kernel launches whose duration was lost before it could be read.",

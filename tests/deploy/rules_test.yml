@@ -57,7 +57,7 @@ tests:
       # Silent: the portable kernel is the best that this GPU has.
       - series: weft_kernel_launches_total{instance="a100", kernel="prefill", tier="portable"}
         values: 0+100x40
-      # Silent: it fell back in warm-up only, and decode is always portable.
+      # Silent: it fell back in warm-up only, and a portable decode is no slow path.
       - series: weft_fallbacks_total{instance="once", reason="layout"}
         values: 1x40
       - series: weft_kernel_launches_total{instance="once", kernel="prefill", tier="portable"}

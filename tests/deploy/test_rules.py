@@ -4,6 +4,7 @@ import re
 from itertools import combinations
 from pathlib import Path
 
+import pytest
 import yaml
 from deploy.kit import DASHBOARD, DEPLOY, ROOT, RULES, dashboard_queries, needs, run
 
@@ -35,17 +36,35 @@ def test_each_alert_is_tested_both_ways_and_has_a_remedy():
 
 
 @needs("promtool")
-def test_the_queries_that_need_a_gpu_return_data_for_one(tmp_path):
-    """The series come from the exporter, and each count grows by its own value every minute."""
+@pytest.mark.parametrize("decode_tier", ["portable", "hopper"])
+def test_the_queries_that_need_a_gpu_return_data_for_one(tmp_path, decode_tier):
     measured = telemetry.Measured(telemetry.Histogram(seconds=6.0), bytes=1e13, flops=1e15)
     snapshot = telemetry.Snapshot(
         activity={
-            telemetry.Series(kernel, "portable"): telemetry.Activity(100, 0, {"large": measured})
-            for kernel in ("decode", "prefill")
+            telemetry.Series(*series): telemetry.Activity(100, 0, {"large": measured})
+            for series in (("decode", decode_tier), ("prefill", "portable"))
         },
         fallbacks={"dtype": 1},
         peaks=telemetry.Peaks(3e12, 1e15),
     )
+    queries = dashboard_queries(needing_a_gpu=True)
+    assert queries
+    expect(tmp_path, snapshot, {f"group(({query}) > 0)": 1 for query in queries})
+
+
+@needs("promtool")
+def test_the_share_that_prefixes_save_is_over_both_tiers(tmp_path):
+    sizes = {"large": telemetry.Measured(telemetry.Histogram(seconds=6.0), bytes=60, flops=0)}
+    activity = {
+        telemetry.Series("decode", "portable"): telemetry.Activity(1, 0, sizes, saved_bytes=360),
+        telemetry.Series("decode", "hopper"): telemetry.Activity(1, 0, sizes),
+    }
+    (query,) = (query for query in dashboard_queries(needing_a_gpu=False) if "saved_bytes" in query)
+    expect(tmp_path, telemetry.Snapshot(activity=activity), {f"sum({query})": 0.75})
+
+
+def expect(tmp_path, snapshot, answers):
+    """The series come from the exporter, and each count grows by its own value every minute."""
     series = [
         {
             "series": sample.name + "{" + ",".join(f'{name}="{value}"' for name, value in sample.labels.items()) + "}",
@@ -55,12 +74,11 @@ def test_the_queries_that_need_a_gpu_return_data_for_one(tmp_path):
         for sample in family.samples
     ]
     cases = [
-        {"expr": f"group(({query}) > 0)", "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": 1}]}
-        for query in dashboard_queries(needing_a_gpu=True)
+        {"expr": query, "eval_time": "10m", "exp_samples": [{"labels": "{}", "value": value}]}
+        for query, value in answers.items()
     ]
     test = {"interval": "1m", "input_series": series, "promql_expr_test": cases}
     (tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": [test]}))
-    assert cases
     assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "test.yml")
 
 

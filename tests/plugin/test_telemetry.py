@@ -7,7 +7,7 @@ from weft_attn import _recorder, telemetry
 from weft_attn._ledger import Launches, Ledger
 from weft_attn._rings import Rings
 from weft_attn.kernels import _launch
-from weft_attn.kernels._timer import BEGIN, END, LAUNCHES, PARTS, RING_SIZE
+from weft_attn.kernels._timer import BEGIN, END, LAUNCHES, PARTS, RING_SIZE, SPARED_BYTES
 
 SERIES = telemetry.Series("decode", "portable")
 
@@ -60,8 +60,8 @@ def test_split_parts_are_counted(splits, parts):
 def ledger_of(*samples, lost=0):
     ledger = Ledger()
     for sample in samples:
-        ledger.add(Launches(1, 0, np.array(sample, dtype=float)[:, None]))
-    ledger.add(Launches(lost, 0, np.empty((3, 0))))
+        ledger.add(Launches(1, 0, 0, np.array(sample, dtype=float)[:, None]))
+    ledger.add(Launches(lost, 0, 0, np.empty((3, 0))))
     return ledger
 
 
@@ -91,7 +91,7 @@ def test_overrun_and_spoiled_samples_are_told_apart_from_measured_ones():
     state, ring = rings.timers[SERIES]
     ring[:], ring[5, 0] = torch.tensor([1000, 7, 8]), -1
     state[[LAUNCHES.value, BEGIN.value, END.value, PARTS.value]] = torch.tensor([size + 10, 5000, 7000, 6])
-    ((series, (total, parts, samples)),) = rings.take()
+    ((series, (total, parts, _, samples)),) = rings.take()
     assert (series, total, parts, samples.shape) == (SERIES, size + 10, 6, (3, size - 1))
     assert samples[:, -2:].tolist() == [[1e-6, 2e-6], [7, 7], [8, 8]]
     assert not list(rings.take())
@@ -107,6 +107,17 @@ def test_a_running_launch_is_taken_once_it_has_finished():
     ((_, second),) = rings.take()
     assert (first.total, first.split_parts, first.samples.T.tolist()) == (1, 6, [[1e-6, 1, 2]])
     assert (second.total, second.split_parts, second.samples.T.tolist()) == (1, 4, [[3e-6, 3, 4]])
+
+
+@pytest.mark.parametrize("tier", ["portable", "hopper"])
+def test_saved_bytes_are_added_up_once(monkeypatch, tier):
+    device, series = torch.device("cpu"), telemetry.Series("decode", tier)
+    monkeypatch.setattr(_recorder, "_rings", {device: Rings(device)})
+    monkeypatch.setattr(_recorder, "_ledgers", _recorder.defaultdict(Ledger))
+    state, _ = _recorder.timer(device, *series)
+    for count, saved in enumerate((5 << 32, 5 << 32, 7 << 32), start=1):
+        state[LAUNCHES.value], state[SPARED_BYTES.value] = count, saved
+        assert [telemetry.snapshot().activity[series].saved_bytes for _ in range(2)] == [saved, saved]
 
 
 def test_peaks_are_known_only_for_one_model_of_gpu(monkeypatch):

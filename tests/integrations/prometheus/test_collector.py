@@ -21,7 +21,8 @@ PAGE = (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
 def registry(monkeypatch):
     """Shows a process that has something to say in every metric."""
     latency = telemetry.Histogram((2, 0, 3, *[0] * (len(telemetry.BUCKETS) - 3), 1), 7.5)
-    activity = telemetry.Activity(launches=10, split_parts=11, sizes={"large": telemetry.Measured(latency, 12, 13)})
+    sizes = {"large": telemetry.Measured(latency, 12, 13)}
+    activity = telemetry.Activity(launches=10, split_parts=11, sizes=sizes, saved_bytes=17)
     snapshot = telemetry.Snapshot(
         dropped=4,
         fallbacks={"dtype": 9},
@@ -75,6 +76,7 @@ def test_names_and_values(registry):
         ("weft_kernel_flops_total", "decode", "portable", "large"): 13,
         ("weft_kernel_launches_total", "decode", "portable"): 10,
         ("weft_kernel_split_parts_total", "decode", "portable"): 11,
+        ("weft_shared_prefix_saved_bytes_total", "decode", "portable"): 17,
         ("weft_dropped_samples_total",): 4,
         ("weft_fallbacks_total", "dtype"): 9,
         ("weft_compilations_total", "warmup"): 3,

@@ -18,7 +18,7 @@ from weft_attn.integrations.prometheus._relay import Publisher, collect_from_wor
 def snapshot(launches):
     counts = tuple(launches * (bucket % 3) for bucket in range(len(telemetry.BUCKETS) + 1))
     measured = telemetry.Measured(telemetry.Histogram(counts, 0.5), bytes=1e9, flops=1e20)
-    activity = telemetry.Activity(launches, 0, {"small": measured, "huge": measured})
+    activity = telemetry.Activity(launches, 0, {"small": measured, "huge": measured}, saved_bytes=launches << 40)
     return telemetry.Snapshot(
         activity={telemetry.Series(kernel, "portable"): activity for kernel in ("prefill", "decode")},
         dropped=launches,
@@ -69,6 +69,8 @@ def test_a_restarted_worker_adds_to_its_predecessors_counts_and_replaces_its_gau
     for launches in (5, 1):
         Publisher({"rank": "0"}).publish(snapshot(launches))
     assert dropped(registry) == 6
+    decode = {"rank": "0", "kernel": "decode", "tier": "portable"}
+    assert registry.get_sample_value("weft_shared_prefix_saved_bytes_total", decode) == 6 << 40
     assert registry.get_sample_value("weft_scratch_bytes", {"rank": "0"}) == 100
 
 
