@@ -14,6 +14,7 @@ import numpy as np
 
 from weft_attn._ledger import Launches, Ledger
 from weft_attn._settings import flag
+from weft_attn._tape import replayed
 from weft_attn._totals import Compilations, Layers, Phase, Series, Snapshot
 
 if TYPE_CHECKING:  # reading the totals, as an API server does, needs neither torch nor Triton
@@ -100,6 +101,7 @@ def drain(device: "torch.device") -> None:
         rings.copy_out()
 
 
+@replayed
 def count_fallback(reason: str) -> int:
     with _lock:
         _fallbacks[reason] += 1
