@@ -39,7 +39,7 @@ class Lanes:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for lane in self._lanes for buffer in (*lane.queue, *(lane.partials or ())))
 
-    def plan(self, row_offsets: Tensor, key_extents: Tensor) -> None:
+    def plan(self, row_offsets: Tensor, key_extents: Tensor, page_table: Tensor | None = None) -> None:
         batch = row_offsets.contiguous(), key_extents.contiguous(), self._lengths
         schedules = [config.schedule for config in self._configs]
         with launching(self._device):

@@ -87,7 +87,7 @@ class Plan:
             _contents.check_query_lengths(input_row_offsets, self._options.max_query_length)
             _contents.check_key_lengths(key_lengths, page_table, self._page_size)
         if self._lanes is not None:
-            self._lanes.plan(input_row_offsets, key_lengths)
+            self._lanes.plan(input_row_offsets, key_lengths, page_table)
         self._updated = True
 
     def _check_capacity(self, requests: int, tokens: int, page_table: Tensor) -> None:
