@@ -20,7 +20,7 @@ _VERSIONED = ("torch", "triton", *_HOSTS)
 def versions() -> Iterator[Finding]:
     """The supported ranges are those that the package declares."""
     yield Finding("ok", "Python", platform.python_version())
-    if (own := _version("weft-attn")) is None:
+    if (own := installed_version("weft-attn")) is None:
         yield Finding("problem", "weft-attn", "runs from sources that are not installed", "Install it with pip.")
         return
     yield Finding("ok", "weft-attn", own)
@@ -28,7 +28,7 @@ def versions() -> Iterator[Finding]:
     yield from (_judge_version(declared[name]) for name in _VERSIONED)
 
 
-def _version(name: str) -> str | None:
+def installed_version(name: str) -> str | None:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -37,7 +37,7 @@ def _version(name: str) -> str | None:
 
 def _judge_version(wanted: Requirement) -> Finding:
     name, install = wanted.name, f"pip install '{wanted.name}{wanted.specifier}'"
-    if (version := _version(name)) is None:
+    if (version := installed_version(name)) is None:
         return Finding("note" if name in _HOSTS else "problem", name, "not installed", install)
     if wanted.specifier.contains(version, prereleases=True):
         return Finding("ok", name, f"{version}, supported")

@@ -3,14 +3,16 @@
 import argparse
 import importlib
 import math
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from weft_attn.integrations.cli._output import CommandError, plain_console, print_json, printable
+from weft_attn.integrations.cli._output import CommandError, print_error, print_json, printable
 
 _MODEL = "its name on Hugging Face, or a folder"
+_LARGEST_PAGE = 2048  # batch-invariant peers split the keys at multiples of it, in whole pages
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return importlib.import_module(f"{__package__}._{arguments.command}").run(arguments)
     except CommandError as error:
-        plain_console(stderr=True).print(f"weft-attn: error: {printable(str(error))}")
+        print_error(error)
         if arguments.json:
             print_json({"passed": False, "message": str(error)})
         return 2
@@ -54,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", "answer a prompt on Weft's kernels and check the answer", _define_demo),
         ("doctor", "check the installation, and show which kernels a model would get", _define_doctor),
         ("compare", "compare Weft with another backend on your own model", _define_compare),
+        ("bench", "check and time the kernels beside their peers on this GPU", _define_bench),
     ):
         define(commands.add_parser(name, help=summary, parents=[common], allow_abbrev=False))
     return parser
@@ -124,6 +127,31 @@ def _define_compare(compare: argparse.ArgumentParser) -> None:
     )
 
 
+def _define_bench(bench: argparse.ArgumentParser) -> None:
+    bench.description = (
+        "Check and time Weft's kernels beside the peers that are installed, by default on the workloads of Weft's "
+        "published figures. Exits with 1 if a result of Weft's is wrong."
+    )
+    mode = bench.add_mutually_exclusive_group()
+    mode.add_argument("--sweep", action="store_true", help="time decode over a grid of batch sizes and lengths")
+    mode.add_argument("--accuracy", action="store_true", help="measure errors against float64, and no times")
+    mode.add_argument(
+        "--from", dest="saved", metavar="FILE", type=Path, help="show a result that --json printed; needs no GPU"
+    )
+    bench.add_argument("--model", type=_text, help=f"use the shapes of this model's layers: {_MODEL}")
+    bench.add_argument("--only", metavar="REGEX", type=_pattern, help="run the workloads in whose names this is found")
+    bench.add_argument(
+        "--peers",
+        metavar="NAMES",
+        type=_text,
+        help="some of fa3,triton,flashmla,flashinfer,cudnn, or weft for no peer (default: all)",
+    )
+    bench.add_argument(
+        "--page-size", metavar="N", type=_page_size, help="the tokens in a page (default: 64, and 16 too in a sweep)"
+    )
+    bench.add_argument("--chart", metavar="FILE", type=Path, help="draw the speed-ups in a .svg or .png file")
+
+
 def _text(value: str) -> str:
     if not value.strip():
         raise argparse.ArgumentTypeError("must not be empty")
@@ -147,6 +175,19 @@ def _tolerance(value: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError("must be a number from 0 up, such as 0.1")
+
+
+def _pattern(value: str) -> re.Pattern[str]:
+    try:
+        return re.compile(value)
+    except (re.error, OverflowError) as error:
+        raise argparse.ArgumentTypeError(f"is not a regular expression: {error}") from None
+
+
+def _page_size(value: str) -> int:
+    if not value.strip().isdecimal() or not 1 <= int(value) <= _LARGEST_PAGE:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_LARGEST_PAGE}")
+    return int(value)
 
 
 class _Version(argparse.Action):

@@ -32,12 +32,14 @@ def model_kernels(model: str, device: str) -> Iterator[Finding]:
     for layer, count in layers.items():
         subject = f"{count} layers" if count > 1 else "1 layer"
         try:
-            yield Finding("ok", subject, f"{_describe(layer)}\n{_kernels(layer, dtype, chip)}")
+            yield Finding("ok", subject, f"{describe_layer(layer)}\n{_kernels(layer, dtype, chip)}")
         except (ValueError, TypeError) as error:
-            yield Finding("problem", subject, f"{_describe(layer)}\n{error}", "Use another backend for this model.")
+            yield Finding(
+                "problem", subject, f"{describe_layer(layer)}\n{error}", "Use another backend for this model."
+            )
 
 
-def _describe(layer: Layer) -> str:
+def describe_layer(layer: Layer) -> str:
     traits = {
         f"values of {layer.value_dim}": layer.value_dim != layer.head_dim,
         f"window of {layer.window}": layer.window,

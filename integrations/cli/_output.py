@@ -21,6 +21,10 @@ def printable(text: str) -> str:
     return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
 
 
+def print_error(error: CommandError) -> None:
+    plain_console(stderr=True).print(f"weft-attn: error: {printable(str(error))}")
+
+
 def one_line(error: BaseException) -> str:
     return textwrap.shorten(str(error), 500, placeholder=" ...")
 

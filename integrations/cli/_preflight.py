@@ -7,9 +7,9 @@ from weft_attn import _settings
 from weft_attn.integrations.cli._output import CommandError
 
 
-def require(host: str, purpose: str) -> None:
-    if find_spec(host) is None:
-        raise CommandError(f"{purpose} needs {host}: install Weft with its extra, pip install '.[{host}]'")
+def require(module: str, purpose: str, extra: str | None = None) -> None:
+    if find_spec(module) is None:
+        raise CommandError(f"{purpose} needs {module}: install Weft with its extra, pip install '.[{extra or module}]'")
 
 
 def check_model(model: str) -> None:

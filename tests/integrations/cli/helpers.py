@@ -1,7 +1,8 @@
 """Models and faults for the commands' tests."""
 
 import tokenizers
-from transformers import PreTrainedTokenizerFast
+import torch
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from weft_attn import _problem
 
@@ -17,6 +18,13 @@ def save_model(folder, family="llama", chat_template=None):
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     build(family, "eager").save_pretrained(folder)
+    return str(folder)
+
+
+def save_config(folder, family, **sizes):
+    config = AutoConfig.for_model(family, **sizes)
+    config.dtype = config.dtype or torch.bfloat16
+    config.save_pretrained(folder)
     return str(folder)
 
 

@@ -10,13 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 
 import weft_attn
 from weft_attn.integrations.cli import _installation, _model_kernels, _self_check
 from weft_attn.integrations.cli._main import main
 
-from .helpers import break_kernels
+from .helpers import break_kernels, save_config
 
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 
@@ -36,13 +35,6 @@ def doctor(monkeypatch, capsys):
         return {finding["subject"]: f"{finding['detail']} {finding['remedy']}" for finding in problems}
 
     return run
-
-
-def save_config(folder, family, **sizes):
-    config = transformers.AutoConfig.for_model(family, **sizes)
-    config.dtype = config.dtype or torch.bfloat16
-    config.save_pretrained(folder)
-    return str(folder)
 
 
 @needs_vllm
@@ -99,8 +91,8 @@ def test_every_bad_setting_is_named(doctor, monkeypatch):
 )
 @needs_vllm
 def test_versions(name, version, allowed, status, monkeypatch):
-    real = _installation._version
-    monkeypatch.setattr(_installation, "_version", lambda asked: version if asked == name else real(asked))
+    real = _installation.installed_version
+    monkeypatch.setattr(_installation, "installed_version", lambda asked: version if asked == name else real(asked))
     monkeypatch.setenv("WEFT_ALLOW_UNTESTED", allowed)
     (finding,) = (finding for finding in _installation.versions() if finding.subject == name)
     assert finding.status == status

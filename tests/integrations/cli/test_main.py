@@ -23,6 +23,10 @@ from weft_attn.integrations.cli._main import main
         (["compare", "m", "--against=auto", "--max-tokens=1"], 2, "--max-tokens: must be a whole number from 2"),
         (["compare", "m", "--against=auto", "--tolerance=nan"], 2, "--tolerance: must be a number"),
         (["compare", "m", "--against=auto", "--tolerance=0,1"], 2, "--tolerance: must be a number"),
+        (["bench", "--help"], 0, "--chart FILE"),
+        (["bench", "--only", "("], 2, "--only: is not a regular expression"),
+        (["bench", "--page-size", "0"], 2, "--page-size: must be a whole number from 1"),
+        (["bench", "--sweep", "--accuracy"], 2, "not allowed with"),
     ],
 )
 def test_usage(arguments, status, message, capsys):

@@ -1,0 +1,30 @@
+"""The kernels that come with vLLM, for `weft-attn bench`. Each function raises if its kernel cannot run here."""
+
+from typing import Any
+
+
+def flash_attention_3() -> tuple[Any, Any]:
+    """Its planner, and the kernel."""
+    from vllm.vllm_flash_attn import fa_version_unsupported_reason, flash_attn_varlen_func, get_scheduler_metadata
+
+    if reason := fa_version_unsupported_reason(3):
+        raise RuntimeError(reason)
+    return get_scheduler_metadata, flash_attn_varlen_func
+
+
+def triton_attention() -> tuple[Any, Any]:
+    """The kernel of the TRITON_ATTN backend, and the enum of its cache's formats."""
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    return unified_attention, KVQuantMode
+
+
+def flash_mla() -> tuple[Any, Any]:
+    """What makes an empty plan, and the kernel."""
+    from vllm.v1.attention.ops.flashmla import flash_mla_with_kvcache, get_mla_metadata, is_flashmla_dense_supported
+
+    supported, reason = is_flashmla_dense_supported()
+    if not supported:
+        raise RuntimeError(reason)
+    return get_mla_metadata, flash_mla_with_kvcache

@@ -1,0 +1,267 @@
+"""`weft-attn bench`. Unless a test needs a GPU, its workloads are tiny and its clock is scripted."""
+
+import json
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import cycle
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from batches import DEVICE
+
+from weft_attn._peaks import Peaks
+from weft_attn.integrations.cli import _preflight
+from weft_attn.integrations.cli._bench import _command, _implementations, _machine, _suites, _timing
+from weft_attn.integrations.cli._bench._implementations import IMPLEMENTATIONS, Implementation, Unsuited
+from weft_attn.integrations.cli._bench._reference import every_token
+from weft_attn.integrations.cli._bench._workload import Workload
+from weft_attn.integrations.cli._main import main
+
+from .helpers import break_kernels
+
+TINY = Workload(heads=2, kv_heads=1, head_dim=32, value_dim=32, dtype=torch.float16)
+SUITE = {
+    "prefill": replace(TINY, lengths=[(20, 20)] * 2),
+    "decode": replace(TINY, lengths=[(1, 70), (1, 9)], window=40, sinks=True, softcap=2.0),
+}
+needs_matplotlib = pytest.mark.skipif(not find_spec("matplotlib"), reason="needs matplotlib")
+
+
+@pytest.fixture
+def bench(capsys):
+    def run(*words, status=0):
+        assert main(["bench", *map(str, words)]) == status
+        output = capsys.readouterr()
+        return json.loads(output.out) if "--json" in words else output.out + output.err
+
+    return run
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    """Returns a function that puts stand-ins in the place of implementations, and sets the clock's readings."""
+    machine = _machine.Machine(DEVICE, "Some GPU", 4 << 20, Peaks(1e9, 1e12), multiplies_fp8=False)
+    monkeypatch.setattr(_command, "find_machine", lambda: machine)
+    for suite in ("STANDARD", "ACCURACY"):
+        monkeypatch.setattr(_suites, suite, SUITE)
+
+    def script(*times, **stand_ins):
+        readings = cycle(times)
+        monkeypatch.setattr(_timing, "microseconds", lambda *_: next(readings))
+        for name, ways in stand_ins.items():
+            monkeypatch.setitem(IMPLEMENTATIONS, name, Implementation(lambda: None, ways))
+
+    script(10.0)
+    return script
+
+
+def exact(_, batch):
+    yield lambda layer: batch.out.copy_(every_token(batch).values)
+
+
+def twice(_, batch):
+    yield from (*exact(_, batch), *exact(_, batch))
+
+
+def prefill_only(_, batch):
+    if batch.work.max_queries == 1:
+        raise Unsuited("has no decode")
+    yield from exact(_, batch)
+
+
+def skewed(_, batch):
+    yield lambda layer: batch.out.copy_(every_token(batch).values * 1.02)
+
+
+def raising(error):
+    def ways(_, batch):
+        raise error
+        yield
+
+    return ways
+
+
+@pytest.fixture
+def saved(tiny, bench, tmp_path):
+    """Weft wins the prefill by 2 and loses the decode by half."""
+    tiny(50.0, 40.0, 20.0, 10.0, 5.0, 7.0, 10.0, fa3=twice, cudnn=prefill_only, weft=exact)
+    path = tmp_path / "result.json"
+    path.write_text(json.dumps(bench("--peers", "fa3,cudnn", "--json")))
+    return path
+
+
+def test_weft_passes_and_a_broken_kernel_does_not(tiny, bench, monkeypatch):
+    assert "Weft passed the check on 2 rows" in bench("--peers", "weft")
+    break_kernels(monkeypatch, lambda problem: problem.scoring.softcap is not None)
+    report = bench("--peers", "weft", "--json", status=1)
+    prefill, decode = (row["results"]["weft"] for row in report["rows"])
+    assert (report["passed"], prefill["microseconds"], decode["microseconds"]) == (False, 10, None)
+    assert decode["status"] == "wrong" and "relative error" in decode["reason"]
+
+
+def test_accuracy_is_near_that_of_rounding_and_a_broken_kernel_fails(tiny, bench, monkeypatch):
+    for row in bench("--accuracy", "--peers", "weft", "--json")["rows"]:
+        assert 1e-4 < row["rounding"]["relative"] <= row["results"]["weft"]["error"]["relative"] < 1e-3
+    break_kernels(monkeypatch, lambda problem: True)
+    text = bench("--accuracy", "--peers", "weft", "--only", "decode", status=1)
+    assert "Rounding alone" in text and "Weft was wrong or failed on: decode." in text
+
+
+def test_a_token_left_unwritten_fails_even_where_a_peer_wrote_it(tiny, bench):
+    def lazy(_, batch):
+        def call(layer):
+            batch.out[1:] = every_token(batch).values[1:]
+            return batch.out
+
+        yield call
+
+    tiny(10.0, fa3=exact, weft=lazy)
+    assert "not all written" in bench("--peers", "fa3", "--only", "prefill", status=1)
+
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+def test_vllms_triton_kernel_is_called_rightly(tiny, bench):
+    tiny(10.0, weft=exact)
+    rows = bench("--peers", "triton", "--json")["rows"]
+    assert [row["results"]["triton"]["status"] for row in rows] == ["ok", "ok"]
+
+
+def test_speed_ups_are_over_the_best_setting_of_the_best_peer(saved):
+    report = json.loads(saved.read_text())
+    figures = [(row["results"]["fa3"]["microseconds"], row["best_peer"], row["speed_up"]) for row in report["rows"]]
+    assert figures == [(40, "cudnn", 2), (5, "fa3", 0.5)]
+    assert report["rows"][0]["share_of_limit"] == pytest.approx(SUITE["prefill"].bytes / 1e9 / 10e-6)
+    means = {name: (round(mean["speed_up"], 2), mean["rows"]) for name, mean in report["geometric_means"].items()}
+    assert means == {"fa3": (1.41, 2), "cudnn": (2, 1), "best": (1, 2)}
+
+
+def test_a_saved_result_reads_back_and_shows_as_a_table(saved, bench):
+    assert bench("--from", saved, "--json") == json.loads(saved.read_text())
+    lines = [" ".join(line.split()) for line in bench("--from", saved).splitlines()]
+    assert {
+        "Workload Weft FA3 cuDNN Speed-up Of the limit",
+        "prefill 10.0 40.0 20.0 2.00 51%",
+        "decode 10.0 5.0 [1] 0.50 63%",
+        "Geometric mean speed-up 1.41 2.00 1.00",
+        "[1] cuDNN: has no decode",
+    } <= set(lines)
+
+
+def test_each_peer_without_a_time_is_named_with_the_reason(tiny, bench, monkeypatch):
+    def half_right(_, batch):
+        yield from (*skewed(_, batch), *exact(_, batch))
+
+    tiny(10.0, 1.0, fa3=skewed, triton=raising(KeyError("[red]")), flashmla=half_right, weft=exact)
+    tiny(10.0, cudnn=raising(torch.OutOfMemoryError()))
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    text = bench()
+    for words in (
+        "FA3: a token's relative error is 0.02, past 0.01",
+        "vLLM Triton: KeyError: '[red]'",
+        "FlashMLA: in another of its settings, a token's",
+        "FlashInfer did not run: flashinfer is not installed",
+        "cuDNN: does not fit",
+    ):
+        assert words in text
+
+
+def test_a_peer_that_is_not_for_this_gpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: False)
+    assert _implementations.load(["cudnn"]) == ({}, {"cudnn": "this build of torch has no cuDNN"})
+
+
+def test_an_error_in_weft_fails_the_run(tiny, bench):
+    tiny(10.0, weft=raising(ValueError("no such tile")))
+    assert "Weft: ValueError: no such tile" in bench("--peers", "weft", status=1)
+
+
+@needs_matplotlib
+def test_a_sweep_skips_what_does_not_fit_and_draws_a_grid(tiny, bench, tmp_path):
+    tiny(15.0, 10.0, fa3=exact, weft=exact)
+    chart = tmp_path / "sweep.svg"
+    text = bench("--sweep", "--peers", "fa3", "--only", "decode 1x256", status=2)
+    assert "no workload fits" in text
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_timing, "QUICK", _timing.QUICK._replace(replay_bytes=1))
+        report = bench("--sweep", "--peers", "fa3", "--only", "decode (1|4)x256", "--chart", chart, "--json")
+    cells = [(row["requests"], row["page_size"], row["speed_up"], bool(row["skipped"])) for row in report["rows"]]
+    assert cells == [(1, 16, 1.5, False), (4, 16, None, True), (1, 64, 1.5, False), (4, 64, None, True)]
+    assert {"Pages of 16", "Pages of 64", "1.50"} <= set(texts(chart))
+
+
+def texts(svg):
+    return [element.text for element in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")]
+
+
+@needs_matplotlib
+def test_a_chart_of_a_saved_result_shows_the_loss_too(saved, bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(_command, "find_machine", None)
+    for name in ("chart.svg", "chart.PNG"):
+        bench("--from", saved, "--chart", tmp_path / name)
+    assert {"prefill", "2.00", "decode", "0.50", "Peers: FA3, cuDNN"} <= set(texts(tmp_path / "chart.svg"))
+    assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+@needs_matplotlib
+def test_a_chart_that_fails_does_not_lose_the_result(saved, bench, tmp_path):
+    (folder := tmp_path / "taken.svg").mkdir()
+    assert "cannot write" in bench("--from", saved, "--chart", folder, status=2)
+    report = bench("--peers", "weft", "--chart", tmp_path / "chart.svg", "--json", status=2)
+    assert (report["passed"], len(report["rows"])) == (False, 2) and "no speed-up to draw" in report["message"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "bench needs a GPU"),
+        (["--peers", "fa3,fa4"], "there is no peer 'fa4'"),
+        (["--only", "nothing"], "matches no workload. They are: prefill 16x1k, "),
+        (["--model", "./nowhere"], "there is no folder ./nowhere"),
+        (["--model", "."], "cannot load ."),
+        (["--chart", "chart.pdf"], "ends in .svg or .png"),
+        (["--chart", "nowhere/chart.svg"], "there is no folder nowhere"),
+        (["--chart", "chart.svg"], "needs matplotlib: install Weft with its extra, pip install '.[bench]'"),
+        (["--chart", "chart.svg", "--accuracy"], "--accuracy measures none"),
+        (["--from", "nothing.json"], "cannot read nothing.json"),
+        (["--from", "nothing.json", "--page-size", "16"], "takes no --page-size"),
+    ],
+)
+def test_mistakes(words, message, bench, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_machine, "has_gpu", lambda: False)
+    monkeypatch.setattr(_preflight, "find_spec", lambda name: None if name == "matplotlib" else find_spec(name))
+    assert message in bench(*words, "--json", status=2)["message"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('{"passed"', "Workload", "Expecting value"),
+        ('"mode"', '"mood"', "mode is missing"),
+        ('"microseconds": 5.0', '"microseconds": "5"', "microseconds is missing, or of the wrong kind"),
+        ('"microseconds": 5.0', '"microseconds": -5', "not a positive number"),
+        ('"weft": {', '"triton": {', "no result of Weft's"),
+        ('"fa3": {', '"fa9": {', "no implementation fa9"),
+    ],
+)
+def test_a_file_that_is_no_result(old, new, message, saved, bench):
+    saved.write_text(saved.read_text().replace(old, new))
+    assert message in bench("--from", saved, status=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "words", [("--only", "prefill 16x1k|decode 1x1k"), ("--sweep", "--only", "decode 12x3000 page 64")]
+)
+def test_times_on_a_gpu_are_within_its_limit(words, bench):
+    for row in bench(*words, "--peers", "cudnn", "--json")["rows"]:
+        assert row["results"]["weft"]["microseconds"] > (row["limit_microseconds"] or 1)
+        assert row["results"]["cudnn"]["status"] == ("ok" if "prefill" in row["name"] else "skipped")
+
+
+@pytest.mark.gpu
+def test_errors_on_a_gpu_are_near_that_of_rounding(bench):
+    for row in bench("--accuracy", "--only", "(prefill 4x1k|decode ragged 32)$", "--peers", "weft", "--json")["rows"]:
+        assert 1 <= row["results"]["weft"]["error"]["relative"] / row["rounding"]["relative"] < 2

@@ -1,0 +1,92 @@
+"""What `weft-attn bench` runs: its workloads, their tensors, and the hardware's limit for them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from weft_attn._peaks import Peaks
+from weft_attn.integrations.cli._bench import _suites
+from weft_attn.integrations.cli._bench._batch import Batch
+from weft_attn.integrations.cli._bench._machine import Machine
+from weft_attn.integrations.cli._bench._model import reshape_for
+from weft_attn.integrations.cli._bench._timing import CAREFUL, QUICK
+from weft_attn.integrations.cli._bench._workload import Workload
+from weft_attn.integrations.cli._output import CommandError
+
+from .helpers import save_config
+
+SMALL = Workload(heads=4, kv_heads=2, head_dim=16, value_dim=16, page_size=16)
+
+
+def test_the_published_workloads_stay_as_they_are():
+    works = _suites.STANDARD.values()
+    totals = len(works), sum(work.flops for work in works), sum(work.bytes for work in works)
+    assert (*totals, sum(map(CAREFUL.layers, works))) == (28, 6251030155264, 11516802048, 140)
+
+
+@pytest.mark.parametrize(
+    ("changes", "pairs", "keys", "row_bytes"),
+    [
+        ({"lengths": [(3, 10), (1, 7)]}, 8 + 9 + 10 + 7, 17, 64),
+        ({"lengths": [(3, 10)], "window": 4}, 12, 6, 64),
+        ({"lengths": [(1, 40)] * 3, "shared_prefix": 32}, 120, 32 + 3 * 8, 64),
+        ({"lengths": [(1, 10)], "fp8": True}, 10, 10, 32),
+        ({"lengths": [(1, 10)], "head_dim": 24, "value_dim": 8, "latent": True}, 10, 10, 48),
+    ],
+)
+def test_the_least_work(changes, pairs, keys, row_bytes):
+    work = replace(SMALL, **changes)
+    assert (work.flops, work.bytes) == (2 * pairs * 4 * 32, keys * 2 * row_bytes)
+
+
+def test_the_limit_is_that_of_the_busier_unit():
+    machine = Machine("cuda", "X", 0, Peaks(1e12, 1e14), multiplies_fp8=True)
+    decode, prefill, fp8 = (_suites.STANDARD[name] for name in ("decode 1x1k", "prefill 4x4k", "prefill fp8 4x4k"))
+    limits = [machine.limit_microseconds(work) for work in (decode, prefill, fp8)]
+    assert limits == pytest.approx([decode.bytes / 1e6, prefill.flops / 1e8, prefill.flops / 2e8])
+    assert machine._replace(multiplies_fp8=False).limit_microseconds(fp8) == limits[1]
+    assert machine._replace(peaks=None).limit_microseconds(decode) is None
+
+
+def test_a_sweep_reads_past_the_l2_cache_at_every_size():
+    works = _suites.sweep(_suites.SWEEP_PAGE_SIZES).values()
+    assert {(1, 256, 16), (512, 128 * 1024, 64)} <= {(len(w.lengths), w.max_keys, w.page_size) for w in works}
+    assert all(QUICK.layers(work) == 32 or QUICK.layers(work) * work.bytes >= 400e6 for work in works)
+
+
+def test_requests_share_their_prefix_and_no_other_page():
+    first, second = Batch(replace(SMALL, lengths=[(1, 64)] * 2, shared_prefix=32), 1, "cpu").table.tolist()
+    assert first[:2] == second[:2]
+    assert sorted(first + second[2:]) == list(range(6))
+
+
+def test_layers_are_cut_from_the_pool_without_overlap():
+    pool = torch.zeros(10_000, dtype=torch.bfloat16)
+    for pair in Batch(replace(SMALL, lengths=[(1, 20)]), 3, "cpu", pool).caches:
+        for cache in pair:
+            cache += 1
+    assert (pool.max(), pool.count_nonzero()) == (1, 3 * 32 * 2 * 32)
+
+
+def test_each_kind_of_layer_gets_the_suite(tmp_path):
+    suite, kinds = reshape_for(save_config(tmp_path, "gpt_oss", num_hidden_layers=3), _suites.FOR_A_MODEL)
+    assert kinds == [
+        "#1 2 layers: 64 heads of 64 on 8 KV, window of 128, sinks",
+        "#2 1 layer: 64 heads of 64 on 8 KV, sinks",
+    ]
+    full = Workload([(1, 1024)], heads=64, head_dim=64, value_dim=64, sinks=True)
+    assert (suite["#1 decode 1x1k"], suite["#2 decode 1x1k"]) == (replace(full, window=128), full)
+
+
+def test_mla_decodes_on_the_latent_and_prefills_on_its_heads(tmp_path):
+    suite, _ = reshape_for(save_config(tmp_path, "deepseek_v3", num_hidden_layers=1), _suites.FOR_A_MODEL)
+    shapes = {name.split()[0]: (w.kv_heads, w.head_dim, w.value_dim, w.latent) for name, w in suite.items()}
+    latent = 1, 576, 512, True
+    assert shapes == {"prefill": (128, 192, 128, False), "decode": latent, "speculative": latent}
+
+
+@pytest.mark.parametrize(("family", "message"), [("bloom", "no layer of"), ("t5", "position bias")])
+def test_a_model_that_has_no_workload(family, message, tmp_path):
+    with pytest.raises(CommandError, match=message):
+        reshape_for(save_config(tmp_path, family), _suites.FOR_A_MODEL)
