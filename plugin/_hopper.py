@@ -8,64 +8,61 @@ from torch import Tensor
 from weft_attn._demands import Demands
 from weft_attn._shape import Shape
 from weft_attn.kernels._config import LaunchConfig, Tiling
-from weft_attn.kernels._views import padded_width
 from weft_attn.kernels._walk import Problem
+from weft_attn.kernels.hopper._geometry import ROWS, Geometry, choose_geometry
 
 REASONS = {
-    "dtype": "takes q, k, v and the output in one dtype, float16 or bfloat16",
-    "head_size": "takes head sizes that are multiples of 8, both up to 64 or both from 72 to 128",
+    "dtype": "takes q in float16 or bfloat16, or q, k and v all in float8_e4m3fn",
+    "head_size": "takes head sizes up to 256 that are multiples of 8, or of 16 in an 8-bit cache",
     "page_size": "takes pages of a multiple of 16 tokens",
-    "num_splits": "does not split keys",
-    "options": "takes causal, window, softcap, sinks and positive scales given as numbers, but no other option",
+    "options": "takes no mask, bias, ALiBi, dropout, leading keys, padded lengths, scales by token or scale below 0",
     "layout": "needs contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
     "compile_error": "did not compile: ",
 }
 
 
+def _geometry(shape: Shape) -> Geometry:
+    return choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, shape.kv_dtype.itemsize)
+
+
 def tile(shape: Shape) -> tuple[int, int, int, int]:
     """Rows, keys, computing warps and stages."""
-    return 128, 128, 8, 2
+    return ROWS, _geometry(shape).keys, 8, 2
 
 
 def shared_memory(shape: Shape) -> int:
-    """Tiles of q and of the output, two each of K and V, and barriers."""
-    rows, keys, _, stages = tile(shape)
-    return (2 * rows + 2 * stages * keys) * max(padded_width(shape.head_dim), 64) * 2 + 1024
+    return _geometry(shape).shared_memory
 
 
 def config(shape: Shape) -> LaunchConfig:
     """The Hopper kernel's row tiles, with what the portable kernel needs to run the same plan."""
-    tiling = Tiling(shape.kv_heads, shape.group, rows=128, heads=math.gcd(shape.group, 4), keys=64, aligned=True)
-    return LaunchConfig(tiling, warps=8, stages=3, peel_edges=True, dependent_launch=True)
+    tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads=math.gcd(shape.group, 4), keys=64, aligned=True)
+    stages = 3 if sum(shape.key_columns) + shape.value_columns <= 384 else 2
+    return LaunchConfig(tiling, warps=8, stages=stages, peel_edges=True, dependent_launch=True)
 
 
 def shape_obstacle(shape: Shape, demands: Demands) -> str | None:
-    dims = shape.head_dim, shape.value_dim
-    if shape.dtype not in (torch.float16, torch.bfloat16) or shape.kv_dtype != shape.dtype:
+    if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
         return "dtype"
-    if any(dim % 8 or dim > 128 for dim in dims) or min(dims) <= 64 < max(dims):
+    if any(dim * shape.kv_dtype.itemsize % 16 or dim > 256 for dim in (shape.head_dim, shape.value_dim)):
         return "head_size"
     if (shape.page_size or 0) % 16:
         return "page_size"
-    if (demands.num_splits or 1) > 1:
-        return "num_splits"
     return "options" if demands.padded or demands.batch_invariant else None
 
 
 def call_obstacle(problem: Problem) -> str | None:
     q, cache, result, scoring, masking, _, dropout = problem
-    if result.out.base.dtype != q.base.dtype:
-        return "dtype"
-    if masking.has_tables or masking.span_starts or masking.band.leading or scoring.slopes or dropout:
+    if masking.has_tables or masking.band.leading or scoring.slopes or dropout or scoring.scale <= 0:
         return "options"
-    if scoring.scale <= 0 or scoring.q_scale or cache.k_scale or cache.v_scale:
+    if any(scales and len(scales.strides) > 1 for scales in (cache.k_scale, cache.v_scale)):
         return "options"
     return None if all(map(_suits_tma, (q.base, cache.k.base, cache.v.base, result.out.base))) else "layout"
 
 
 def _suits_tma(tensor: Tensor) -> bool:
     shape, (*strides, last) = tensor.shape, tensor.stride()
-    if last != 1 or 0 in shape or 0 in strides or math.gcd(*strides) % 8 or tensor.data_ptr() % 16:
+    if last != 1 or 0 in shape or 0 in strides or math.gcd(*strides) * tensor.itemsize % 16 or tensor.data_ptr() % 16:
         return False
     reach = shape[0] * strides[0] + (shape[-3] + 256) * strides[-2]
     return reach // math.gcd(strides[0], strides[-2]) < 2**30  # pages and tokens share one 32-bit coordinate

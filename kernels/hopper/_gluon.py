@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from triton.experimental.gluon import jit
+from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
@@ -15,6 +15,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
     "TensorDescriptor",
+    "constexpr_function",
     "fence_async_shared",
     "gl",
     "jit",
@@ -27,6 +28,24 @@ __all__ = [
 Shared: TypeAlias = gl.shared_memory_descriptor
 tma_load = tma.async_copy_global_to_shared
 tma_store = tma.async_copy_shared_to_global
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of the caller's partition
+
+
+@constexpr_function
+def swizzle(columns: int, bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
+    """The layout of a tile for the tensor cores. One of more than 128 bytes a row is stored as bands of 128."""
+    return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=rank)
+
+
+@constexpr_function
+def product_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """How a warpgroup holds the [64, columns] result of a product of `bits`-bit operands."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
 
 
 @jit
@@ -37,10 +56,8 @@ def as_box(smem: Shared, descriptor: tma.tensor_descriptor) -> Shared:
 
 @jit
 def as_boxes(smem: Shared, COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> Shared:
-    """View shared memory as an array of boxes [1, 1, 1, rows, columns]."""
-    ROWS: gl.constexpr = descriptor.block_shape[3]
-    COLUMNS: gl.constexpr = descriptor.block_shape[4]
-    return smem._reinterpret(descriptor.dtype, [COUNT, 1, 1, 1, ROWS, COLUMNS], descriptor.layout)
+    """View shared memory as an array of boxes."""
+    return smem._reinterpret(descriptor.dtype, _stacked(COUNT, descriptor.block_shape), descriptor.layout)
 
 
 @jit
@@ -52,14 +69,14 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @jit
-def named_arrive(barrier: gl.tensor, THREADS: gl.constexpr) -> None:
+def named_arrive(barrier: gl.tensor, threads: gl.tensor) -> None:
     """Unlike `mbarrier.arrive`, this does not make a warpgroup's four warps wait for each other."""
-    gl.inline_asm_elementwise(f"bar.arrive $1, {THREADS};", "=r,r", [barrier], gl.int32, False, 1)
+    gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r", [barrier, threads], gl.int32, False, 1)
 
 
 @jit
-def named_wait(barrier: gl.tensor, THREADS: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(f"bar.sync $1, {THREADS};", "=r,r", [barrier], gl.int32, False, 1)
+def named_wait(barrier: gl.tensor, threads: gl.tensor) -> None:
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [barrier, threads], gl.int32, False, 1)
 
 
 @jit

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import weft_attn
-from weft_attn import Chip, _chip, _config, _tiers
+from weft_attn import Chip, _chip, _config, _hopper, _tiers
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip("cuda", 80, 108, 166912)),
@@ -100,6 +100,10 @@ CASES = {
     "small_kernels": small_kernels,
     "every_option": every_option,
     "gpt_oss_dense": partial(dense, 32, 64, causal=True, window=(127, 0), sinks=torch.ones(8), softcap=9.0),
+    "padded_prefill": partial(dense, 32, 128, causal=True, key_spans=(torch.tensor([1]), torch.tensor([9]))),
+    "gemma_split": partial(paged, 256, softcap=50.0, num_splits=2),
+    "mla_prefill": partial(paged, 192, value_dim=128),
+    "fp8_products": partial(paged, 128, FP8, out_dtype=torch.bfloat16),
     "widest": partial(paged, 512),
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
@@ -120,7 +124,7 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
 
 def too_large(chip, cases):
     """Compile the cases, and return those that need more shared memory than the chip has, or than we said."""
-    kernels, found, run_portable = pretend(chip), [], _tiers._run_portable
+    kernels, found, run_portable, run_prefill = pretend(chip), [], _tiers._run_portable, _tiers.run_prefill
 
     def run_and_compare(name, problem, work, config, tier):
         run_portable(name, problem, work, config, tier)
@@ -128,7 +132,12 @@ def too_large(chip, cases):
         if not problem.masking.has_tables and kernels[-1].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
 
-    _tiers._run_portable = run_and_compare
+    def run_prefill_and_compare(problem, work, config, tier):
+        run_prefill(problem, work, config, tier)
+        if tier.hopper and kernels[-1].metadata.shared > _hopper.shared_memory(tier.shape):
+            found.append(f"{case} on {chip}, above the Hopper kernel's bound")
+
+    _tiers._run_portable, _tiers.run_prefill = run_and_compare, run_prefill_and_compare
     for case in cases:
         kernels.clear()
         CASES[case]()

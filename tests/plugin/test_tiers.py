@@ -29,9 +29,8 @@ def test_common_models_get_the_hopper_kernel(layout, dim):
     ("reason", "settings", "options"),
     [
         ("dtype", {"dtype": torch.float32}, {}),
-        ("head_size", {"dim": 256}, {}),
+        ("head_size", {"dim": 320}, {}),
         ("page_size", {"page_size": 7}, {}),
-        ("num_splits", {}, {"num_splits": 2}),
         ("options", {}, {"scale": -1.0}),
     ],
 )

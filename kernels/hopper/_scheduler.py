@@ -1,0 +1,90 @@
+"""The warp that draws the Hopper kernel's items, works out which key tiles they visit, and loads their rows of q."""
+
+from typing import NamedTuple
+
+from weft_attn.kernels._masks import Masking, row_spans
+from weft_attn.kernels._timer import Timer, count_part
+from weft_attn.kernels._walk import Problem
+from weft_attn.kernels._work import TICKET, Item, Lengths, Queue, dense_item, item_rows, key_tiles, load_item, with_keys
+from weft_attn.kernels.hopper._gluon import as_boxes, gl, jit, mbarrier, tma, tma_load
+from weft_attn.kernels.hopper._pipeline import Desk, Route, post, q_slot
+
+
+class Source(NamedTuple):
+    """Where items come from: a planned queue, or the shape of a dense batch."""
+
+    queue: Queue
+    count: gl.tensor
+    programs: gl.tensor  # that take them
+    queries: gl.tensor
+    keys: gl.tensor
+    splits: gl.tensor
+
+
+@jit
+def _survey(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, Route]:
+    """Narrow an item to the hull of its rows' spans, and find the tiles that lie within all of them."""
+    TILING: gl.constexpr = VARIANT.tiling
+    KEYS: gl.constexpr = VARIANT.geometry.keys
+    begin, end, latest_start, earliest_end = item.end, 0, 0, item.end
+    for first in range(0, TILING.tokens, 32):
+        token = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) + first
+        rows = item_rows(item, token * TILING.heads, TILING)
+        lo, hi = row_spans(masking, item, rows)
+        sees = rows.live & (lo < hi)
+        begin = gl.minimum(gl.min(gl.where(sees, lo, item.end), 0), begin)
+        end = gl.maximum(gl.max(gl.where(sees, hi, 0), 0), end)
+        latest_start = gl.maximum(gl.max(gl.where(rows.live, lo, 0), 0), latest_start)
+        earliest_end = gl.minimum(gl.min(gl.where(rows.live, hi, item.end), 0), earliest_end)
+    begin = gl.minimum(begin, end)
+    # A copy can fill in zeros at either end of a run, but not at both. A hull inside one run starts its own tile.
+    origin = gl.where(begin // VARIANT.run == end // VARIANT.run, begin, begin // KEYS * KEYS)
+    clear_first, clear_stop = (latest_start - origin + KEYS - 1) // KEYS, (earliest_end - origin) // KEYS
+    return with_keys(item, begin, end, item.slot), Route(origin, key_tiles(begin, end, KEYS), clear_first, clear_stop)
+
+
+@jit
+def _load_q(desk: Desk, turn: gl.tensor, item: Item, q: tma.tensor_descriptor, VARIANT: gl.constexpr) -> None:
+    BAND: gl.constexpr = q.block_shape[3]
+    HELD: gl.constexpr = VARIANT.geometry.held
+    mbarrier.expect(desk.q_full, 2 * VARIANT.geometry.columns // BAND * q.block_type.nbytes)
+    for group in gl.static_range(2):
+        request, row = item.request if VARIANT.dense else 0, item.first_row + item.token + group * q.block_shape[1]
+        for part in gl.static_range(len(desk.q)):
+            boxes = as_boxes(desk.q[part].index(q_slot(turn, group, part)), desk.q[part].shape[2] // BAND, q)
+            for band in gl.static_range(desk.q[part].shape[2] // BAND):
+                tma_load(q, [request, row, item.head, part * HELD + band * BAND], desk.q_full, boxes.index(band))
+
+
+@jit
+def schedule(
+    desk: Desk, q: tma.tensor_descriptor, source: Source, problem: Problem, timer: Timer | None, VARIANT: gl.constexpr
+) -> None:
+    """Program p starts with item p, and then draws tickets for the next ones."""
+    TILING: gl.constexpr = VARIANT.tiling
+    index, turn = gl.program_id(0), 0
+    live = turn == 0
+    while live:
+        mbarrier.wait(desk.taken, (turn & 1) ^ 1)
+        if turn > 0:
+            ticket = gl.atomic_add(source.queue.header + TICKET, 1, sem="relaxed")
+            if ticket == source.count - 1:  # the launch's last: leave the counter ready for the next launch
+                gl.store(source.queue.header + TICKET, 0)
+            index = ticket + source.programs
+        live = index < source.count
+        index = gl.where(live, index, 0)
+        if VARIANT.dense:
+            item = dense_item(
+                index, source.queries, source.keys, Lengths(), source.splits, problem.masking.band, TILING
+            )
+        else:
+            item = load_item(source.queue, index)
+        if VARIANT.edges:
+            item, route = _survey(item, problem.masking, VARIANT)
+        else:
+            route = Route(0, key_tiles(0, item.end, VARIANT.geometry.keys), 0, 0)
+        post(desk, turn, item, Route(route.origin, gl.where(live, route.tiles, 0), route.clear_first, route.clear_stop))
+        _load_q(desk, turn, item, q, VARIANT)
+        if live & (item.parts > 1):
+            count_part(timer)
+        turn += 1

@@ -1,0 +1,132 @@
+"""The Hopper prefill kernel, in each of its forms. Every test also checks that no other kernel stood in for it."""
+
+import math
+
+import pytest
+import torch
+from batches import DEVICE, Batch, launches
+
+import weft_attn
+from weft_attn import telemetry
+
+pytestmark = pytest.mark.hopper
+
+FP8 = torch.float8_e4m3fn
+MIXED = [(300, 700), (129, 129), (17, 1500), (200, 90), (40, 0)]
+
+
+@pytest.fixture(autouse=True)
+def _only_the_hopper_kernel():
+    before, fallbacks = launches("prefill", "hopper"), telemetry.snapshot().fallbacks
+    yield
+    assert launches("prefill", "hopper") > before
+    assert telemetry.snapshot().fallbacks == fallbacks
+
+
+def make_batch(layout, **settings):
+    return Batch(layout, [(333, 700)] * 3 if layout == "dense" else MIXED, **{"dim": 128} | settings)
+
+
+def spans_within(batch, hulls, narrowed):
+    """Give each request's rows its hull of keys, or random parts of it. The keys outside hold NaN."""
+    bounds = []
+    for request, ((queries, keys), (begin, end)) in enumerate(zip(batch.lengths, hulls, strict=True)):
+        for cache in batch.k, batch.v:
+            for first, stop in (0, begin), (end, keys):
+                batch.fill(cache, request, torch.full((stop - first, *cache.shape[-2:]), math.nan), first)
+        parts = torch.randint(begin, end + 1, (2, queries))
+        bounds.append(parts if narrowed else torch.tensor([[begin], [end]]).expand(2, queries))
+    return (torch.stack if batch.layout == "dense" else torch.cat)(bounds, 1).to(DEVICE, torch.int32).unbind()
+
+
+@pytest.mark.parametrize("narrowed", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "causal", "settings"),
+    [
+        ("dense", True, {"heads": 8, "head_major": True}),
+        ("dense", False, {"dim": 256, "heads": 2}),
+        ("paged", True, {"dim": 64, "dtype": torch.bfloat16}),
+    ],
+)
+def test_key_spans(layout, causal, settings, narrowed):
+    hulls = [(0, 700), (451, 700), (5, 333), (130, 141), (127, 129), (256, 384), (77, 77), (699, 700)]
+    batch = Batch(layout, [(400, 700)] * len(hulls), **{"dim": 128} | settings)
+    clean = Batch(layout, batch.lengths, **{"dim": 128} | settings)
+    options = {"causal": causal, "key_spans": spans_within(batch, hulls, narrowed)}
+    clean.check(batch.run(**options), **options)
+
+
+def test_keys_before_a_window_may_hold_nan():
+    batch, clean = (Batch("paged", [(100, 1000)], dim=128) for _ in range(2))
+    batch.fill(batch.v, 0, torch.full((603, 2, 128), math.nan))
+    clean.check(batch.run(window=(297, 0)), window=(297, 0))
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "options"),
+    [
+        ("paged", {"dim": 256, "dtype": torch.bfloat16}, {"causal": True, "softcap": 50.0}),
+        ("dense", {"dim": 256, "heads": 6}, {"window": (200, 30)}),
+        ("ragged", {"dim": 192, "value_dim": 128, "kv_heads": 4, "dtype": torch.bfloat16}, {"causal": True}),
+        ("ragged", {"dim": 192, "value_dim": 128, "kv_heads": 4}, {}),
+        ("paged", {"dim": 160, "page_size": 48}, {"causal": True}),
+        ("dense", {"dim": 40, "value_dim": 136}, {"causal": "top_left"}),
+    ],
+)
+def test_head_sizes(layout, settings, options):
+    batch = make_batch(layout, **settings)
+    batch.check(sinks=torch.randn(batch.heads, device=DEVICE), **options)
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "dtype", "by"),
+    [
+        ("paged", {"dtype": torch.bfloat16, "heads": 8}, FP8, "tensor"),
+        ("paged", {"dim": 64}, torch.int8, "head"),
+        ("dense", {"dim": 256}, torch.float8_e5m2, "number"),
+    ],
+)
+def test_eight_bit_caches(layout, settings, dtype, by):
+    batch = make_batch(layout, **settings)
+    batch.check(causal=True, **batch.quantise(dtype, by))
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "by", "options"),
+    [
+        ("paged", {"heads": 8}, "head", {"causal": True}),
+        ("dense", {"dim": 64, "dtype": torch.bfloat16}, "number", {"window": (150, 0), "softcap": 20.0}),
+        ("dense", {"dim": 192, "value_dim": 128}, "tensor", {"causal": True}),
+    ],
+)
+def test_fp8_products(layout, settings, by, options):
+    batch = make_batch(layout, **settings)
+    batch.check(**options, **batch.quantise(FP8, by, q_too=True))
+
+
+def test_fp8_stays_accurate_over_many_keys():
+    batch = Batch("dense", [(64, 131072)], 4, 1, 128)
+    batch.v += 3
+    batch.check(num_splits=1, **batch.quantise(FP8, q_too=True))
+
+
+def test_an_eight_bit_output():
+    out_scale = (1 + torch.rand(4, device=DEVICE)) / 448
+    make_batch("dense").check(causal=True, out_dtype=FP8, out_scale=out_scale)
+
+
+@pytest.mark.parametrize(("layout", "dim"), [("paged", 128), ("dense", 256), ("dense", 32)])
+def test_split_keys(layout, dim):
+    batch = make_batch(layout, dim=dim)
+    options = {"causal": True, "sinks": torch.randn(4, device=DEVICE)}
+    for num_splits in 2, 7:
+        out, _ = batch.check(num_splits=num_splits, **options)
+        assert torch.equal(out, batch.run(num_splits=num_splits, **options)[0])
+
+
+def test_a_plan_with_split_keys_runs_again():
+    batch = make_batch("paged")
+    options = {"causal": True, "sinks": torch.randn(4, device=DEVICE)}
+    plan = weft_attn.plan_attention(*batch.arguments, num_splits=3, **options)
+    for _ in range(3):
+        batch.check(batch.run(plan=plan, num_splits=3, **options), **options)
