@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from weft_attn.kernels._timer import clock
 
 # Each is told the kernel's name and the seconds spent, when a launch had to compile it or load it from disk.
 compile_listeners: list[Callable[[str, float], None]] = []
+# While it is set, it gets (compiled kernel or None, programs, arguments) in place of each launch.
+diverted: ContextVar[Callable[[Any, int, tuple[Any, ...]], None] | None] = ContextVar("diverted", default=None)
 
 
 class Launcher:
@@ -26,16 +29,20 @@ class Launcher:
         self._kernel = kernel
         self._variants: dict[Hashable, Any] = {}
         self._met: set[Any] = {None}  # the interpreter compiles nothing
-        annotations = [parameter.annotation for parameter in inspect.signature(kernel.fn).parameters.values()]
-        self._first_constant = annotations.index(tl.constexpr)
+        parameters = inspect.signature(kernel.fn).parameters.values()
+        self._first_constant = [parameter.annotation for parameter in parameters].index(tl.constexpr)
+        unspecialised = getattr(kernel, "do_not_specialize", ())
+        self._specialised = [parameter.name not in unspecialised for parameter in parameters]
 
     def __call__(self, programs: int, *arguments: Any, dependent: bool = False, **options: int) -> None:
         """A `dependent` launch (sm_90 and later) is set up while the kernel before it runs; see `begin_launch`."""
         values, constants = arguments[: self._first_constant], arguments[self._first_constant :]
-        key = _traits(values), constants, dependent, *options.items()
-        if (compiled := self._variants.get(key)) is not None:
-            compiled[programs, 1, 1](*arguments)
-            return
+        key = tuple(map(_traits, values, self._specialised)), constants, dependent, *options.items()
+        compiled = self._variants.get(key)
+        if (divert := diverted.get()) is not None:
+            return divert(compiled, programs, (*values, *(None for _ in constants)))
+        if compiled is not None:
+            return compiled[programs, 1, 1](*arguments)
         start = time.perf_counter()
         compiled = self._kernel[(programs,)](*arguments, **options, **({"launch_pdl": True} if dependent else {}))
         if not torch.version.hip:  # there Triton also looks at the size of each tensor's storage
@@ -46,24 +53,25 @@ class Launcher:
                 listener(compiled.name.lstrip("_"), time.perf_counter() - start)
 
 
-def _traits(arguments: tuple[Any, ...]) -> Hashable:
-    """All that Triton specialises a kernel on. Of an argument of another type, that is its `traits`."""
-    traits: list[object] = []
-    for value in arguments:
-        kind = type(value)
-        if kind is int:
-            traits.append((value == 1, value % 16 == 0, value >> 31 != 0))
-        elif value is None or kind is float:
-            traits.append(kind)
-        elif kind is tl.constexpr:
-            traits.append(value.value)
-        elif isinstance(value, tuple):
-            traits.append(_traits(value))
-        elif isinstance(value, torch.Tensor):
-            traits.append((value.dtype, value.get_device(), value.data_ptr() % 16 == 0))
-        else:
-            traits.append(value.traits)
-    return tuple(traits)
+def _traits(value: Any, specialised: bool = True) -> Hashable:
+    """All that Triton compiles into a kernel of an argument. Of one of another type, that is its `traits`."""
+    if isinstance(value, bool):
+        return bool
+    if isinstance(value, int):
+        if specialised and value == 1:
+            return "one"
+        return -(2**31) <= value < 2**31, specialised and value % 16 == 0
+    if value is None:
+        return None
+    if isinstance(value, tuple):
+        return tuple(map(_traits, value))
+    if type(value) is tl.constexpr:
+        return tl.constexpr, value.value
+    if isinstance(value, float):
+        return float
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.get_device(), specialised and value.data_ptr() % 16 == 0
+    return value.traits
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The public functions: check the arguments, then run the kernels or, for CPU tensors, the reference."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -15,12 +16,15 @@ from weft_attn._flat import split_scale
 from weft_attn._lanes import Lanes
 from weft_attn._options import Keywords, Options, Scale, lists_options, parse_options
 from weft_attn._plan import FIXED_OPTIONS, Plan
+from weft_attn._replay import Replays
 from weft_attn._shape import EIGHT_BIT, Shape
 from weft_attn._values import parse_scale
 from weft_attn.kernels._schedule import Capacity
 from weft_attn.kernels._walk import Problem
 
 _Attended = Tensor | Any  # the output, or with `return_lse` the pair (output, log-sum-exp)
+
+_dense_calls, _cache_writes = Replays(), Replays()
 
 
 @lists_options
@@ -39,9 +43,16 @@ def attention(
     with any strides. Returns [batch, queries, heads, value_dim], and with `return_lse` its log-sum-exp too.
     `query_lengths` and `key_lengths` give the true lengths of requests that are padded at their end.
     """
-    lengths = Options(query_lengths=query_lengths, key_lengths=key_lengths)
     if is_compiling():
-        return _ops.attend(_ops.attention, (q, k, v), lengths._replace(**options))
+        given = Options(query_lengths=query_lengths, key_lengths=key_lengths, **options)
+        return _ops.attend(_ops.attention, (q, k, v), given)
+    return _dense_calls.call(_attention, (q, k, v, query_lengths, key_lengths, options), options)
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, query_lengths: Tensor | None, key_lengths: Tensor | None, options: Keywords
+) -> _Attended:
+    lengths = Options(query_lengths=query_lengths, key_lengths=key_lengths)
     shape, parsed = _checks.check_qkv(q, k, v, _checks.DENSE), parse_options(options, lengths)
     _checks.check_options(parsed, q, k, shape, q.shape[0])
     if _needs_gradients(q, k, v, parsed):
@@ -124,6 +135,23 @@ def paged_attention(
         if plan is None:
             return _ops.attend(_ops.paged_attention, (q, k_cache, v_cache, *layout), Options(**options))
         return torch.compiler.disable(paged_attention)(q, k_cache, v_cache, *layout, plan, **options)
+    arguments = q, k_cache, v_cache, *layout, options
+    if isinstance(plan, Plan):
+        return plan._calls.call(functools.partial(_paged_attention, plan), arguments, options)
+    return _paged_attention(plan, *arguments)
+
+
+def _paged_attention(
+    plan: Plan | None,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    offsets: Tensor,
+    key_lengths: Tensor,
+    page_table: Tensor,
+    options: Keywords,
+) -> _Attended:
+    layout = offsets, key_lengths, page_table
     shape, parsed = _check_paged(q, k_cache, v_cache, *layout, plan, options)
 
     def launch(problem: Problem, chip: Chip) -> None:
@@ -160,6 +188,12 @@ def write_cache(
     """
     if is_compiling():
         return _ops.write_cache(k, v, k_cache, v_cache, slots, *split_scale(k_scale), *split_scale(v_scale))
+    _cache_writes.call(_write_cache, (k, v, k_cache, v_cache, slots, k_scale, v_scale))
+
+
+def _write_cache(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
+) -> None:
     k_scale, v_scale = parse_scale("k_scale", k_scale), parse_scale("v_scale", v_scale)
     _checks.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
     if _contents.should_check(slots):

@@ -13,6 +13,7 @@ from weft_attn._demands import Demands
 from weft_attn._kernel_config import forced_launch
 from weft_attn._options import Options
 from weft_attn._shape import Shape
+from weft_attn._tape import replayed
 from weft_attn.kernels import _combine, _write
 from weft_attn.kernels._attend import Work
 from weft_attn.kernels._config import LaunchConfig
@@ -26,7 +27,12 @@ def launching(device: torch.device) -> Iterator[None]:
     """Triton launches on the current device, which need not be the tensors'."""
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         yield
-        _recorder.drain(device)
+        _drain(device)
+
+
+@replayed
+def _drain(device: torch.device) -> None:
+    _recorder.drain(device)
 
 
 def demands_of(shape: Shape, chip: Chip, options: Options) -> Demands:
@@ -37,7 +43,7 @@ def demands_of(shape: Shape, chip: Chip, options: Options) -> Demands:
 
 
 def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Partials:
-    rows = (len(arrivals), config.tiling.rows)
+    rows = (arrivals.shape[0], config.tiling.rows)
     outputs = arrivals.new_empty((*rows, shape.value_columns), dtype=config.partial_dtype)
     return Partials(outputs, arrivals.new_empty(rows, dtype=torch.float32), arrivals)
 

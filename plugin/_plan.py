@@ -9,6 +9,7 @@ from weft_attn._kernel_config import KernelConfig
 from weft_attn._lanes import Lanes
 from weft_attn._limits import MAX_LENGTH
 from weft_attn._options import Causal, Keywords, Options, Window, parse_options
+from weft_attn._replay import Replays
 from weft_attn._shape import Shape, make_shape
 from weft_attn._values import check_limit, parse_int
 from weft_attn.kernels._schedule import Capacity
@@ -67,6 +68,7 @@ class Plan:
         )
         self._device = torch.empty(0, device=device).device  # "cuda" gets its index
         self._updated = False
+        self._updates, self._calls = Replays(), Replays()
         chip = chip_for(self._device, dtype, kv_dtype, self._options.partial_dtype)
         self._lanes = chip and Lanes(self._shape, chip, self._device, self._capacity, self._options)
         _recorder.track_scratch(self, self.nbytes)
@@ -80,6 +82,9 @@ class Plan:
         """Plan a batch, in one launch. It neither allocates nor waits for the GPU, so a CUDA graph can capture it."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.update)(input_row_offsets, key_lengths, page_table)
+        self._updates.call(self._update, (input_row_offsets, key_lengths, page_table))
+
+    def _update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
         requests = _checks.check_paging(input_row_offsets, key_lengths, page_table, self._page_size, self._device)
         self._check_capacity(requests, 0, page_table)
         if _contents.should_check(key_lengths):

@@ -65,7 +65,9 @@ def _cache(k: Tensor, v: Tensor, shape: Shape, narrowest: int, chip: Chip, optio
 
 def _by_row(bounds: Tensor, q: Tensor) -> Table:
     """Unlike `table`, this keeps the stride of a single row, so that a batch of one compiles no kernel of its own."""
-    return Table(bounds, (0, *bounds.expand(q.shape[:-2]).stride(), 0)[-3:])
+    axes = zip(reversed(bounds.shape), reversed(bounds.stride()), reversed(q.shape[:-2]), strict=False)
+    token, request, *_ = *(stride if size == rows else 0 for size, stride, rows in axes), 0, 0
+    return Table(bounds, (request, token, 0))
 
 
 def _masking(options: Options, q: Tensor) -> Masking:

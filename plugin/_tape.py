@@ -53,10 +53,14 @@ class Tape:
 
     def source(self, value: object) -> str:
         value = settled(value)
-        return value.name if isinstance(value, Number) else self.constant(value)
+        return value.name if type(value) is Number and value.live_tape() else self.constant(value)
 
     def checks(self) -> list[str]:
         return sorted(self._lines, key=self._lines.__getitem__)
+
+    def close(self) -> None:
+        """A tape and its numbers form a cycle, which would keep its constants until the next collection."""
+        self._numbers.clear()
 
 
 recording: ContextVar[Tape | None] = ContextVar("recording", default=None)
@@ -100,6 +104,14 @@ def _operator(function: Callable[[Any, Any], Any], symbol: str, reflected: bool 
     return apply
 
 
+def _pinning(method: str) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        first, *others = (x.pin() if type(x) is Number else x for x in operands)
+        return getattr(first, method)(*others)
+
+    return apply
+
+
 class Number:
     """A size, a stride, an address, or what was computed from them.
 
@@ -136,18 +148,6 @@ class Number:
     def __neg__(self) -> Any:
         return 0 - self  # type: ignore[operator]
 
-    def __hash__(self) -> int:
-        return hash(self.pin())
-
-    def __index__(self) -> int:
-        return operator.index(self.pin())
-
-    def __float__(self) -> float:
-        return float(self.pin())
-
-    def __repr__(self) -> str:
-        return repr(self.pin())
-
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {
@@ -159,3 +159,5 @@ for _name, _symbol in (_COMPARISONS | _ARITHMETIC).items():
     setattr(Number, f"__{_name}__", _operator(_function, _symbol))
     if _name in _ARITHMETIC:
         setattr(Number, f"__r{_name}__", _operator(_function, _symbol, reflected=True))
+for _name in "abs", "divmod", "float", "format", "hash", "index", "int", "invert", "rdivmod", "repr", "round":
+    setattr(Number, f"__{_name}__", _pinning(f"__{_name}__"))

@@ -1,0 +1,370 @@
+"""A replay has to do exactly what the full call does. Launches are compared on a mock H100, and results on a GPU."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import logging
+import threading
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton._C.libtriton import native_specialize_impl
+from triton.backends.nvidia.compiler import CUDABackend
+from triton.runtime.jit import KernelInterface
+
+import weft_attn
+from weft_attn import Chip, _api, _checks, _chip, _contents, _record, _recorder, _replay, _tiers
+from weft_attn.kernels import _launch
+
+FP8 = torch.float8_e4m3fn
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def full_calls(monkeypatch):
+    """Starts with no replays, records every call that misses, and lists the calls that ran in full."""
+    monkeypatch.setenv("WEFT_CHECK", "0")
+    monkeypatch.setattr(_replay, "_FIRST_WAIT", 1)
+    monkeypatch.setattr(_replay, "_LONGEST_WAIT", 1)
+    for name in "_dense_calls", "_cache_writes":
+        monkeypatch.setattr(_api, name, _replay.Replays())
+    calls, may_record = [], _replay._may_record
+    monkeypatch.setattr(_replay, "_may_record", lambda tensor: (calls.append(None), may_record(tensor))[1])
+    with torch.no_grad():
+        yield calls
+
+
+class Launches(list):
+    """Stands for Triton and the driver. An entry is (variant, programs, stream, device, arguments)."""
+
+    stream, device = 0, None
+
+    def compile(self, kernel, grid, *arguments, **options):
+        first = [p.annotation for p in _launch.inspect.signature(kernel.fn).parameters.values()].index(tl.constexpr)
+        variant = object()
+
+        def run(programs, y, z, stream, function, metadata, *rest):
+            self.append((variant, programs, stream, self.device, plain(rest[3:][:first])))
+
+        class Compiled(SimpleNamespace):
+            __hash__ = object.__hash__
+
+            def __getitem__(_, grid):
+                return lambda *arguments: run(grid[0], 1, 1, self.stream, 0, (), None, None, None, *arguments)
+
+        compiled = Compiled(name=kernel.fn.__name__, function=0, packed_metadata=(), run=run)
+        compiled[grid](*arguments)
+        return compiled
+
+
+def plain(value):
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr()
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    return plain(list(vars(value).values())) if hasattr(value, "block_shape") else value
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    seen = Launches()
+    monkeypatch.setattr(_chip, "_describe", lambda device: Chip("cuda", 90, 132, 232448))
+    monkeypatch.setattr(_contents, "should_check", lambda tensor: False)
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda k, grid: lambda *a, **o: seen.compile(k, grid, *a, **o))
+    active = SimpleNamespace(get_current_stream=lambda index: seen.stream, get_current_device=lambda: seen.device)
+    monkeypatch.setattr(_record, "driver", SimpleNamespace(active=active))
+    monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
+
+    variants, call = {}, _launch.Launcher.__call__
+
+    def with_own_variants(launcher, *arguments, **options):
+        real, launcher._variants = launcher._variants, variants.setdefault(launcher, {})
+        try:
+            return call(launcher, *arguments, **options)
+        finally:
+            launcher._variants = real
+
+    monkeypatch.setattr(_launch.Launcher, "__call__", with_own_variants)
+    yield seen
+    assert not _tiers._failures
+
+
+@pytest.fixture
+def compare(launches, monkeypatch):
+    """Runs a call with replays and without, and wants the same launches, allocations, results and errors."""
+    arena = torch.empty(1 << 26, dtype=torch.uint8)
+
+    def observe(call, replays):
+        made = []
+
+        def allocator(method):
+            def allocate(like, *size, dtype=None):
+                described = torch.empty(*size, dtype=dtype or like.dtype, device="meta")
+                start = sum(-(-entry[-1] // 256) * 256 for entry in made)
+                made.append((method, described.shape, described.dtype, described.nbytes))
+                return arena[start : start + described.nbytes].view(described.dtype).view(described.shape)
+
+            return allocate
+
+        launches.clear()
+        with monkeypatch.context() as patch:
+            for method in "new_empty", "new_zeros":
+                patch.setattr(torch.Tensor, method, allocator(method))
+            if not replays:
+                patch.setattr(_replay.Replays, "call", lambda self, function, arguments, names=(): function(*arguments))
+            try:
+                result = call()
+            except (TypeError, ValueError) as error:
+                return repr(error), list(launches)
+        results = result if isinstance(result, tuple) else (result,)
+        return [x if x is None else (x.data_ptr(), x.shape, x.dtype) for x in results], list(launches), made
+
+    def compare(call):
+        expected = observe(call, replays=False)
+        assert observe(call, replays=True) == expected
+        return expected
+
+    return compare
+
+
+def dense(keys=300, queries=1, batch=1, heads=8, kv_heads=2, dim=64, dtype=torch.float16, device="cpu"):
+    """Laid out as transformers has them."""
+    sizes = (heads, queries), (kv_heads, keys), (kv_heads, keys)
+    make = torch.empty if device == "cpu" else torch.randn
+    return [make(batch, *size, dim, dtype=dtype, device=device).transpose(1, 2) for size in sizes]
+
+
+def shifted(tensor):
+    """The same at an address that is no multiple of 16."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].as_strided(tensor.shape, tensor.stride())
+
+
+def test_a_decode_is_replayed_though_its_length_never_repeats(compare, full_calls):
+    for keys in [*range(20, 700, 3), *range(700, 12000, 97)]:
+        q, k, v = dense(keys)
+        mask = torch.ones(1, 1, 1, keys, dtype=torch.bool)
+        compare(lambda: weft_attn.attention(q, k, v, mask=mask, scale=0.3))  # noqa: B023
+    assert len(full_calls) <= 8
+
+
+def dense_calls():
+    q, k, v = dense(batch=2)
+    mask, bounds, by_head = torch.ones(2, 1, 1, 300, dtype=torch.bool), torch.ones(2, 1, dtype=int), torch.ones(8)
+    out = torch.empty(2, 1, 8, 64, dtype=torch.float16)
+    tensors = [
+        *(dense(batch=2, **{name: size}) for name, size in [("queries", 3), ("queries", 40), ("queries", 300)]),
+        *(dense(batch=2, **{name: size}) for name, size in [("keys", 1), ("keys", 0), ("heads", 4), ("dim", 40)]),
+        *(dense(batch=batch) for batch in (0, 1, 3, 200)),
+        dense(batch=2, dtype=torch.bfloat16), dense(batch=2, kv_heads=3), dense(batch=2, dim=1024),
+        (q, k, k), (q, k, v[..., :32]), (q, k, v[:, 1:]), (q, k.to(FP8), v.to(FP8)), (q, k.float(), v), (q[0], k, v),
+        (shifted(q), k, v), (q, shifted(k), v), (q, k, shifted(v)), (q, k.contiguous(), v), (q[:1], k, v),
+        (q, k[:1].expand_as(k), v), (q, k, v.transpose(1, 3).contiguous().transpose(1, 3)), (q, k, v.to("meta")),
+        (q, k, None), (torch.nn.Parameter(q), k, v), (q, k[:1].as_strided((2, 0, 2, 64), (2**31, 64, 64, 1)), v[:, :0]),
+    ]  # fmt: skip
+    options = {
+        "causal": [True, False, "top_left", 1, "bottom"],
+        "scale": [1.0, 0.5, 1, True, None, float("nan")],
+        "window": [(3, 0), (16, 0), (1, 0), [3, 0], (3, None), (3.0, 0), (3, 0, 0), (-3, 0)],
+        "mask": [mask, mask[:1], mask[0, 0, 0], mask[..., 1:], shifted(mask), mask.float(), None],
+        "key_spans": [(bounds, bounds), (bounds, bounds.int()), (bounds[0], bounds[:1]), (bounds,), (bounds, 1)],
+        "sinks": [by_head, by_head[:4], by_head.half()],
+        "k_scale": [0.5, 2.0, by_head[:2], by_head[0], torch.ones(2, 300, 2), by_head],
+        "out": [out, shifted(out), out.float(), out[:1], out[:1].expand_as(out)],
+        "out_dtype": [torch.float32, FP8, torch.int64],
+        "return_lse": [True, False, 1],
+        "key_lengths": [bounds[:, 0], bounds[:, 0].int(), bounds[0]],
+        "num_splits": [1, 2, 16, 0],
+        "batch_invariant": [True, False],
+        "max_query_length": [1, 0],
+        "mistyped": [1],
+    }
+    yield [(operands, {"causal": True}) for operands in [(q, k, v), *tensors]]
+    for name, values in options.items():
+        yield [((q, k, v), {name: value}) for value in values]
+
+
+def test_no_dense_call_gets_the_replay_of_another(compare, full_calls, monkeypatch, caplog):
+    monkeypatch.setattr(_replay, "_REPLAYS", 100)
+    caplog.set_level(logging.DEBUG, "weft_attn")
+    for calls in dense_calls():
+        for again, (operands, options) in itertools.product((False, True), calls):
+            full_calls.clear()
+            compare(lambda: weft_attn.attention(*operands, **options))  # noqa: B023
+            assert not (again and full_calls), (options, caplog.messages[-1:])
+
+
+def paged(tokens, requests, dtype=torch.float16, pages=9):
+    cache = torch.empty(12, 2, 16, 2, 64, dtype=dtype)
+    index = torch.zeros(requests + 1, pages, dtype=torch.int32)
+    layout = torch.zeros(requests + 1, dtype=torch.int32), torch.zeros(requests, dtype=torch.int32), index[:requests]
+    return torch.empty(tokens, 8, 64, dtype=torch.float16), cache[:, 0], cache[:, 1], *layout
+
+
+def make_plan(**options):
+    sizes = {"heads": 8, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": torch.float16, "device": "cpu"}
+    return weft_attn.Plan(**sizes, max_requests=300, max_tokens=4000, max_pages=20, causal=True, **options)
+
+
+def serve(compare, plan, tokens, requests, dtype=torch.float16, pages=9):
+    q, k_cache, v_cache, *layout = paged(tokens, requests, dtype, pages)
+    out = torch.empty_like(q)
+    compare(lambda: plan.update(*layout))
+    return compare(lambda: weft_attn.paged_attention(q, k_cache, v_cache, *layout, plan, out=out, scale=0.1))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_query_length": 1}, {"kv_dtype": FP8}, {"batch_invariant": True}])
+def test_steps_of_any_size_are_replayed(compare, full_calls, options):
+    plan = make_plan(**options)
+    for tokens in range(2, 4000, 29):
+        serve(compare, plan, tokens, 1 + tokens * 7 % min(tokens, 299), options.get("kv_dtype", torch.float16))
+    assert len(full_calls) <= 20
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, None), (FP8, 0.5), (torch.int8, torch.ones(12, 16, 2))])
+def test_cache_writes_are_replayed(compare, full_calls, dtype, scale):
+    caches, sizes = paged(1, 1, dtype)[1:3], [*range(0, 190, 7)]
+    for tokens in sorted(sizes * 2):
+        rows, slots = torch.empty(tokens, 2, 2, 64, dtype=torch.float16), torch.zeros(tokens, dtype=int)
+        write = functools.partial(weft_attn.write_cache, *rows.unbind(1), *caches, k_scale=scale, v_scale=scale)
+        compare(functools.partial(write, slots))
+    assert len(full_calls) <= len(sizes)
+    assert "slots must have shape" in compare(functools.partial(write, slots[1:]))[0]
+
+
+def test_a_replay_keeps_to_its_own_plan_and_its_capacity(compare):
+    plans = make_plan(), make_plan(window=(7, 0))
+    for plan in plans * 2:
+        assert serve(compare, plan, 100, 5)[1]
+    for sizes, name in ((4001, 5), "max_tokens"), ((400, 301), "max_requests"), ((100, 5, torch.half, 21), "max_pages"):
+        assert name in serve(compare, plans[0], *sizes)[0]
+
+
+def test_each_replay_counts_its_fallback(launches, full_calls):
+    operands = dense(queries=40, dtype=torch.float32)
+    for _ in range(5):
+        weft_attn.attention(*operands)
+    assert len(full_calls) == 1
+    assert _recorder.snapshot().fallbacks == {"dtype": 5}
+
+
+def test_a_replay_follows_the_settings_the_stream_and_the_device(compare, launches, full_calls, monkeypatch):
+    operands = dense(queries=40)
+    seen = []
+    for name, value in ("WEFT_TIER", "auto"), ("WEFT_TIER", "portable"), ("WEFT_NUM_SPLITS", "3"), ("WEFT_TIER", "x"):
+        monkeypatch.setenv(name, value)
+        seen.append(compare(lambda: weft_attn.attention(*operands)))
+    assert all(a != b for a, b in itertools.combinations(seen, 2))
+
+    @contextlib.contextmanager
+    def on_device(index):
+        launches.device = index
+        yield
+
+    monkeypatch.setenv("WEFT_TIER", "")
+    monkeypatch.setattr(torch.cuda, "device", on_device)
+    weft_attn.attention(*operands)
+    full_calls.clear()
+    launches.stream, launches.device = 7, "another"
+    weft_attn.attention(*operands)
+    assert launches[-1][2:4] == (7, operands[0].device.index) and not full_calls
+
+
+def test_gradients_are_not_lost_to_a_replay(launches):
+    q, k, v = dense()
+    for enabled in False, True:
+        with torch.set_grad_enabled(enabled):
+            for trainable in False, False, True, True:
+                assert weft_attn.attention(q, k.requires_grad_(trainable), v).requires_grad == (enabled and trainable)
+
+
+def test_what_a_replay_could_not_repeat_runs_in_full(launches, full_calls):
+    operands, strided = dense(), torch.ones(16)[::2]
+    for options in [{"dropout_p": 0.5}, {"dropout_p": 0.5, "dropout_seed": 3}, {"sinks": strided}] * 3:
+        weft_attn.attention(*operands, **options)
+    assert len(full_calls) == len(launches) == 9
+
+
+def test_a_profiler_hears_of_every_launch(launches, monkeypatch):
+    operands, checked, check = dense(), [], _checks.check_qkv
+    weft_attn.attention(*operands)
+    monkeypatch.setattr(_checks, "check_qkv", lambda *arguments: (checked.append(None), check(*arguments))[1])
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", print)
+    weft_attn.attention(*operands)
+    assert len(checked) == 1
+
+
+def test_replays_keep_nothing_alive(compare):
+    gc.disable()
+    try:
+        plan, operands = make_plan(), dense(queries=40)
+        for _ in range(2):
+            serve(compare, plan, 100, 5)
+            out = weft_attn.attention(*operands)
+        held = [weakref.ref(x) for x in (plan, plan._lanes._lanes[0].queue.items, out, *operands)]
+        del plan, operands, out
+        assert [reference() for reference in held] == [None] * len(held)
+    finally:
+        gc.enable()
+
+
+def test_calls_that_never_repeat_are_seldom_recorded(launches, monkeypatch):
+    monkeypatch.setattr(_replay, "_LONGEST_WAIT", 63)
+    recorded, operands = [], dense()
+    monkeypatch.setattr(_replay, "record", lambda *a: (recorded.append(None), _record.record(*a))[1])
+    for step in range(1000):
+        weft_attn.attention(*operands, scale=1.0 + step)
+    (family,) = _api._dense_calls._families.values()
+    assert len(recorded) < 25 and len(family.replays) == _replay._REPLAYS
+
+
+def test_a_recording_leaves_other_threads_alone(launches, monkeypatch):
+    operands, narrower, check = dense(), dense(dim=32), _checks.check_qkv
+
+    def interrupt(q, *others):
+        if type(q) is not torch.Tensor:
+            monkeypatch.setattr(_checks, "check_qkv", check)
+            thread = threading.Thread(target=weft_attn.attention, args=narrower)
+            thread.start()
+            thread.join()
+        return check(q, *others)
+
+    monkeypatch.setattr(_checks, "check_qkv", interrupt)
+    for _ in range(2):
+        weft_attn.attention(*operands)
+    first, other, replayed = (launch[0] for launch in launches)
+    assert first is replayed is not other
+
+
+@pytest.mark.parametrize("specialised", [True, False])
+def test_arguments_with_equal_traits_are_alike_to_triton(specialised):
+    numbers = [sign * (2**power + step) for sign in (1, -1) for power in (0, 4, 31, 40) for step in (-16, -1, 0, 1)]
+    tensors = [torch.zeros(9, dtype=dtype)[first:] for dtype in (torch.int32, torch.half) for first in (0, 1, 8)]
+    values, kinds = [*numbers, *tensors, None, 1.0, 16.0, True, False], {}
+    for value in [*values, *((value, tl.constexpr(size)) for value in values for size in (1, 2))]:
+        kind = native_specialize_impl(CUDABackend, value, False, specialised, True)
+        assert kinds.setdefault(_launch._traits(value, specialised), kind) == kind, value
+
+
+@pytest.mark.gpu
+def test_replays_give_the_bits_of_full_calls(full_calls, monkeypatch):
+    def in_full(*operands, **options):
+        return _api._attention(*operands, None, None, options)
+
+    lengths = [(1, keys) for keys in range(257, 1500, 38)] + [(200, 200)] * 3
+    for queries, keys in lengths:
+        operands = dense(keys, queries, device=DEVICE)
+        assert torch.equal(weft_attn.attention(*operands, causal=True), in_full(*operands, causal=True))
+    assert len(full_calls) <= 4
+
+    operands, graph = dense(333, device=DEVICE), torch.cuda.CUDAGraph()
+    full_calls.clear()
+    with torch.cuda.graph(graph):
+        out = weft_attn.attention(*operands, causal=True)
+    operands[0].neg_()
+    graph.replay()
+    assert torch.equal(out, in_full(*operands, causal=True)) and not full_calls
