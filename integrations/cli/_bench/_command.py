@@ -60,8 +60,10 @@ def _measure(arguments: argparse.Namespace) -> Report:
     machine = find_machine()
 
     console = plain_console(stderr=True)
-    console.print(f"Loading {', '.join(names)}. A kernel's first use compiles it, which in FlashInfer takes minutes.")
+    console.print(f"Loading {', '.join(names)}")
     present, absent = _implementations.load(names)
+    if "flashinfer" in present:
+        console.print("FlashInfer builds its kernels at their first use, which can take minutes")
     rows, measured = [], Runner(mode, machine, present).rows(suite)
     for number, name in enumerate(suite, 1):
         console.print(f"[{number}/{len(suite)}] {name}: ", end="")
