@@ -19,7 +19,7 @@ from weft_attn._chip import chip_for
 from weft_attn._record import MISS, record
 from weft_attn._rings import capturing
 from weft_attn._settings import SETTINGS
-from weft_attn._tape import Unrecordable
+from weft_attn._tape import Unrecordable, recording
 
 _FAMILIES = 64
 _REPLAYS = 12  # in a family
@@ -60,7 +60,7 @@ class Replays:
                         family.replays = replay, *(other for other in replays if other is not replay)
                     return result
         result = function(*arguments)
-        if _may_record(arguments[0]):
+        if recording.get() is None and _may_record(arguments[0]):
             self._missed(key, function, arguments)
         return result
 

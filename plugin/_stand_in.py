@@ -92,6 +92,12 @@ class StandIn:
             raise Unrecordable("it reshapes a tensor")
         return self._view(dtype, self.shape, self._strides)
 
+    def transpose(self, first: int, second: int) -> "StandIn":
+        shape, strides = list(self.shape), list(self._strides)
+        for values in shape, strides:
+            values[first], values[second] = values[second], values[first]
+        return self._view(self.dtype, tuple(shape), tuple(strides))
+
     def new_empty(self, shape: Any, dtype: torch.dtype | None = None) -> "StandIn":
         return self._allocate("new_empty", shape, dtype or self.dtype)
 

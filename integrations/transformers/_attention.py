@@ -7,6 +7,7 @@ from torch import Tensor
 
 import weft_attn
 from weft_attn import _verify
+from weft_attn._replay import Replays
 from weft_attn.integrations.transformers._compact_mask import CompactMask, visibility_of
 from weft_attn.integrations.transformers._packing import Packing, read_packing
 from weft_attn.integrations.transformers._selection import chosen_blocks, chosen_keys
@@ -15,6 +16,8 @@ from weft_attn.integrations.transformers._warn import warn
 
 # They would change the result. Any other argument that reaches us, such as use_cache, is the model's own business.
 _CONTINUOUS_BATCHING = ("block_table", "read_index", "write_index")
+
+_dense_calls = Replays()
 
 
 def attention_forward(
@@ -43,7 +46,7 @@ def attention_forward(
     """
     _check_arguments(module, kwargs)
     q, k, v = _operands(query, key, value)
-    queries, keys = q.shape[1], k.shape[1]
+    queries, keys = q.shape[2], k.shape[2]
     packing = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         packing = read_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
@@ -57,7 +60,7 @@ def attention_forward(
     if indices is not None:
         seen = seen.among(chosen_keys(indices, keys))
     if block_indices is not None:
-        seen = seen.among(chosen_blocks(module, block_indices, q.shape[2], keys))
+        seen = seen.among(chosen_blocks(module, block_indices, q.shape[1], keys))
 
     options: dict[str, Any] = {"scale": scaling}
     if bias is not None:
@@ -85,10 +88,10 @@ def attention_forward(
 def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, packing: Packing | None, options: dict[str, Any]) -> Any:
     biased = "bias" in options  # a bias knows its keys by their place, so they cannot move
     if packing is not None:
-        batch, queries, keys = *q.shape[:2], k.shape[1]
+        batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
         # Offsets overrule the documents that transformers infers from position_ids, as they do for FlashAttention.
         if not biased and seen.mask is None and (seen.spans is None or seen.packed):
-            rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            rows = (operand.transpose(1, 2).flatten(0, 1) for operand in (q, k, v))
             result = weft_attn.ragged_attention(*rows, *packing, causal=seen.causal, window=seen.window, **options)
             if isinstance(result, Tensor):
                 return result.unflatten(0, (batch, queries))
@@ -98,7 +101,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, packing: Packing 
         seen = seen.within(packing.spans(batch, queries, keys))
     elif not biased:
         seen, k, v = seen.unpad(k, v)
-    return weft_attn.attention(q, k, v, **seen.options(), **options)
+    options = {**seen.options(), **options}
+    if torch.compiler.is_compiling():
+        return _attend_dense(q, k, v, options)
+    return _dense_calls.call(_attend_dense, (q, k, v, options), options)
+
+
+def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+    """A replay of this needs no views, which would take a fifth of a decode's time on the host."""
+    return weft_attn.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
 
 
 def _check_arguments(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
@@ -113,9 +124,8 @@ def _check_arguments(module: torch.nn.Module, arguments: dict[str, Any]) -> None
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Views with tokens before heads, cast and broadcast as eager's matrix products would have them."""
-    operands = [query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)]
-    device = query.device.type
+    """Cast and broadcast as eager's matrix products would have them."""
+    operands, device = [query, key, value], query.device.type
     if torch.is_autocast_enabled(device):
         operands = [operand.to(torch.get_autocast_dtype(device)) for operand in operands]
     if query.shape[0] != key.shape[0]:  # learned queries serve the whole batch

@@ -30,6 +30,6 @@ def _offsets(name: str, offsets: Tensor | None, rows: Tensor) -> Tensor:
     if offsets.ndim != 1 or offsets.shape[0] < 2:
         raise ValueError(f"`{name}` must have shape [sequences + 1]; got {list(offsets.shape)}")
     offsets = offsets.to(rows.device)
-    covers = (offsets[0] == 0) & (offsets[-1] == rows.shape[0] * rows.shape[1])
+    covers = (offsets[0] == 0) & (offsets[-1] == rows.shape[0] * rows.shape[2])
     torch._assert_async(covers, f"`{name}` must run from 0 to the number of tokens that the layer has")
     return offsets

@@ -46,11 +46,11 @@ class Visibility(NamedTuple):
         return Visibility(self.causal, self.window, spans=self.spans, mask=mask)
 
     def unpad(self, k: Tensor, v: Tensor) -> tuple["Visibility", Tensor, Tensor]:
-        """Move the padding out of the way in `[batch, keys, heads, dim]` tensors, if there is an order for that."""
+        """Move the padding out of the way in `[batch, heads, keys, dim]` tensors, if there is an order for that."""
         if self.unpadded_order is None:
             return self, k, v
-        order = self.unpadded_order[:, :, None, None]
-        k, v = (rows.gather(1, order.expand(rows.shape[0], -1, *rows.shape[2:])) for rows in (k, v))
+        order = self.unpadded_order[:, None, :, None]
+        k, v = (rows.gather(2, order.expand(*rows.shape[:2], -1, rows.shape[3])) for rows in (k, v))
         return Visibility(self.causal, spans=self.unpadded_spans), k, v  # no key moves later, so causality holds
 
     def table(self, queries: int, keys: int, device: torch.device) -> Tensor:
@@ -86,7 +86,9 @@ def visibility(pattern: Pattern, step: Step, padding: Tensor | None) -> Visibili
     if padding is None:
         return Visibility(flags.causal, flags.window, exact and spans is not None, _as_table(spans))
 
-    real = _as_table(padding.bool(), step.first_key, step.keys)
+    real = padding.bool()
+    if not (flags.causal is True and flags.window is None and _is_one_row(real, step)):
+        real = _as_table(real, step.first_key, step.keys)
     order = unpadded = None
     if step.queries > _FEW_QUERIES:
         used = step.keys if flags.causal is True else min(step.keys, padding.shape[1] - step.first_key)
@@ -96,6 +98,11 @@ def visibility(pattern: Pattern, step: Step, padding: Tensor | None) -> Visibili
     if step.queries > _FEW_QUERIES or real.shape[0] > 1:
         spans = _overlap(spans, _extent(real))
     return Visibility(flags.causal, flags.window, False, _as_table(spans), real[:, None, None], order, unpadded)
+
+
+def _is_one_row(padding: Tensor, step: Step) -> bool:
+    """Of just the step's keys. It has no stride that matters, so an eager step can do without a copy."""
+    return not torch.compiler.is_compiling() and step.first_key == 0 and padding.shape == (1, step.keys)
 
 
 def _flags(pattern: Pattern, step: Step) -> Visibility | None:

@@ -198,6 +198,19 @@ def test_no_dense_call_gets_the_replay_of_another(compare, full_calls, monkeypat
             assert not (again and full_calls), (options, caplog.messages[-1:])
 
 
+def test_a_replay_may_take_in_the_views_that_a_caller_makes(compare, full_calls):
+    def head_major(*operands):
+        return weft_attn.attention(*(operand.transpose(1, 2) for operand in operands))
+
+    replays = _replay.Replays()
+    for keys, queries in itertools.product((300, 333, 401), (2, 3)):
+        operands = tuple(operand.transpose(1, 2) for operand in dense(keys, queries))
+        compare(functools.partial(replays.call, head_major, operands))
+        if keys == 300:
+            full_calls.clear()
+    assert not full_calls
+
+
 def paged(tokens, requests, dtype=torch.float16, pages=9):
     cache = torch.empty(12, 2, 16, 2, 64, dtype=dtype)
     index = torch.zeros(requests + 1, pages, dtype=torch.int32)

@@ -5,7 +5,9 @@ import torch
 import transformers
 from prometheus_client import REGISTRY
 
-from weft_attn import telemetry
+from weft_attn import _checks, telemetry
+from weft_attn._replay import Replays
+from weft_attn.integrations.transformers import _attention
 from weft_attn.kernels import _launch
 
 from .tiny_models import DEVICE, build, error, generated_logits, padded, tokens
@@ -90,6 +92,22 @@ def test_new_lengths_compile_nothing(masked, training, monkeypatch):
     for length in range(17, 17 + 200 * 7, 7):
         run(length)
     assert compiled == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 3])
+def test_replayed_steps_give_the_same_logits(batch, monkeypatch):
+    model, inputs = build("llama", "weft"), {"input_ids": tokens(batch, 40), "attention_mask": padded(40)[:batch]}
+    options = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False, "return_dict_in_generate": True}
+    logits, full_calls, check = {}, [], _checks.check_qkv
+    monkeypatch.setattr(_attention, "_dense_calls", Replays())
+    monkeypatch.setattr(_checks, "check_qkv", lambda *arguments: (full_calls.append(None), check(*arguments))[1])
+    for setting in "1", "0":  # calls whose contents are checked always run in full
+        monkeypatch.setenv("WEFT_CHECK", setting)
+        full_calls.clear()
+        logits[setting] = torch.stack(model.generate(**inputs, **options, output_logits=True).logits)
+    assert torch.equal(logits["0"], logits["1"])
+    assert len(full_calls) < 24
 
 
 @pytest.mark.gpu

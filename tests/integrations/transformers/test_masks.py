@@ -63,10 +63,10 @@ def test_known_masks_are_compact_and_equal_eagers(function, step):
 def test_a_prefill_sees_the_same_keys_by_spans_alone_once_they_are_unpadded(function, step):
     arguments = {"mask_function": FUNCTIONS[function], "attention_mask": LONG_PADDING, **LONG_STEPS[step]}
     queries, keys = arguments["q_length"], arguments["kv_length"]
-    labels = torch.eye(keys).expand(2, -1, -1)[:, :, None]
+    labels = torch.eye(keys).expand(2, 1, -1, -1)
     seen, moved, _ = visibility_of(make_mask(2, **arguments)).unpad(labels, labels)
     assert seen.mask is None
-    counts = seen.table(queries, moved.shape[1], "cpu").float() @ moved.transpose(1, 2)
+    counts = seen.table(queries, moved.shape[2], "cpu").float() @ moved
     assert torch.equal(counts, (hf.eager_mask(2, **arguments) == 0).float())
     assert_equals_eager(make_mask(2, **arguments), batch_size=2, **arguments)
 
