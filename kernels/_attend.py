@@ -5,19 +5,22 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from weft_attn.kernels._config import LaunchConfig
-from weft_attn.kernels._cost import dense_cost, planned_cost
-from weft_attn.kernels._launch import Launcher, begin_launch
+from weft_attn.kernels._cost import dense_cost, planned_cost, spared_bytes
+from weft_attn.kernels._launch import Launcher
+from weft_attn.kernels._prefixes import Sharing, add_prefix, draw_item, finish_shared, gather_members
 from weft_attn.kernels._result import clear_unowned, finish
 from weft_attn.kernels._split import Partials, finish_part
 from weft_attn.kernels._sweep import sweep
-from weft_attn.kernels._timer import Timer, count_part, start_timer, stop_timer
+from weft_attn.kernels._timer import Timer, book_launch, clock, count_part, count_spared, read_timer, stop_timer
 from weft_attn.kernels._walk import Problem
 from weft_attn.kernels._work import (
     BUSY_PROGRAMS,
     OWNED_BEGIN,
     OWNED_END,
+    SHARED_ITEMS,
     Lengths,
     Queue,
     dense_item,
@@ -36,37 +39,69 @@ class Work(NamedTuple):
     clears_unowned: bool = False  # this launch also writes the packed rows that no request owns
     splits: int = 1  # parts per row tile of a dense batch
     lengths: Lengths = Lengths()  # of a dense batch
+    sharing: Sharing | None = None
+    beside: int = 0  # 1 if the launch before is this batch's prefill, which need not end first
 
     @property
     def table_stride(self) -> int:
         return 0 if self.page_table is None else self.page_table.stride(0)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["page_table", "table_stride", "tokens", "keys", "splits"])
-def _attend(
-    problem: Problem, queue: Queue | None, partials: Partials | None, lengths: Lengths, timer: Timer | None,
-    page_table: tl.tensor | None, table_stride: tl.tensor, tokens: tl.tensor, keys: tl.tensor, splits: tl.tensor,
-    CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
-) -> None:  # fmt: skip
-    """Program p takes item p, then its successors."""
+@triton.jit
+def _attend_shared(
+    problem: Problem, queue: Queue, sharing: Sharing, count: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Take shared items until none is left. Returns the goal for `add_prefix`."""
     TILING: tl.constexpr = CONFIG.tiling
-    now, program = begin_launch(CONFIG.dependent_launch), tl.program_id(0)
-    if queue is None:
-        item, busy = dense_item(program, tokens, keys, lengths, splits, problem.masking.band, TILING), program >= 0
-    else:
+    index, goal = draw_item(sharing, count)
+    while index < count:
+        shared = load_item(Queue(queue.header, sharing.items), index)
+        item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
+        pages = page_table + shared.request.to(tl.int64) * table_stride
+        finish_shared(sharing, place, rows, sweep(problem, pages, item, rows, CONFIG))
+        index, goal = draw_item(sharing, count)
+    return goal
+
+
+@Launcher
+@triton.jit(do_not_specialize=["page_table", "table_stride", "tokens", "keys", "splits", "beside"])
+def _attend(
+    problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, lengths: Lengths,
+    timer: Timer | None, page_table: tl.tensor | None, table_stride: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
+    splits: tl.tensor, beside: tl.tensor, CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Program p helps with the shared prefixes, then takes item p and its successors."""
+    TILING: tl.constexpr = CONFIG.tiling
+    SHARED: tl.constexpr = None if sharing is None else CONFIG.shared
+    program = tl.program_id(0)
+    if queue is not None:  # the planner lets no kernel start before it has ended, so this needs no wait
         item, busy = load_item(queue, program), program < tl.load(queue.header + BUSY_PROGRAMS)
         owned_begin, owned_end = tl.load(queue.header + OWNED_BEGIN), tl.load(queue.header + OWNED_END)
-    if timer is not None and program == 0:
-        if queue is None:
-            start_timer(timer, now, busy, dense_cost(tokens, keys, problem.masking.band, problem.rates))
-        else:
-            start_timer(timer, now, busy, planned_cost(queue, problem.rates))
+        shared_items, cost = tl.load(queue.header + SHARED_ITEMS), planned_cost(queue, problem.rates)
+    if CONFIG.dependent_launch:
+        if beside == 0:
+            cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+    now = clock()
+    if queue is None:
+        item, busy = dense_item(program, tokens, keys, lengths, splits, problem.masking.band, TILING), program >= 0
+        cost = dense_cost(tokens, keys, problem.masking.band, problem.rates)
+    if timer is not None:
+        reading, counts = read_timer(timer, program == 0), busy
 
+    if sharing is not None:
+        goal = tl.full([], 0, tl.int64)
+        if shared_items > 0:
+            goal = _attend_shared(problem, queue, sharing, shared_items, page_table, table_stride, SHARED)
+            if timer is not None and program == 0:
+                count_spared(timer, spared_bytes(queue, problem.rates))
     while busy:
         rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
         pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
         softmax = sweep(problem, pages, item, rows, CONFIG)
+        if sharing is not None and shared_items > 0:
+            softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
         if partials is None or item.parts == 1:
             finish(problem.result, rows, softmax)
         else:
@@ -78,14 +113,19 @@ def _attend(
         elif queue is not None:
             item = load_item(queue, item.successor)
 
+    if timer is not None and program == 0:
+        book_launch(timer, reading, now, counts, cost)
     if CLEARS_UNOWNED:
         clear_unowned(problem.result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
+    if CONFIG.dependent_launch and program == tl.num_programs(0) - 1:
+        cuda.gdc_wait()  # whoever waits for this launch has then waited for the one beside it
 
 
 def attend(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
     _attend(
-        work.programs, problem, work.queue, work.partials, work.lengths, timer, work.page_table, work.table_stride,
-        problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.clears_unowned, config,
-        num_warps=config.warps, num_stages=config.stages, dependent=config.dependent_launch,
+        work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,
+        work.table_stride, problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.beside,
+        work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
+        dependent=config.dependent_launch,
         enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two copies of the fold differently
     )  # fmt: skip

@@ -35,12 +35,12 @@ def _combine(
     rows = Rows(request, first_row, row // HEADS, row % HEADS, row // HEADS < queries)
 
     column = tl.arange(0, outputs.padded).to(tl.int64)[None, None, :]
-    first_output = row_starts(outputs, request, rows.token, rows.head)[:, None, None] + column * outputs.strides[3]
-    first_lse = row_starts(lses, request, rows.token, rows.head)[:, None]
+    first_output = row_starts(outputs, request, rows.token, rows.head)[None, :, None] + column * outputs.strides[3]
+    first_lse = row_starts(lses, request, rows.token, rows.head)[None, :]
     softmax = empty_softmax(_ROWS, outputs.padded)
     for first_part in range(0, parts, _PARTS):
-        part = (first_part + tl.arange(0, _PARTS)).to(tl.int64)[None, :]
-        live = rows.live[:, None] & (part < parts)
+        part = (first_part + tl.arange(0, _PARTS)).to(tl.int64)[:, None]
+        live = rows.live[None, :] & (part < parts)
         lse = tl.load(first_lse + part * part_strides[1], live, -float("inf"))
         out = tl.load(first_output + part[:, :, None] * part_strides[0], live[:, :, None] & (column < outputs.width), 0)
         softmax = add_parts(softmax, lse.to(tl.float32) * LOG2_E, out.to(tl.float32))

@@ -1,6 +1,6 @@
 """The compile-time description of an attention launch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -49,3 +49,10 @@ class LaunchConfig:
     peel_edges: bool  # mask edge tiles in a loop of their own: saves arithmetic, but drains the load pipeline
     dependent_launch: bool  # let the launch overlap the end of the kernel before it
     partial_dtype: torch.dtype = torch.float32
+    shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
+
+    @property
+    def shared(self) -> "LaunchConfig":
+        """How the same launch runs its shared items."""
+        tiling = replace(self.tiling, rows=self.shared_rows, heads=min(self.tiling.group, self.shared_rows))
+        return replace(self, tiling=tiling, shared_rows=0)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from weft_attn.kernels._band import Band, diagonal
 from weft_attn.kernels._timer import Cost
-from weft_attn.kernels._work import TALLY, Queue, Request, key_range
+from weft_attn.kernels._work import SPARED_KEYS, TALLY, Queue, Request, key_range
 
 
 class Rates(NamedTuple):
@@ -63,6 +63,11 @@ def planned_cost(queue: Queue, rates: Rates) -> Cost:
     for field in tl.static_range(3):
         fields += (tl.load(queue.header + TALLY + field).to(tl.float32, bitcast=True),)
     return _price(Tally(*fields), rates)
+
+
+@triton.jit
+def spared_bytes(queue: Queue, rates: Rates) -> tl.tensor:
+    return tl.load(queue.header + SPARED_KEYS).to(tl.float32, bitcast=True) * rates.key_bytes
 
 
 @triton.jit

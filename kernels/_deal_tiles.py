@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._band import Band
-from weft_attn.kernels._schedule import CHUNK, FEW_TOKENS, ITEMS, Batch, Lane, emit, load_requests, row_tiles
+from weft_attn.kernels._schedule import CHUNK, FEW_TOKENS, GAP, ITEMS, Batch, Lane, emit, load_requests, row_tiles
 from weft_attn.kernels._work import Request, key_range, key_tiles, leading_parts, tiled_item
 
 
@@ -40,6 +40,18 @@ def _ration_slots(
             slots += tl.sum(tl.where(splits > 1, counts, 0))
             items += tl.sum(counts)
     return least, items.to(tl.int32)
+
+
+@triton.jit
+def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """About how many key tiles all items walk over: a request's middle token stands for all of them."""
+    TILING: tl.constexpr = SCHEDULE.tiling
+    steps = 0.0
+    for chunk in range(0, batch.size, CHUNK):
+        requests = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
+        begin, end = key_range(requests, band, requests.tokens // 2, requests.tokens // 2 + TILING.tokens // 2)
+        steps += tl.sum(row_tiles(requests, band, TILING).to(tl.float32) * (key_tiles(begin, end, TILING.keys) + GAP))
+    return steps
 
 
 @triton.jit

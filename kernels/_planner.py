@@ -8,15 +8,26 @@ from collections.abc import Sequence
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from weft_attn.kernels._band import Band
 from weft_attn.kernels._cost import Tally, store_tally, tally
-from weft_attn.kernels._deal_stream import deal_stream
-from weft_attn.kernels._deal_tiles import deal_tiles
+from weft_attn.kernels._deal_prefixes import deal_prefixes
+from weft_attn.kernels._deal_stream import deal_stream, measure_line
+from weft_attn.kernels._deal_tiles import deal_tiles, measure_tiles
 from weft_attn.kernels._launch import Launcher
 from weft_attn.kernels._schedule import CHUNK, Batch, Lane, Schedule, load_requests
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
-from weft_attn.kernels._work import BUSY_PROGRAMS, OWNED_BEGIN, OWNED_END, PROCESSORS, TICKET, Lengths
+from weft_attn.kernels._work import (
+    BUSY_PROGRAMS,
+    OWNED_BEGIN,
+    OWNED_END,
+    PROCESSORS,
+    SHARED_ITEMS,
+    SPARED_KEYS,
+    TICKET,
+    Lengths,
+)
 
 
 @triton.jit
@@ -32,18 +43,33 @@ def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.con
 
 
 @triton.jit
-def _plan_lane(batch: Batch, lane: Lane, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> None:
-    if SCHEDULE.stream_programs:
-        busy_programs = deal_stream(batch, lane, band, PACKED, SCHEDULE)
-    else:
-        busy_programs = deal_tiles(batch, lane, band, PACKED, SCHEDULE)
-    if tl.program_id(0) == 0:
-        tl.store(lane.queue.header + BUSY_PROGRAMS, busy_programs)
-        tl.store(lane.queue.header + PROCESSORS, busy_programs)
-        tl.store(lane.queue.header + OWNED_BEGIN, tl.load(batch.row_offsets))
-        tl.store(lane.queue.header + OWNED_END, tl.load(batch.row_offsets + batch.size))
-        tl.store(lane.queue.header + TICKET, 0)
-        store_tally(lane.queue, _tally_lane(batch, band, PACKED, SCHEDULE))
+def _divide_chip(
+    items: tl.tensor, prefill_time: tl.tensor, decode_time: tl.tensor, PROCESSORS: tl.constexpr
+) -> tl.tensor:
+    """The processors for a prefill, so that it ends about when the decode does that has the others.
+
+    A part of the chip can fill the memory bus, so the two take less time together than in turn. The count is raised to
+    one that takes the items in whole rounds: the decode can move in when the prefill ends, but not the other way.
+    """
+    fair = (prefill_time * PROCESSORS / tl.maximum(prefill_time + decode_time, 1.0)).to(tl.int32) + 1
+    return tl.cdiv(items, tl.maximum(items // fair, 1))
+
+
+@triton.jit
+def _write_header(
+    batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
+    spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
+        tl.store(header + BUSY_PROGRAMS, programs)
+        tl.store(header + PROCESSORS, processors)
+        tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets))
+        tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size))
+        tl.store(header + TICKET, 0)
+        tl.store(header + SHARED_ITEMS, shared_items)
+        tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
+        store_tally(lane.queue, Tally(total.tokens, total.keys - spared_keys, total.pairs))
 
 
 @Launcher
@@ -51,15 +77,34 @@ def _plan_lane(batch: Batch, lane: Lane, band: Band, PACKED: tl.constexpr, SCHED
 def _plan(
     row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, lengths: Lengths, band: Band,
     decode: Lane, prefill: Lane | None, timer: Timer | None,
-    PACKED: tl.constexpr, DECODE: tl.constexpr, PREFILL: tl.constexpr,
+    PACKED: tl.constexpr, DECODE: tl.constexpr, PREFILL: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    if timer is not None and tl.program_id(0) == 0:
+    """It never lets the next kernel start early, so later kernels may read the plan before they wait."""
+    if DEPENDENT:
+        cuda.gdc_wait()
+    if timer is not None and DECODE.shared is None and tl.program_id(0) == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
-    batch = Batch(row_offsets, key_extents, requests, lengths)
-    _plan_lane(batch, decode, band, PACKED, DECODE)
+    batch, crowded = Batch(row_offsets, key_extents, requests, lengths), False
+    if DECODE.stream_programs:
+        line = measure_line(batch, decode, band, PACKED, DECODE)
     if PREFILL is not None:
-        _plan_lane(batch, prefill, band, PACKED, PREFILL)
+        items = deal_tiles(batch, prefill, band, PACKED, PREFILL)
+        processors = items
+        if PREFILL.tile_nanoseconds:
+            prefill_time = measure_tiles(batch, band, PACKED, PREFILL) * PREFILL.tile_nanoseconds
+            decode_time = line.length.to(tl.float32) * (DECODE.abreast * DECODE.tile_nanoseconds)
+            processors, crowded = _divide_chip(items, prefill_time, decode_time, PREFILL.wave), items > 0
+        _write_header(batch, prefill, band, items, processors, 0, 0.0, PACKED, PREFILL)
+
+    shared_items, spared_keys = (0, 0.0) if DECODE.shared is None else deal_prefixes(batch, decode, DECODE)
+    if DECODE.stream_programs:
+        programs = deal_stream(batch, decode, line, crowded, band, PACKED, DECODE)
+    else:
+        programs = deal_tiles(batch, decode, band, PACKED, DECODE)
+    _write_header(batch, decode, band, programs, programs, shared_items, spared_keys, PACKED, DECODE)
     stop_timer(timer)
+    if DEPENDENT:
+        tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 def plan(
@@ -70,6 +115,7 @@ def plan(
     lanes: Sequence[Lane],
     schedules: Sequence[Schedule],
     timer: Timer | None,
+    dependent: bool = False,
 ) -> None:
     """Fill one or two lanes. `key_extents` holds the lengths of paged keys, or the offsets of packed ones."""
     requests = row_offsets.shape[0] - 1
@@ -77,5 +123,5 @@ def plan(
     programs = max(1, min(requests, CHUNK.value))
     _plan(
         programs, row_offsets, key_extents, requests, lengths, band, *(*lanes, None)[:2], timer,
-        packed, *(*schedules, None)[:2],
+        packed, *(*schedules, None)[:2], dependent, dependent=dependent,
     )  # fmt: skip

@@ -2,18 +2,20 @@
 
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from weft_attn.kernels._band import Band
 from weft_attn.kernels._config import Tiling
+from weft_attn.kernels._prefixes import Sharing
 from weft_attn.kernels._split import Partials
 from weft_attn.kernels._work import Item, Lengths, Queue, Request, store_items, token_tiles, trim_padding
 
 CHUNK = tl.constexpr(256)  # requests scanned at once; planner program p writes the items of each chunk's p-th
 ITEMS = tl.constexpr(128)  # written at once
+GAP = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
 FEW_TOKENS = tl.constexpr(16)  # a request with more has row tiles enough, and keeps its segments together
 
 
@@ -33,7 +35,13 @@ class Schedule:
     fewest_tokens: int
     most_tokens: int
     splits: int = 1  # parts for every row tile
-    stream_programs: int = 0  # deal by stream-K among this many programs
+    wave: int = 0  # the programs that the chip runs at once
+    tile_nanoseconds: int = 0  # that a key tile takes a processor; if both lanes say, they run side by side
+    stream_programs: int = 0  # deal by stream-K among up to this many programs
+    abreast: int = 1  # so many of them take one share, each for its own block of heads
+    most_parts: int = 128  # of a row tile, under stream-K
+    shared: Tiling | None = None  # of shared prefixes, under stream-K
+    least_spared: int = 0  # keys, for sharing to be worth its latency
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # and how many segments may have an item of their own
 
@@ -57,12 +65,35 @@ class Schedule:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
         return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._most_segments(capacity)
 
+    def members(self, capacity: Capacity) -> int:
+        """The query tokens that could join a group."""
+        assert self.shared is not None
+        return min(capacity.tokens, capacity.requests * min(self.most_tokens, self.shared.tokens // 2))
+
+    def shared_items(self, requests: int, members: int) -> int:
+        """One for each row tile of each group, and a wave more where their keys are cut."""
+        assert self.shared is not None
+        return self.shared.most_tiles(requests // 2, members) + self.wave
+
+    def shared_slots(self, members: int) -> int:
+        assert self.shared is not None
+        return members + self.wave * self.shared.tokens // self.shared.head_blocks
+
+
+class Findings(NamedTuple):
+    """Of the search for shared prefixes."""
+
+    matches: Any  # a Match for each request
+    groups: Any  # a Group for each request
+
 
 class Lane(NamedTuple):
     """What the planner writes for one launch."""
 
     queue: Queue
     partials: Partials | None  # it zeroes their counters; None if the lane never splits
+    findings: Findings | None = None  # these two are None if it never shares
+    sharing: Sharing | None = None
 
 
 class Batch(NamedTuple):

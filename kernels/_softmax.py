@@ -47,12 +47,15 @@ def add_keys(softmax: Softmax, scores: tl.tensor, values: tl.tensor, kept: tl.te
 
 @triton.jit
 def add_parts(softmax: Softmax, lses: tl.tensor, outputs: tl.tensor) -> Softmax:
-    """Take in finished parts: [rows, parts] log-sum-exps, [rows, parts, width] outputs. Empty ones may hold NaN."""
-    peak, base, fade = raise_peak(softmax.peak, tl.max(lses, 1))
-    weights = tl.exp2(lses - base[:, None])
+    """Take in finished parts: [parts, rows] log-sum-exps, [parts, rows, width] outputs. Empty ones may hold NaN.
+
+    With parts outermost, each thread sums its own elements, and none waits for another.
+    """
+    peak, base, fade = raise_peak(softmax.peak, tl.max(lses, 0))
+    weights = tl.exp2(lses - base[None, :])
     outputs = tl.where((lses == -float("inf"))[:, :, None], 0.0, outputs)
-    acc = softmax.acc * fade[:, None] + tl.sum(weights[:, :, None] * outputs, 1)
-    return Softmax(peak, softmax.total * fade + tl.sum(weights, 1), acc)
+    acc = softmax.acc * fade[:, None] + tl.sum(weights[:, :, None] * outputs, 0)
+    return Softmax(peak, softmax.total * fade + tl.sum(weights, 0), acc)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from weft_attn.kernels._work import Item, Rows, item_rows
 
 _MERGE_ROWS = tl.constexpr(4)
 _MERGE_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
+_FOLD_PARTS = tl.constexpr(8)  # likewise
 
 
 class Partials(NamedTuple):
@@ -20,18 +21,29 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def _merge(
-    partials: Partials, item: Item, place: tl.tensor, live: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
-) -> Softmax:
-    PARTS: tl.constexpr = _MERGE_ELEMENTS // (_MERGE_ROWS * WIDTH)
-    softmax = empty_softmax(_MERGE_ROWS, WIDTH)
-    for first_part in range(0, item.parts, PARTS):
+def store_parts(outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, softmax: Softmax) -> None:
+    """Afterwards one thread may announce them, on behalf of all."""
+    WIDTH: tl.constexpr = softmax.acc.shape[1]
+    out, lse = normalise(softmax)
+    tl.store(outputs + place.to(tl.int64)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, live[:, None])
+    tl.store(lses + place, lse, live)
+    tl.debug_barrier()
+
+
+@triton.jit
+def merge_parts(
+    outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, parts: tl.tensor,
+    PITCH: tl.constexpr, WIDTH: tl.constexpr, ELEMENTS: tl.constexpr,
+) -> Softmax:  # fmt: skip
+    """The rows at `place` have a part every PITCH places. Loads go past L1, which another program cannot write."""
+    PARTS: tl.constexpr = max(ELEMENTS // (place.shape[0] * WIDTH), 1)
+    softmax = empty_softmax(place.shape[0], WIDTH)
+    for first_part in range(0, parts, PARTS):
         part = first_part + tl.arange(0, PARTS)
-        places, wanted = place[:, None] + part[None, :] * ROWS, live[:, None] & (part < item.parts)[None, :]
-        pointers = partials.outputs + places[:, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-        lses = tl.load(partials.lses + places, wanted, -float("inf"), cache_modifier=".cg")
-        outputs = tl.load(pointers, wanted[:, :, None], 0.0, cache_modifier=".cg")
-        softmax = add_parts(softmax, lses, outputs.to(tl.float32))
+        places, wanted = place.to(tl.int64)[None, :] + part[:, None] * PITCH, live[None, :] & (part < parts)[:, None]
+        pointers = outputs + places[:, :, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+        found = tl.load(pointers, wanted[:, :, None], 0.0, cache_modifier=".cg").to(tl.float32)
+        softmax = add_parts(softmax, tl.load(lses + places, wanted, -float("inf"), cache_modifier=".cg"), found)
     return softmax
 
 
@@ -40,37 +52,41 @@ def _fold(
     partials: Partials, item: Item, place: tl.tensor, live: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> Softmax:
     softmax = empty_softmax(_MERGE_ROWS, WIDTH)
-    for part in range(item.parts):
-        places = place + part * ROWS
-        pointers = partials.outputs + places[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-        lse = tl.load(partials.lses + places, live, -float("inf"), cache_modifier=".cg")
-        softmax = fold_part(softmax, lse, tl.load(pointers, live[:, None], 0.0, cache_modifier=".cg"))
+    for first_part in range(0, item.parts, _FOLD_PARTS):
+        found: tl.tuple = ()
+        for part in tl.static_range(_FOLD_PARTS):
+            places, wanted = place + (first_part + part) * ROWS, live & (item.parts > first_part + part)
+            pointers = partials.outputs + places[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+            lse = tl.load(partials.lses + places, wanted, -float("inf"), cache_modifier=".cg")
+            found += (lse, tl.load(pointers, wanted[:, None], 0.0, cache_modifier=".cg"))
+        for part in tl.static_range(_FOLD_PARTS):
+            softmax = fold_part(softmax, found[2 * part], found[2 * part + 1])
     return softmax
 
 
 @triton.jit
 def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexpr) -> None:
     """Parts are taken in their own order, so the bits do not depend on which came last."""
+    WIDTH: tl.constexpr = result.out.padded
     used_rows = tl.minimum(item.tokens - item.token, TILING.tokens) * TILING.heads
     for first_row in range(0, used_rows, _MERGE_ROWS):
         row = first_row + tl.arange(0, _MERGE_ROWS)
         rows, place = item_rows(item, row, TILING), item.first_slot.to(tl.int64) * TILING.rows + row
         if TILING.segment:
-            finish(result, rows, _fold(partials, item, place, rows.live, TILING.rows, result.out.padded))
+            softmax = _fold(partials, item, place, rows.live, TILING.rows, WIDTH)
         else:
-            finish(result, rows, _merge(partials, item, place, rows.live, TILING.rows, result.out.padded))
+            softmax = merge_parts(
+                partials.outputs, partials.lses, place, rows.live, item.parts, TILING.rows, WIDTH, _MERGE_ELEMENTS
+            )
+        finish(result, rows, softmax)
 
 
 @triton.jit
 def finish_part(
     partials: Partials, result: Result, item: Item, rows: Rows, softmax: Softmax, TILING: tl.constexpr
 ) -> None:
-    WIDTH: tl.constexpr = result.out.padded
-    out, lse = normalise(softmax)
     place = item.slot.to(tl.int64) * TILING.rows + tl.arange(0, TILING.rows)
-    tl.store(partials.outputs + place[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], out, rows.live[:, None])
-    tl.store(partials.lses + place, lse, rows.live)
-    tl.debug_barrier()  # one thread announces the arrival, after every thread's stores
+    store_parts(partials.outputs, partials.lses, place, rows.live, softmax)
     if tl.atomic_add(partials.arrivals + item.first_slot, 1, sem="acq_rel") == item.parts - 1:
         tl.store(partials.arrivals + item.first_slot, 0)
         _combine(partials, result, item, TILING)

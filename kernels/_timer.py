@@ -51,15 +51,33 @@ def _entry(timer: Timer, launch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def start_timer(timer: Timer, now: tl.tensor, busy: tl.tensor, cost: Cost) -> None:
-    """Count a launch that began at `now`, unless it has no work. Program 0 calls this, before `stop_timer`."""
-    launches, begin, end = tl.load(timer.state + LAUNCHES), tl.load(timer.state + BEGIN), tl.load(timer.state + END)
+def read_timer(timer: Timer, wanted: tl.tensor) -> tl.tuple:
+    """What the last launch left. Program 0 needs it as it begins, but need not wait for it until `book_launch`."""
+    state = timer.state
+    return tl.load(state + LAUNCHES, wanted), tl.load(state + BEGIN, wanted), tl.load(state + END, wanted)
+
+
+@triton.jit
+def book_launch(timer: Timer, reading: tl.tuple, now: tl.tensor, busy: tl.tensor, cost: Cost) -> None:
+    """Count a launch that began at `now`, unless it has no work."""
+    launches, begin, end = reading
     # An end after `now` comes from a program of this launch, or of another stream: the sample is lost.
     tl.store(_entry(timer, launches - 1) + NANOSECONDS, tl.where(end <= now, end - begin, -1), busy)
     tl.store(_entry(timer, launches) + BYTES, cost.bytes, busy)
     tl.store(_entry(timer, launches) + FLOPS, cost.flops, busy)
     tl.store(timer.state + BEGIN, now, busy)
     tl.store(timer.state + LAUNCHES, launches + 1, busy)
+
+
+@triton.jit
+def start_timer(timer: Timer, now: tl.tensor, busy: tl.tensor, cost: Cost) -> None:
+    """Program 0 calls this, before `stop_timer`."""
+    book_launch(timer, read_timer(timer, True), now, busy, cost)
+
+
+@triton.jit
+def count_spared(timer: Timer, spared_bytes: tl.tensor) -> None:
+    tl.atomic_add(timer.state + SPARED_BYTES, spared_bytes.to(tl.int64), sem="relaxed")
 
 
 @triton.jit

@@ -64,9 +64,12 @@ class Queue(NamedTuple):
     items: Any  # int32 [capacity, ITEM_SIZE]
 
 
-# The header: programs with work, the processors that a persistent launch may take, the span of rows that requests own,
-# a counter for dynamic scheduling, and a `Tally`.
-BUSY_PROGRAMS, PROCESSORS, OWNED_BEGIN, OWNED_END, TICKET, TALLY = map(tl.constexpr, range(6))
+BUSY_PROGRAMS = tl.constexpr(0)  # the first field of the header
+PROCESSORS = tl.constexpr(1)  # that a persistent launch may take
+TICKET = tl.constexpr(2)  # a counter for dynamic scheduling
+OWNED_BEGIN, OWNED_END = tl.constexpr(3), tl.constexpr(4)  # the span of rows that requests own
+SHARED_ITEMS, SPARED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
+TALLY = tl.constexpr(7)  # the fields of a `Tally`
 HEADER_SIZE = tl.constexpr(16)
 FIELD_COUNT = tl.constexpr(len(Item._fields))
 ITEM_SIZE = tl.constexpr(16)

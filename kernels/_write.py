@@ -70,6 +70,6 @@ def write_cache(k: Copy, v: Copy, slots: torch.Tensor, timer: Timer | None, depe
     _, page_size, heads, _ = k.cache.base.shape
     tokens, rows = slots.shape[0], _ELEMENTS // max(k.rows.padded.value, v.rows.padded.value)
     programs = -(-tokens * heads // rows)
-    moved = float(tokens * heads * (k.rows.width.value + v.rows.width.value))
+    moved = tokens * float(heads * (k.rows.width.value + v.rows.width.value))
     moved *= k.rows.base.itemsize + k.cache.base.itemsize
     _write_cache(programs, k, v, slots, tokens, timer, moved, page_size, heads, rows, dependent, dependent=dependent)

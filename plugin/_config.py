@@ -2,30 +2,18 @@
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
 from weft_attn import _hopper
 from weft_attn._chip import Chip
-from weft_attn._demands import Demands
-from weft_attn._limits import MAX_LENGTH
 from weft_attn._shape import Shape
 from weft_attn.kernels._config import LaunchConfig, Tiling
-from weft_attn.kernels._schedule import Schedule
 from weft_attn.kernels._views import padded_width
 
 DECODE_QUERIES = 16  # if no request has more, only the decode kernel runs
-_DECODE_QUERIES_IN_A_MIX = 8  # beside longer ones, the decode kernel takes requests of up to this many
-_DECODE_PROGRAMS_PER_PROCESSOR = 2  # one loads while the other starts or ends an item
 _SEGMENT_KEYS = 2048
-_SEGMENT_SCRATCH = 128 << 20
-
-
-class LaneConfig(NamedTuple):
-    schedule: Schedule
-    launch: LaunchConfig
-    decode: bool
+SEGMENT_SCRATCH = 128 << 20
 
 
 def _clamp(value: int, lowest: int, highest: int) -> int:
@@ -40,7 +28,8 @@ def _row_bytes(shape: Shape) -> tuple[int, int]:
 
 def shared_memory(config: LaunchConfig, shape: Shape, pair_bytes: int = 0) -> int:
     """A bound on the portable kernel's shared memory. Biases and masks add `pair_bytes` for each (row, key)."""
-    (key_bytes, value_bytes), rows, keys = _row_bytes(shape), config.tiling.rows, config.tiling.keys
+    (key_bytes, value_bytes), keys = _row_bytes(shape), config.tiling.keys
+    rows = max(config.tiling.rows, config.shared_rows)
     stage = keys * (key_bytes + value_bytes + rows * pair_bytes)
     weights = rows * keys * shape.product_dtype.itemsize
     sweep = rows * key_bytes + config.stages * stage + weights
@@ -145,41 +134,23 @@ def slot_bytes(config: LaunchConfig, shape: Shape) -> int:
     return config.tiling.rows * (shape.value_columns * config.partial_dtype.itemsize + 4) + 4
 
 
+def decode_wave(chip: Chip) -> int:
+    """Two programs a processor: one loads while the other starts or ends an item."""
+    return 2 * chip.processors
+
+
+def shared_rows(shape: Shape, chip: Chip) -> int:
+    """Of a tile that reads a shared prefix. 0 if two requests' heads do not fit, so that there is nothing to gain."""
+    rows = min(_most_rows(shape, chip), 64)
+    return rows if 2 * shape.group <= rows else 0
+
+
 def dense_splits(config: LaunchConfig, shape: Shape, chip: Chip, tiles: int, queries: int, keys: int) -> int:
     """Split a dense decode's keys until its programs fill the chip, but leave each at least two key tiles."""
     if queries > DECODE_QUERIES or not tiles:
         return 1
     if config.tiling.segment:
         parts = -(-keys // config.tiling.segment) + 1  # with one for leading keys
-        return parts if parts > 2 and tiles * parts * slot_bytes(config, shape) <= _SEGMENT_SCRATCH else 1
-    programs = _DECODE_PROGRAMS_PER_PROCESSOR * chip.processors
+        return parts if parts > 2 and tiles * parts * slot_bytes(config, shape) <= SEGMENT_SCRATCH else 1
+    programs = decode_wave(chip)
     return _clamp(min(programs // tiles, keys // (2 * config.tiling.keys)), 1, 64)
-
-
-def _lane(
-    launch: LaunchConfig, shape: Shape, chip: Chip, demands: Demands, fewest: int, most: int, decode: bool
-) -> LaneConfig:
-    schedule = Schedule(launch.tiling, fewest, most, demands.num_splits or 1)
-    programs = _DECODE_PROGRAMS_PER_PROCESSOR * chip.processors
-    if launch.tiling.segment:
-        slots = _SEGMENT_SCRATCH // slot_bytes(launch, shape)
-        schedule = replace(schedule, segment_programs=4 * programs, segment_slots=slots)
-    elif decode and demands.num_splits is None:
-        schedule = replace(schedule, stream_programs=programs)
-    return LaneConfig(schedule, launch, decode)
-
-
-@functools.lru_cache(maxsize=256)
-def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool) -> tuple[LaneConfig, ...]:
-    """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""
-    longest = min(demands.max_query_length or MAX_LENGTH, DECODE_QUERIES + 1)
-    launch = demands.forced or choose_launch(shape, chip, longest, demands.batch_invariant, hopper)
-    if longest <= DECODE_QUERIES or demands.batch_invariant or demands.forced:
-        decodes = longest <= DECODE_QUERIES or not (launch.peel_edges or demands.batch_invariant)
-        return (_lane(launch, shape, chip, demands, 1, MAX_LENGTH, decodes),)
-    decode = choose_launch(shape, chip, 1, False, False)
-    boundary = max(decode.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
-    return (
-        _lane(decode, shape, chip, demands, 1, boundary, True),
-        _lane(launch, shape, chip, demands, boundary + 1, MAX_LENGTH, False),
-    )

@@ -13,3 +13,4 @@ class Demands(NamedTuple):
     batch_invariant: bool = False
     forced: LaunchConfig | None = None
     padded: bool = False  # requests have lengths apart from their rows
+    shares: bool = False  # requests may have leading pages in common

@@ -10,6 +10,7 @@ from weft_attn import _config, _hopper
 from weft_attn._chip import Chip
 from weft_attn._demands import Demands
 from weft_attn._limits import MAX_LENGTH, MAX_SPLITS
+from weft_attn._schedules import lane_configs
 from weft_attn._shape import FLOATS, Shape, make_shape
 from weft_attn._values import check_dtype, parse_bool, parse_int
 from weft_attn.kernels._config import LaunchConfig
@@ -116,7 +117,7 @@ class KernelConfig:
             splits = work.num_splits or _config.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
         demands = Demands(work.queries, work.num_splits, work.batch_invariant, launch)
-        (lane,) = _config.lane_configs(shape, self.chip, demands, False)
+        (lane,) = lane_configs(shape, self.chip, demands, False)
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
         return lane.schedule.programs(capacity), lane.schedule.slots(capacity)
 

@@ -5,55 +5,94 @@ import functools
 import torch
 from torch import Tensor
 
-from weft_attn import _problem, _recorder, _tiers
+from weft_attn import _problem, _recorder, _settings, _tiers
 from weft_attn._chip import Chip
-from weft_attn._config import LaneConfig, lane_configs
 from weft_attn._dispatch import demands_of, launching, make_partials
 from weft_attn._options import Options
+from weft_attn._schedules import LaneConfig, lane_configs
 from weft_attn._shape import Shape
 from weft_attn.kernels import _planner
 from weft_attn.kernels._attend import Work
-from weft_attn.kernels._schedule import Capacity, Lane
+from weft_attn.kernels._find_prefixes import GROUP_SIZE, MATCH_SIZE, SHORTEST, find_prefixes
+from weft_attn.kernels._prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
+from weft_attn.kernels._schedule import Capacity, Findings, Lane, Schedule
 from weft_attn.kernels._walk import Problem
 from weft_attn.kernels._work import HEADER_SIZE, ITEM_SIZE, Queue
+
+_MEMBER_SCRATCH = 16 << 20  # bytes of partial results, which bounds the tokens that share in one step
+
+
+def _may_share(shape: Shape, capacity: Capacity, options: Options) -> bool:
+    """Only requests that see their first keys share them."""
+    left, _ = options.reach
+    sees_a_prefix = left is None or (left >= SHORTEST.value and not options.leading_keys)
+    return shape.page_size is not None and capacity.requests > 1 and sees_a_prefix and _settings.shared_prefix()
+
+
+def _unit_stride(page_table: Tensor) -> Tensor:
+    return page_table if page_table.stride(1) == 1 else page_table.contiguous()
 
 
 class Lanes:
     """The buffers of a planned batch, and the launches that fill and use them."""
 
     def __init__(self, shape: Shape, chip: Chip, device: torch.device, capacity: Capacity, options: Options) -> None:
-        self._device, self._capacity = device, capacity
+        self._device, self._capacity, self._dependent = device, capacity, chip.capability >= 90
         self._band, self._lengths = _problem.band(options), _problem.lengths(options)
-        demands = demands_of(shape, chip, options)
+        demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, capacity, options))
         self._tier = _tiers.tier_for_shape(shape, chip, demands)
         self._configs = lane_configs(shape, chip, demands, self._tier.hopper)
         self._lanes = tuple(map(self._allocate, self._configs))
 
     def _allocate(self, config: LaneConfig) -> Lane:
-        empty = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
-        items, slots = max(1, config.schedule.items(self._capacity)), config.schedule.slots(self._capacity)
+        empty, schedule = functools.partial(torch.empty, dtype=torch.int32, device=self._device), config.schedule
+        items, slots = max(1, schedule.items(self._capacity)), schedule.slots(self._capacity)
         queue = Queue(empty(HEADER_SIZE.value), empty(items, ITEM_SIZE.value))
-        return Lane(queue, make_partials(empty(slots), config.launch, self._tier.shape) if slots else None)
+        partials = make_partials(empty(slots), config.launch, self._tier.shape) if slots else None
+        return Lane(queue, partials) if schedule.shared is None else Lane(queue, partials, *self._share(schedule))
+
+    def _share(self, schedule: Schedule) -> tuple[Findings, Sharing]:
+        empty = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
+        requests, heads, width = self._capacity.requests, self._tier.shape.heads, self._tier.shape.value_columns
+        members = max(1, min(schedule.members(self._capacity), _MEMBER_SCRATCH // (heads * width * 4)))
+        slots = schedule.shared_slots(members)
+        return Findings(empty(requests, MATCH_SIZE.value), empty(requests, GROUP_SIZE.value)), Sharing(
+            items=empty(schedule.shared_items(requests, members), ITEM_SIZE.value),
+            members=empty(members, MEMBER_SIZE.value),
+            prefixes=empty(requests, PREFIX_SIZE.value),
+            progress=empty(2, dtype=torch.int64),
+            outputs=empty(slots, heads, width, dtype=torch.float32),
+            lses=empty(slots, heads, dtype=torch.float32),
+        )
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.nbytes for lane in self._lanes for buffer in (*lane.queue, *(lane.partials or ())))
+        return sum(buffer.nbytes for lane in self._lanes for buffers in lane for buffer in buffers or ())
 
     def plan(self, row_offsets: Tensor, key_extents: Tensor, page_table: Tensor | None = None) -> None:
-        batch = row_offsets.contiguous(), key_extents.contiguous(), self._lengths
-        schedules = [config.schedule for config in self._configs]
+        batch, schedules = (row_offsets.contiguous(), key_extents.contiguous()), [c.schedule for c in self._configs]
+        _, _, findings, sharing = self._lanes[0]
         with launching(self._device):
-            _planner.plan(*batch, self._band, self._lanes, schedules, _recorder.timer(self._device, "plan"))
+            timer = _recorder.timer(self._device, "plan")
+            if findings and sharing and page_table is not None and (page_size := self._tier.shape.page_size):
+                pages, room = _unit_stride(page_table), sharing.members.shape[0]
+                find_prefixes(
+                    *batch, pages, page_size, room, self._band, findings, schedules[0], timer, self._dependent
+                )
+            _planner.plan(*batch, self._lengths, self._band, self._lanes, schedules, timer, self._dependent)
 
     def run(self, problem: Problem, page_table: Tensor | None) -> None:
-        if page_table is not None and page_table.stride(1) != 1:
-            page_table = page_table.contiguous()
-        capacity = Capacity(self._capacity.requests, problem.q.base.shape[0], self._capacity.keys)
+        """A prefill starts first and takes its part of the chip, and the decode starts beside it."""
+        pages = None if page_table is None else _unit_stride(page_table)
+        capacity, beside = Capacity(self._capacity.requests, problem.q.base.shape[0], self._capacity.keys), 0
         with launching(self._device):
-            for config, lane in zip(self._configs, self._lanes, strict=True):
-                programs, first = config.schedule.programs(capacity), lane is self._lanes[0]
-                work = Work(max(1, programs), lane.partials, lane.queue, page_table, clears_unowned=first)
+            for config, lane in reversed(list(zip(self._configs, self._lanes, strict=True))):
+                programs, last = config.schedule.programs(capacity), lane is self._lanes[0]
+                work = Work(
+                    max(1, programs), lane.partials, lane.queue, pages, last, sharing=lane.sharing, beside=beside
+                )
                 if config.decode:
                     _tiers.run_decode(problem, work, config.launch, self._tier)
-                elif programs or first:
+                elif programs or last:
                     _tiers.run_prefill(problem, work, config.launch, _tiers.tier_for_call(self._tier, problem))
+                    beside = 1

@@ -33,6 +33,10 @@ def num_splits() -> int | None:
     return _integer("WEFT_NUM_SPLITS", 1, MAX_SPLITS)
 
 
+def shared_prefix() -> bool:
+    return flag("WEFT_SHARED_PREFIX", True)
+
+
 def verify_period() -> int:
     """One call in so many is checked against the reference. With 0, none is."""
     return _integer("WEFT_VERIFY", 0, 10**9) or 0
@@ -64,6 +68,7 @@ SETTINGS: dict[str, Callable[[], object]] = {
     "WEFT_METRICS_HOST": metrics_host,
     "WEFT_METRICS_PORT": metrics_ports,
     "WEFT_NUM_SPLITS": num_splits,
+    "WEFT_SHARED_PREFIX": shared_prefix,
     "WEFT_TIER": tier,
     "WEFT_VERIFY": verify_period,
 }

@@ -73,7 +73,7 @@ def draw_lengths(seed, count, queries):
 @pytest.mark.parametrize("programs", [5, 264])
 def test_stream_k_covers_every_key_once(seed, programs):
     lengths, left = draw_lengths(seed, 1 + 2 * seed, [0, 1, 1, 4, 9]), [None, 100][seed % 2]
-    schedule = Schedule(TILING, 1, 16, stream_programs=programs)
+    schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs)
     assert_covers(programs_of(lengths, schedule, left), lengths, TILING, left)
 
 
@@ -88,7 +88,7 @@ def test_tiles_cover_every_key_once(splits, aligned):
 @pytest.mark.parametrize("programs", [0, 264])
 def test_more_requests_than_one_scan_holds(programs):
     lengths = draw_lengths(1, 270, [0, 0, 0, 1])
-    schedule = Schedule(TILING, 1, 16, stream_programs=programs)
+    schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs)
     assert_covers(programs_of(lengths, schedule), lengths, TILING)
 
 
@@ -105,7 +105,7 @@ def test_the_longest_requests_get_the_slots_for_their_segments(slots, split):
 
 def test_stream_k_evens_out_a_skewed_batch():
     lengths = [(1, 65536)] + [(1, 512)] * 20
-    programs = programs_of(lengths, Schedule(TILING, 1, 16, stream_programs=64))
+    programs = programs_of(lengths, Schedule(TILING, 1, 16, wave=64, stream_programs=64))
     loads = [sum(item.end - item.begin for item in program) for program in programs]
     assert max(loads) <= 1.05 * 2 * sum(keys for _, keys in lengths) / 64
 

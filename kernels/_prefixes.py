@@ -1,0 +1,98 @@
+"""Shared prefixes, as a decode launch sees them.
+
+Requests whose leading pages are equal form a group. A shared item is a tile of the group's rows, gathered from all its
+members, against a part of those keys. It leaves a partial result for each row, which the row's own item takes in.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels._records import load_records
+from weft_attn.kernels._softmax import Softmax, fold_part, normalise
+from weft_attn.kernels._split import merge_parts, store_parts
+from weft_attn.kernels._work import Item, Rows, item_rows
+
+
+class Sharing(NamedTuple):
+    items: Any  # int32 [capacity, ITEM_SIZE]; their `first_row` and `tokens` speak of `members`
+    members: Any  # a Member for each query token of each group
+    prefixes: Any  # a Prefix for each request
+    progress: Any  # int64 [2], counted over all launches of a step
+    outputs: Any  # float32 [slots, heads, padded width], normalised
+    lses: Any  # float32 [slots, heads], base 2
+
+
+class Member(NamedTuple):
+    request: tl.tensor
+    first_row: tl.tensor
+    token: tl.tensor
+    queries: tl.tensor
+    keys: tl.tensor
+
+
+class Prefix(NamedTuple):
+    """The slot of a request's token t and part p is `first_slot + t * parts + p`."""
+
+    parts: tl.tensor  # 0 if it shares nothing
+    first_slot: tl.tensor
+
+
+DRAWN, FINISHED = map(tl.constexpr, range(2))
+MEMBER_SIZE, PREFIX_SIZE = tl.constexpr(len(Member._fields)), tl.constexpr(len(Prefix._fields))
+_MERGE_ELEMENTS = tl.constexpr(8192)
+
+
+@triton.jit
+def draw_item(sharing: Sharing, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The index of a shared item, or one past `count`; and where FINISHED will stand when this launch's are done.
+
+    Every program draws until it misses, so each launch draws equally often, and the counters need no reset.
+    """
+    ticket, draws = tl.atomic_add(sharing.progress + DRAWN, 1, sem="relaxed"), count + tl.num_programs(0)
+    return (ticket % draws).to(tl.int32), (ticket // draws + 1) * count
+
+
+@triton.jit
+def gather_members(sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.constexpr) -> tuple[Item, Rows, tl.tensor]:
+    """A shared item with a request for each row, its rows, and their places among the partial results."""
+    tile = item_rows(item, row, TILING)
+    request, first_row, token, queries, keys = load_records(
+        sharing.members, item.first_row + tile.token, tile.live, MEMBER_SIZE
+    )
+    gathered = Item(
+        request, first_row, queries, queries, item.first_key, keys, item.token, item.head, item.begin, item.end,
+        item.parts, item.first_slot, item.slot, item.successor,
+    )  # fmt: skip
+    place = (item.slot + tile.token * item.parts) * (TILING.kv_heads * TILING.group) + tile.head
+    return gathered, Rows(request, first_row, token, tile.head, tile.live), place
+
+
+@triton.jit
+def finish_shared(sharing: Sharing, place: tl.tensor, rows: Rows, softmax: Softmax) -> None:
+    store_parts(sharing.outputs, sharing.lses, place, rows.live, softmax)
+    tl.atomic_add(sharing.progress + FINISHED, 1, sem="release")
+
+
+@triton.jit
+def add_prefix(
+    softmax: Softmax, sharing: Sharing, goal: tl.tensor, item: Item, rows: Rows, TILING: tl.constexpr
+) -> Softmax:
+    """Take in what the shared items found for these rows, if this is the first part of their own keys.
+
+    The wait cannot deadlock: this program has missed a draw, so every shared item is with a program that is running.
+    """
+    HEADS: tl.constexpr = TILING.kv_heads * TILING.group
+    parts, first_slot = load_records(sharing.prefixes, item.request, item.slot == item.first_slot, PREFIX_SIZE)
+    if parts > 0:
+        while tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal:
+            pass
+        place = (first_slot + rows.token * parts) * HEADS + rows.head
+        out, lse = normalise(
+            merge_parts(
+                sharing.outputs, sharing.lses, place, rows.live, parts, HEADS, softmax.acc.shape[1], _MERGE_ELEMENTS
+            )
+        )
+        softmax = fold_part(softmax, lse, out)
+    return softmax

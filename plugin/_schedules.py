@@ -1,0 +1,76 @@
+"""Chooses the lanes of a planned batch: which launch takes which requests, and how its work is dealt."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from weft_attn import _config
+from weft_attn._chip import Chip
+from weft_attn._config import DECODE_QUERIES
+from weft_attn._demands import Demands
+from weft_attn._limits import MAX_LENGTH
+from weft_attn._shape import Shape
+from weft_attn.kernels._config import LaunchConfig
+from weft_attn.kernels._schedule import Schedule
+
+_DECODE_QUERIES_IN_A_MIX = 8  # beside longer ones, the decode kernel takes requests of up to this many
+_LEAST_SPARED_BYTES = 128 << 10  # for each processor: reading them takes as long as sharing does
+
+# What one processor of an H100 does in a nanosecond, while the memory bus has room.
+_DECODE_BYTES = 45
+_PREFILL_FLOPS = 5000
+_WAVES_BESIDE_A_PREFILL = 4
+
+
+class LaneConfig(NamedTuple):
+    schedule: Schedule
+    launch: LaunchConfig
+    decode: bool
+
+
+def _sharing(lane: LaneConfig, shape: Shape, chip: Chip) -> LaneConfig:
+    launch = replace(lane.launch, shared_rows=_config.shared_rows(shape, chip))
+    if not launch.shared_rows:
+        return lane
+    key_bytes = shape.kv_heads * (shape.head_dim + shape.value_dim) * shape.kv_dtype.itemsize
+    least = _LEAST_SPARED_BYTES * chip.processors // key_bytes
+    launch = _config.fit(launch, shape, chip)
+    return LaneConfig(replace(lane.schedule, shared=launch.shared.tiling, least_spared=least), launch, True)
+
+
+def _lane(
+    launch: LaunchConfig, shape: Shape, chip: Chip, demands: Demands, fewest: int, most: int, decode: bool
+) -> LaneConfig:
+    schedule, wave = Schedule(launch.tiling, fewest, most, demands.num_splits or 1), _config.decode_wave(chip)
+    if launch.tiling.segment:
+        slots = _config.SEGMENT_SCRATCH // _config.slot_bytes(launch, shape)
+        return LaneConfig(replace(schedule, segment_programs=4 * wave, segment_slots=slots), launch, decode)
+    if not decode or demands.num_splits is not None:
+        return LaneConfig(schedule, launch, decode)
+    lane = LaneConfig(replace(schedule, wave=wave, stream_programs=wave), launch, decode)
+    return _sharing(lane, shape, chip) if demands.shares else lane
+
+
+def _side_by_side(decode: LaneConfig, prefill: LaneConfig, shape: Shape, chip: Chip) -> tuple[LaneConfig, LaneConfig]:
+    """Say how long each lane's tiles take, so that the planner can divide the chip between them."""
+    width, stream, tiles = shape.head_dim + shape.value_dim, decode.schedule, prefill.schedule
+    reading = stream.tiling.keys * width * shape.kv_dtype.itemsize // _DECODE_BYTES + 1
+    multiplying = tiles.tiling.keys * width * 2 * tiles.tiling.rows // _PREFILL_FLOPS + 1
+    stream = replace(stream, tile_nanoseconds=reading, stream_programs=_WAVES_BESIDE_A_PREFILL * stream.wave)
+    tiles = replace(tiles, tile_nanoseconds=multiplying, wave=chip.processors)
+    return decode._replace(schedule=stream), prefill._replace(schedule=tiles)
+
+
+@functools.lru_cache(maxsize=256)
+def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool) -> tuple[LaneConfig, ...]:
+    """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""
+    longest = min(demands.max_query_length or MAX_LENGTH, DECODE_QUERIES + 1)
+    launch = demands.forced or _config.choose_launch(shape, chip, longest, demands.batch_invariant, hopper)
+    if longest <= DECODE_QUERIES or demands.batch_invariant or demands.forced:
+        decodes = longest <= DECODE_QUERIES or not (launch.peel_edges or demands.batch_invariant)
+        return (_lane(launch, shape, chip, demands, 1, MAX_LENGTH, decodes),)
+    single = _config.choose_launch(shape, chip, 1, False, False)
+    boundary = max(single.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
+    decode = _lane(single, shape, chip, demands, 1, boundary, True)
+    prefill = _lane(launch, shape, chip, demands, boundary + 1, MAX_LENGTH, False)
+    return _side_by_side(decode, prefill, shape, chip) if hopper and decode.schedule.wave else (decode, prefill)

@@ -1,0 +1,164 @@
+"""Requests with leading pages in common read them once, and get the results that they would get alone."""
+
+import math
+
+import pytest
+import torch
+from batches import DEVICE, Batch, ints
+
+import weft_attn
+from weft_attn import _lanes, _schedules, telemetry
+from weft_attn.kernels._work import SPARED_KEYS
+
+SHAPE = {"heads": 8, "kv_heads": 2, "dim": 128, "dtype": torch.bfloat16} if DEVICE == "cuda" else {"kv_heads": 1}
+DECODE = {"causal": True, "max_query_length": 4}
+
+
+@pytest.fixture(autouse=True)
+def _share_however_little(monkeypatch):
+    monkeypatch.setattr(_schedules, "_LEAST_SPARED_BYTES", 0)
+    _schedules.lane_configs.cache_clear()
+    yield
+    _schedules.lane_configs.cache_clear()
+
+
+def paged(lengths, *groups, **changes):
+    """Each group is (keys, requests). They get the first one's pages for those keys."""
+    batch = Batch("paged", lengths, **SHAPE | changes)
+    for group in groups:
+        share(batch, *group)
+    return batch
+
+
+def share(batch, keys, requests):
+    table, pages = batch.index[2], keys // batch.page_size
+    table[requests[1:], :pages] = table[requests[0], :pages].clone()
+
+
+def spared_keys(plan):
+    return int(plan._lanes._lanes[0].queue.header[SPARED_KEYS.value].view(torch.float32))
+
+
+def check(batch, **options):
+    """Returns the keys that were spared. The second call shows that the first left the plan fit for use."""
+    plan = weft_attn.plan_attention(*batch.arguments, **options)
+    first = batch.check(batch.run(plan=plan, **options), **options)
+    assert all(map(torch.equal, first, batch.run(plan=plan, **options)))
+    return spared_keys(plan)
+
+
+def test_groups_in_any_order_among_other_requests():
+    lengths = [(1, 600), (3, 300), (1, 700), (0, 0), (4, 270), (1, 513), (1, 400), (2, 333)]
+    batch = paged(lengths, (512, [0, 2, 5]), (256, [7, 4, 1]), padding=3)
+    assert check(batch, **DECODE) == 2 * 512 + 2 * 256
+
+
+def test_a_group_of_more_rows_than_a_tile_beside_a_prefill(tier):
+    batch = paged([(1, 330)] * 9 + [(40, 400)] + [(8, 340)] * 4, (320, list(range(14))))
+    assert check(batch, causal=True) == 12 * 320
+
+
+def test_nested_prefixes_go_to_the_group_that_spares_most():
+    deep = paged([(1, 800)] * 5, (256, [0, 1, 2, 3, 4]), (768, [1, 3]))
+    assert check(deep, **DECODE) == 2 * 256 + 768
+    barely_deeper = paged([(1, 400)] * 6, (320, [0, 1, 2, 3, 4, 5]), (384, [1, 3]))
+    assert check(barely_deeper, **DECODE) == 5 * 320
+
+
+@pytest.mark.parametrize("page_size", [16, 48])
+def test_a_group_shares_what_all_its_members_do_in_whole_tiles(page_size):
+    batch = paged([(1, 500)] * 3, (480, [0, 1]), (432, [0, 2]), page_size=page_size)
+    assert check(batch, **DECODE) == 2 * 384
+
+
+def test_equal_pages_after_an_unequal_one_are_no_prefix():
+    batch = paged([(1, 300)] * 3)
+    own = batch.index[2][1, 3].clone()
+    share(batch, 288, [0, 1, 2])
+    batch.index[2][1, 3] = own
+    assert check(batch, **DECODE) == 256
+
+
+@pytest.mark.parametrize(("causal", "spared"), [(True, 256), (False, 320), ("top_left", 0)])
+def test_requests_that_are_all_prefix_share_what_every_token_sees(causal, spared):
+    assert check(paged([(4, 320), (1, 320)], (320, [0, 1])), causal=causal, max_query_length=4) == spared
+
+
+def test_padding_and_the_freed_pages_of_a_window_are_no_prefix():
+    batch = paged([(1, 900), (1, 900), (1, 290), (2, 301), (1, 302), (1, 9), (1, 9)], (256, [2, 3, 4]))
+    batch.index[2][:2, : (900 - 301) // 16] = 0
+    assert check(batch, window=(300, 0), **DECODE) == 256  # the fifth request no longer sees its first key
+
+
+def test_options_that_differ_by_request_and_position():
+    batch = paged([(2, 300), (1, 280), (3, 290)], (256, [0, 1, 2]))
+    heads, starts = batch.heads, ints([0, 5, 270, 100, 0, 0])
+    options = {
+        "alibi_slopes": torch.rand(3, heads, device=DEVICE) / 50,
+        "bias": torch.randn(3, heads, 3, 304, device=DEVICE),
+        "sinks": torch.randn(heads, device=DEVICE),
+        "key_spans": (starts, starts + 200),
+        "softcap": 9.0,
+        "dropout_p": 0.2,
+        "dropout_seed": 5,
+    }
+    assert check(batch, **DECODE, **options, **batch.quantise(torch.float8_e4m3fn, "token")) == 512
+
+
+def test_mla():
+    sizes = {"dim": 576, "value_dim": 512, "heads": 16} if DEVICE == "cuda" else {"dim": 96, "value_dim": 64}
+    batch = paged([(1, 300)] * 5, (256, [0, 1, 2, 3, 4]), kv_heads=1, latent=True, **sizes)
+    assert check(batch, causal=True, max_query_length=1) == 4 * 256
+
+
+def test_nan_in_one_member_leaves_the_others_unchanged():
+    batch = paged([(1, 300)] * 3, (256, [0, 1, 2]))
+    clean, _ = batch.run(**DECODE)
+    batch.q[0] = math.nan
+    for cache in batch.k, batch.v:
+        batch.fill(cache, 0, torch.full((44, *cache.shape[-2:]), math.nan), first=256)
+    out, _ = batch.run(**DECODE)
+    assert out[0].isnan().all() and torch.equal(out[1:], clean[1:])
+
+
+def test_tokens_past_the_scratch_read_for_themselves(monkeypatch):
+    batch = paged([(1, 300)] * 5, (256, [0, 1, 2, 3, 4]))
+    monkeypatch.setattr(_lanes, "_MEMBER_SCRATCH", 3 * batch.heads * batch.dim * 4)
+    assert check(batch, **DECODE) == 2 * 256
+
+
+def test_the_setting_turns_it_off_and_the_metric_counts_bytes(monkeypatch):
+    def saved():
+        batch.check(**DECODE)
+        telemetry.flush()
+        return sum(activity.saved_bytes for activity in telemetry.snapshot().activity.values())
+
+    batch = paged([(1, 300)] * 3, (256, [0, 1, 2]))
+    before, after = saved(), saved()
+    assert after - before == 2 * 256 * batch.kv_heads * 2 * batch.dim * 2
+    monkeypatch.setenv("WEFT_SHARED_PREFIX", "0")
+    assert saved() == after
+
+
+@pytest.mark.gpu
+def test_many_groups_over_several_scans_of_the_planner():
+    groups = [(256 * (1 + first % 7), list(range(first, 600, 40))) for first in range(40)]
+    assert check(paged([(1 + n % 2, 1900 + n % 64) for n in range(600)], *groups), **DECODE) > 500 * 256
+
+
+@pytest.mark.gpu
+def test_groups_change_between_replays_of_one_graph():
+    batch = paged([(1, 2100)] * 40)
+    alone, plan = batch.index[2].clone(), weft_attn.plan_attention(*batch.arguments, **DECODE)
+    batch.run(plan=plan)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        plan.update(*batch.index)
+        results = [batch.run(plan=plan) for _ in range(2)]
+    for groups in [(2048, list(range(40)))], [], [(512, [3, 30]), (1024, list(range(5, 25)))], []:
+        batch.index[2].copy_(alone)
+        for group in groups:
+            share(batch, *group)
+        graph.replay()
+        for result in results:
+            batch.check(result, **DECODE)
+        assert spared_keys(plan) == sum(keys * (len(requests) - 1) for keys, requests in groups)
