@@ -10,7 +10,7 @@ from triton.language.extra import cuda
 from weft_attn.kernels._config import LaunchConfig
 from weft_attn.kernels._cost import dense_cost, planned_cost, spared_bytes
 from weft_attn.kernels._launch import Launcher
-from weft_attn.kernels._prefixes import Sharing, add_prefix, draw_item, finish_shared, gather_members
+from weft_attn.kernels._prefixes import Sharing, add_prefix, draw_item, finish_shared, gather_members, load_shared_item
 from weft_attn.kernels._result import clear_unowned, finish
 from weft_attn.kernels._split import Partials, finish_part
 from weft_attn.kernels._sweep import sweep
@@ -21,6 +21,7 @@ from weft_attn.kernels._work import (
     OWNED_BEGIN,
     OWNED_END,
     SHARED_ITEMS,
+    Item,
     Lengths,
     Queue,
     dense_item,
@@ -49,19 +50,45 @@ class Work(NamedTuple):
 
 @triton.jit
 def _attend_shared(
-    problem: Problem, queue: Queue, sharing: Sharing, count: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
+    problem: Problem, sharing: Sharing, count: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Take shared items until none is left. Returns the goal for `add_prefix`."""
     TILING: tl.constexpr = CONFIG.tiling
     index, goal = draw_item(sharing, count)
     while index < count:
-        shared = load_item(Queue(queue.header, sharing.items), index)
+        shared = load_shared_item(sharing, index)
         item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
         pages = page_table + shared.request.to(tl.int64) * table_stride
         finish_shared(sharing, place, rows, sweep(problem, pages, item, rows, CONFIG))
         index, goal = draw_item(sharing, count)
     return goal
+
+
+@triton.jit
+def _attend_own(
+    problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None,
+    timer: Timer | None, item: Item, busy: tl.tensor, page_table: tl.tensor | None, table_stride: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Take an item and its successors."""
+    TILING: tl.constexpr = CONFIG.tiling
+    while busy:
+        rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
+        pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
+        softmax = sweep(problem, pages, item, rows, CONFIG)
+        if sharing is not None:
+            softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
+        if partials is None or item.parts == 1:
+            finish(problem.result, rows, softmax)
+        else:
+            finish_part(partials, problem.result, item, rows, softmax, TILING)
+            count_part(timer)
+        busy = item.successor != 0
+        if not busy:
+            stop_timer(timer)
+        elif queue is not None:
+            item = load_item(queue, item.successor)
 
 
 @Launcher
@@ -88,33 +115,18 @@ def _attend(
         item, busy = dense_item(program, tokens, keys, lengths, splits, problem.masking.band, TILING), program >= 0
         cost = dense_cost(tokens, keys, problem.masking.band, problem.rates)
     if timer is not None:
-        reading, counts = read_timer(timer, program == 0), busy
+        reading = read_timer(timer, program == 0)
 
-    if sharing is not None:
-        goal = tl.full([], 0, tl.int64)
-        if shared_items > 0:
-            goal = _attend_shared(problem, queue, sharing, shared_items, page_table, table_stride, SHARED)
-            if timer is not None and program == 0:
-                count_spared(timer, spared_bytes(queue, problem.rates))
-    while busy:
-        rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
-        pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
-        softmax = sweep(problem, pages, item, rows, CONFIG)
-        if sharing is not None and shared_items > 0:
-            softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
-        if partials is None or item.parts == 1:
-            finish(problem.result, rows, softmax)
-        else:
-            finish_part(partials, problem.result, item, rows, softmax, TILING)
-            count_part(timer)
-        busy = item.successor != 0
-        if not busy:
-            stop_timer(timer)
-        elif queue is not None:
-            item = load_item(queue, item.successor)
+    if sharing is not None and shared_items > 0:
+        goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
+        if timer is not None and program == 0:
+            count_spared(timer, spared_bytes(queue, problem.rates))
+        _attend_own(problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, CONFIG)
+    else:  # a copy of its own, since taking in a prefix costs the loop registers
+        _attend_own(problem, queue, partials, None, None, timer, item, busy, page_table, table_stride, CONFIG)
 
     if timer is not None and program == 0:
-        book_launch(timer, reading, now, counts, cost)
+        book_launch(timer, reading, now, busy, cost)
     if CLEARS_UNOWNED:
         clear_unowned(problem.result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
     if CONFIG.dependent_launch and program == tl.num_programs(0) - 1:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from weft_attn.kernels._encodings import decode_byte
 from weft_attn.kernels._products import multiply
 from weft_attn.kernels._views import Table, View, column_tiles, load_columns, load_head_scale, row_starts
 from weft_attn.kernels._work import Item
@@ -19,6 +20,7 @@ class Cache(NamedTuple):
     v_scale: Table | None
     page_size: tl.constexpr | None
     latent: tl.constexpr  # V is the first column tile of K, as in MLA, and so needs no load of its own
+    paired: tl.constexpr  # V has 8-bit elements, which can be loaded two at a time
 
 
 class Place(NamedTuple):
@@ -27,6 +29,13 @@ class Place(NamedTuple):
     outer: tl.tensor
     token: tl.tensor
     head: tl.tensor
+    offset: tl.tensor | None = None  # of each row from `token`. Kept apart, its addresses are worked out only once
+
+
+@triton.jit
+def at_place(tensor: View | Table, place: Place) -> tl.tensor:
+    starts = row_starts(tensor, place.outer, place.token, place.head)
+    return starts if place.offset is None else starts + place.offset.to(tl.int64) * tensor.strides[1]
 
 
 @triton.jit
@@ -34,16 +43,17 @@ def locate_keys(
     cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor | None, TILING: tl.constexpr
 ) -> Place:
     """Find the key tile at `start`. `pages` points at the request's page numbers."""
-    key = start + tl.arange(0, TILING.keys)
+    offset = tl.arange(0, TILING.keys)
     if cache.page_size is None:
-        outer, token = item.request, item.first_key + key
+        outer, token = item.request, item.first_key + start
     elif cache.page_size % TILING.keys == 0:
         page = start // cache.page_size
-        outer, token = tl.load(pages + page), key - page * cache.page_size
+        outer, token = tl.load(pages + page), start - page * cache.page_size
     else:
-        entries = pages + key // cache.page_size
-        outer, token = tl.load(entries) if live is None else tl.load(entries, live, 0), key % cache.page_size
-    return Place(outer, token, item.head // TILING.group)
+        entries, token = pages + (start + offset) // cache.page_size, item.first_key * 0
+        outer = tl.load(entries) if live is None else tl.load(entries, live, 0)
+        offset = (offset if tl.constexpr(TILING.keys) % cache.page_size == 0 else start + offset) % cache.page_size
+    return Place(outer, token, item.head // TILING.group, offset)
 
 
 @triton.jit
@@ -58,7 +68,7 @@ def load_operand(view: View, starts: tl.tensor, live: tl.tensor | None, DTYPE: t
 
 @triton.jit
 def _key_scales(scales: Table, place: Place, live: tl.tensor) -> tl.tensor:
-    return tl.load(row_starts(scales, *place), live, 0).to(tl.float32)
+    return tl.load(at_place(scales, place), live, 0).to(tl.float32)
 
 
 @triton.jit
@@ -78,15 +88,38 @@ def multiply_keys(
 
 
 @triton.jit
-def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
-    """A tile of V. A scale that all its keys share is left to `scale_values`."""
+def _load_pairs(view: View, starts: tl.tensor, live: tl.tensor | None) -> tl.tuple:
+    """A tile's even columns, and its odd ones. V is transposed on its way to the tensor cores, 16 bits at a time."""
+    pair = tl.arange(0, view.padded // 2)[None, :]
+    wanted = pair < view.width // 2 if live is None else live[:, None] & (pair < view.width // 2)
+    pairs = tl.load(starts.to(tl.pointer_type(tl.uint16))[:, None] + pair, wanted, 0)
+    return decode_byte(pairs, 0, view.encoding), decode_byte(pairs, 1, view.encoding)
+
+
+@triton.jit
+def restore_columns(cache: Cache, acc: tl.tensor) -> tl.tensor:
+    """Put sums of the tiles from `load_values` in the order of V's columns."""
+    if cache.paired:
+        acc = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).reshape(acc.shape)
+    return acc
+
+
+@triton.jit
+def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor, MASKED: tl.constexpr) -> tl.tuple:
+    """V, as one or two column tiles. A scale that all its keys share is left to `scale_values`."""
     if cache.latent:
-        v = k[0]
+        stored = (k[0],)
+    elif cache.paired:
+        stored = _load_pairs(cache.v, at_place(cache.v, place), live if MASKED else None)
     else:
-        v = load_columns(cache.v, row_starts(cache.v, *place), live if MASKED else None, 0, cache.v.padded)
-    if cache.v_scale is not None and len(cache.v_scale.strides) > 1:
-        v = v.to(tl.float32) * _key_scales(cache.v_scale, place, live)[:, None]
-    return v.to(k[0].dtype)
+        stored = (load_columns(cache.v, at_place(cache.v, place), live if MASKED else None, 0, cache.v.padded),)
+    tiles: tl.tuple = ()
+    for half in tl.static_range(len(stored)):
+        v = stored[half]
+        if cache.v_scale is not None and len(cache.v_scale.strides) > 1:
+            v = v.to(tl.float32) * _key_scales(cache.v_scale, place, live)[:, None]
+        tiles += (v.to(k[0].dtype),)
+    return tiles
 
 
 @triton.jit

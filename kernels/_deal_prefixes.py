@@ -56,7 +56,7 @@ def _write_items(
             begin=key_tiles * part // parts * KEYS, end=key_tiles * (part + 1) // parts * KEYS,
             parts=parts, first_slot=first_slot, slot=first_slot + part, successor=zero,
         )  # fmt: skip
-        store_items(Queue(lane.queue.header, lane.sharing.items), first_item + n, item, part < parts)
+        store_items(Queue(None, lane.sharing.items), first_item + n, item, part < parts)
 
 
 @triton.jit
@@ -75,12 +75,12 @@ def deal_prefixes(batch: Batch, lane: Lane, SCHEDULE: tl.constexpr) -> tuple[tl.
         groups, group = _load_groups(batch, lane, number), _load_groups(batch, lane, own.number)
         their_parts = tl.where(groups.rank == 0, _parts(groups, work, SCHEDULE), 0)
         their_members = tl.where(groups.rank == 0, groups.tokens, 0)
-        their_items = _row_tiles(groups, TILING) * their_parts
+        their_items, their_slots = _row_tiles(groups, TILING) * their_parts, their_members * (their_parts + 1)
         parts, earlier = _parts(group, work, SCHEDULE), number < group.leader
         first_member = members + tl.sum(tl.where(earlier, their_members, 0))
-        first_slot = slots + tl.sum(tl.where(earlier, their_members * their_parts, 0))
+        first_slot = slots + tl.sum(tl.where(earlier, their_slots, 0))
 
-        prefix = Prefix(parts, first_slot + group.rank * parts)
+        prefix = Prefix(parts, first_slot + group.rank * (parts + 1))
         store_records(lane.sharing.prefixes, own.number, prefix, own.number < batch.size)
         token = tl.arange(0, TILING.rows)
         member = Member(own.number, own.first_row, token, own.queries, own.keys)
@@ -91,7 +91,7 @@ def deal_prefixes(batch: Batch, lane: Lane, SCHEDULE: tl.constexpr) -> tuple[tl.
             _write_items(lane, group, parts, first_item, first_member, first_slot, SCHEDULE)
         items += tl.sum(their_items)
         members += tl.sum(their_members)
-        slots += tl.sum(their_members * their_parts)
+        slots += tl.sum(their_slots)
     if tl.program_id(0) == 0:
         tl.store(lane.sharing.progress + DRAWN, 0)
         tl.store(lane.sharing.progress + FINISHED, 0)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 # How a tensor's elements are stored. E4M3_NATIVE is E4M3 on a chip with an instruction to convert it.
 PLAIN, INT8, E5M2, E4M3, E4M3_NATIVE = map(tl.constexpr, range(5))
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no assembly
 
 
 @triton.constexpr_function
@@ -26,6 +27,22 @@ def decode(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     else:  # Put the fields where float16 has them, then make up for its larger exponent bias.
         sign, rest = (stored & 0x80).to(tl.uint16) << 8, (stored & 0x7F).to(tl.uint16) << 7
         values = (sign | tl.where(rest == 0x7F << 7, 0x7E00, rest)).to(tl.float16, bitcast=True) * 256
+    return values
+
+
+@triton.constexpr_function
+def _gather_and_convert(byte: int) -> str:
+    gather = f"prmt.b32 both, $1, 0, 0x{byte + 2}{byte}; cvt.u16.u32 two, both;"
+    return f"{{.reg .b32 both; .reg .b16 two; {gather} cvt.rn.f16x2.e4m3x2 $0, two;}}"
+
+
+@triton.jit
+def decode_byte(pairs: tl.tensor, BYTE: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
+    """Decode the low or the high byte of each 16-bit element."""
+    if ENCODING == E4M3_NATIVE and _COMPILED:
+        values = tl.inline_asm_elementwise(_gather_and_convert(BYTE), "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        values = decode((pairs >> 8 * BYTE).to(tl.int8 if ENCODING == INT8 else tl.uint8), ENCODING)
     return values
 
 

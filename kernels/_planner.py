@@ -14,7 +14,7 @@ from weft_attn.kernels._band import Band
 from weft_attn.kernels._cost import Tally, store_tally, tally
 from weft_attn.kernels._deal_prefixes import deal_prefixes
 from weft_attn.kernels._deal_stream import deal_stream, measure_line
-from weft_attn.kernels._deal_tiles import deal_tiles, measure_tiles
+from weft_attn.kernels._deal_tiles import choose_cut, deal_tiles, measure_tiles
 from weft_attn.kernels._launch import Launcher
 from weft_attn.kernels._schedule import CHUNK, Batch, Lane, Schedule, load_requests
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
@@ -43,19 +43,6 @@ def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.con
 
 
 @triton.jit
-def _divide_chip(
-    items: tl.tensor, prefill_time: tl.tensor, decode_time: tl.tensor, PROCESSORS: tl.constexpr
-) -> tl.tensor:
-    """The processors for a prefill, so that it ends about when the decode does that has the others.
-
-    A part of the chip can fill the memory bus, so the two take less time together than in turn. The count is raised to
-    one that takes the items in whole rounds: the decode can move in when the prefill ends, but not the other way.
-    """
-    fair = (prefill_time * PROCESSORS / tl.maximum(prefill_time + decode_time, 1.0)).to(tl.int32) + 1
-    return tl.cdiv(items, tl.maximum(items // fair, 1))
-
-
-@triton.jit
 def _write_header(
     batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
     spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
@@ -70,6 +57,26 @@ def _write_header(
         tl.store(header + SHARED_ITEMS, shared_items)
         tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
         store_tally(lane.queue, Tally(total.tokens, total.keys - spared_keys, total.pairs))
+
+
+@triton.jit
+def _deal_prefill(
+    batch: Batch, lane: Lane, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> tl.tensor:
+    """Returns the number of items. Beside a decode, they get so many processors that the two end at about one time.
+
+    A part of the chip can fill the memory bus, so the two take less time together than in turn. The count is raised to
+    one that takes the items in whole rounds: the decode can move in when the prefill ends, but not the other way.
+    """
+    load, fair = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
+    if decode_time is not None:
+        time = load.steps * SCHEDULE.tile_nanoseconds
+        fair = tl.minimum((time * fair / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair)
+    cut = choose_cut(batch, band, load, fair, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
+    items = deal_tiles(batch, lane, band, cut, PACKED, SCHEDULE)
+    processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
+    _write_header(batch, lane, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
+    return items
 
 
 @Launcher
@@ -87,20 +94,17 @@ def _plan(
     batch, crowded = Batch(row_offsets, key_extents, requests, lengths), False
     if DECODE.stream_programs:
         line = measure_line(batch, decode, band, PACKED, DECODE)
-    if PREFILL is not None:
-        items = deal_tiles(batch, prefill, band, PACKED, PREFILL)
-        processors = items
-        if PREFILL.tile_nanoseconds:
-            prefill_time = measure_tiles(batch, band, PACKED, PREFILL) * PREFILL.tile_nanoseconds
-            decode_time = line.length.to(tl.float32) * (DECODE.abreast * DECODE.tile_nanoseconds)
-            processors, crowded = _divide_chip(items, prefill_time, decode_time, PREFILL.wave), items > 0
-        _write_header(batch, prefill, band, items, processors, 0, 0.0, PACKED, PREFILL)
+    if DECODE.tile_nanoseconds:
+        decode_time = line.length.to(tl.float32) * (DECODE.abreast * DECODE.tile_nanoseconds)
+        crowded = _deal_prefill(batch, prefill, band, decode_time, PACKED, PREFILL) > 0
+    elif PREFILL is not None:
+        _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
 
     shared_items, spared_keys = (0, 0.0) if DECODE.shared is None else deal_prefixes(batch, decode, DECODE)
     if DECODE.stream_programs:
         programs = deal_stream(batch, decode, line, crowded, band, PACKED, DECODE)
     else:
-        programs = deal_tiles(batch, decode, band, PACKED, DECODE)
+        programs = deal_tiles(batch, decode, band, 0, PACKED, DECODE)
     _write_header(batch, decode, band, programs, programs, shared_items, spared_keys, PACKED, DECODE)
     stop_timer(timer)
     if DEPENDENT:

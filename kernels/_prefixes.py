@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._records import load_records
-from weft_attn.kernels._softmax import Softmax, fold_part, normalise
+from weft_attn.kernels._softmax import Softmax, empty_softmax, fold_part, normalise
 from weft_attn.kernels._split import merge_parts, store_parts
-from weft_attn.kernels._work import Item, Rows, item_rows
+from weft_attn.kernels._work import Item, Queue, Rows, item_rows, load_item
 
 
 class Sharing(NamedTuple):
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """The slot of a request's token t and part p is `first_slot + t * parts + p`."""
+    """Each token of a request has a slot for each part, and then one in which its own keys' result may wait."""
 
     parts: tl.tensor  # 0 if it shares nothing
     first_slot: tl.tensor
@@ -41,7 +41,22 @@ class Prefix(NamedTuple):
 
 DRAWN, FINISHED = map(tl.constexpr, range(2))
 MEMBER_SIZE, PREFIX_SIZE = tl.constexpr(len(Member._fields)), tl.constexpr(len(Prefix._fields))
-_MERGE_ELEMENTS = tl.constexpr(8192)
+
+
+@triton.jit
+def load_shared_item(sharing: Sharing, index: tl.tensor) -> Item:
+    return load_item(Queue(None, sharing.items), index)
+
+
+@triton.jit
+def load_prefix(sharing: Sharing, item: Item, wanted: tl.tensor) -> Prefix:
+    return Prefix(*load_records(sharing.prefixes, item.request, wanted, PREFIX_SIZE))
+
+
+@triton.jit
+def prefix_places(prefix: Prefix, rows: Rows, HEADS: tl.constexpr) -> tl.tensor:
+    """Of the rows' first parts. The others follow, HEADS apart."""
+    return (prefix.first_slot + rows.token * (prefix.parts + 1)) * HEADS + rows.head
 
 
 @triton.jit
@@ -65,7 +80,7 @@ def gather_members(sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.cons
         request, first_row, queries, queries, item.first_key, keys, item.token, item.head, item.begin, item.end,
         item.parts, item.first_slot, item.slot, item.successor,
     )  # fmt: skip
-    place = (item.slot + tile.token * item.parts) * (TILING.kv_heads * TILING.group) + tile.head
+    place = prefix_places(Prefix(item.parts, item.slot), tile, TILING.kv_heads * TILING.group)
     return gathered, Rows(request, first_row, token, tile.head, tile.live), place
 
 
@@ -84,15 +99,11 @@ def add_prefix(
     The wait cannot deadlock: this program has missed a draw, so every shared item is with a program that is running.
     """
     HEADS: tl.constexpr = TILING.kv_heads * TILING.group
-    parts, first_slot = load_records(sharing.prefixes, item.request, item.slot == item.first_slot, PREFIX_SIZE)
-    if parts > 0:
+    prefix = load_prefix(sharing, item, item.slot == item.first_slot)
+    if prefix.parts > 0:
         while tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal:
             pass
-        place = (first_slot + rows.token * parts) * HEADS + rows.head
-        out, lse = normalise(
-            merge_parts(
-                sharing.outputs, sharing.lses, place, rows.live, parts, HEADS, softmax.acc.shape[1], _MERGE_ELEMENTS
-            )
-        )
+        found, place = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_places(prefix, rows, HEADS)
+        out, lse = normalise(merge_parts(found, sharing.outputs, sharing.lses, place, rows.live, prefix.parts, HEADS))
         softmax = fold_part(softmax, lse, out)
     return softmax

@@ -36,6 +36,7 @@ class Schedule:
     most_tokens: int
     splits: int = 1  # parts for every row tile
     wave: int = 0  # the programs that the chip runs at once
+    chunk_slots: int = 0  # for the parts of short chunks, whose keys are split if the chip has room
     tile_nanoseconds: int = 0  # that a key tile takes a processor; if both lanes say, they run side by side
     stream_programs: int = 0  # deal by stream-K among up to this many programs
     abreast: int = 1  # so many of them take one share, each for its own block of heads
@@ -49,21 +50,22 @@ class Schedule:
         requests = min(capacity.requests, capacity.tokens // self.fewest_tokens)
         return self.tiling.most_tiles(requests, min(capacity.tokens, requests * self.most_tokens))
 
-    def _most_segments(self, capacity: Capacity) -> int:
+    def _most_parts(self, capacity: Capacity) -> int:
+        """Of the tiles that the planner chooses to split, where it deals by tile."""
         if not self.segment_slots:
-            return 0
+            return self.chunk_slots if capacity.tokens >= self.fewest_tokens else 0
         tiles = self.tiling.most_tiles(capacity.requests, min(capacity.tokens, capacity.requests * FEW_TOKENS.value))
         return min(self.segment_slots, tiles * (-(-capacity.keys // self.tiling.segment) + 1))
 
     def items(self, capacity: Capacity) -> int:
-        return self.stream_programs + self._most_segments(capacity) + self._most_tiles(capacity) * self.splits
+        return self.stream_programs + self._most_parts(capacity) + self._most_tiles(capacity) * self.splits
 
     def programs(self, capacity: Capacity) -> int:
         return self.stream_programs or min(self.items(capacity), self.segment_programs or sys.maxsize)
 
     def slots(self, capacity: Capacity) -> int:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
-        return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._most_segments(capacity)
+        return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._most_parts(capacity)
 
     def members(self, capacity: Capacity) -> int:
         """The query tokens that could join a group."""
@@ -77,7 +79,7 @@ class Schedule:
 
     def shared_slots(self, members: int) -> int:
         assert self.shared is not None
-        return members + self.wave * self.shared.tokens // self.shared.head_blocks
+        return 2 * members + self.wave * self.shared.tokens // self.shared.head_blocks
 
 
 class Findings(NamedTuple):

@@ -36,13 +36,37 @@ def raise_peak(peak: tl.tensor, challenger: tl.tensor) -> tuple[tl.tensor, tl.te
 
 
 @triton.jit
-def add_keys(softmax: Softmax, scores: tl.tensor, values: tl.tensor, kept: tl.tensor | None) -> Softmax:
-    """Take in [rows, keys] scores and their [keys, width] values. A weight that is not kept counts in the total."""
+def _weigh(weights: tl.tensor, values: tl.tuple, acc: tl.tensor) -> tl.tensor:
+    """acc + weights @ values, whose one or two tiles stand side by side."""
+    if len(values) == 1:
+        acc = tl.dot(weights, values[0], acc, input_precision="ieee")
+    else:
+        left, right = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+        left = tl.dot(weights, values[0], left, input_precision="ieee")
+        right = tl.dot(weights, values[1], right, input_precision="ieee")
+        acc = tl.join(left, right).permute(0, 2, 1).reshape(acc.shape)
+    return acc
+
+
+@triton.jit
+def _ordered_sum(tile: tl.tensor) -> tl.tensor:
+    """Each row's sum, by halves, so that its bits do not depend on how the tile is spread over threads."""
+    if tile.shape[1] == 2:
+        return tl.sum(tile, 1)
+    else:
+        return _ordered_sum(tl.sum(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2), 1))
+
+
+@triton.jit
+def add_keys(
+    softmax: Softmax, scores: tl.tensor, values: tl.tuple, kept: tl.tensor | None, ORDERED: tl.constexpr
+) -> Softmax:
+    """Take in [rows, keys] scores and the tiles of their values. A weight that is not kept counts in the total."""
     peak, base, fade = raise_peak(softmax.peak, tl.max(scores, 1))
     weights = tl.exp2(scores - base[:, None])
     survivors = weights if kept is None else tl.where(kept, weights, 0.0)
-    acc = tl.dot(survivors.to(values.dtype), values, softmax.acc * fade[:, None], input_precision="ieee")
-    return Softmax(peak, softmax.total * fade + tl.sum(weights, 1), acc)
+    acc = _weigh(survivors.to(values[0].dtype), values, softmax.acc * fade[:, None])
+    return Softmax(peak, softmax.total * fade + (_ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)
 
 
 @triton.jit

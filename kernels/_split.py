@@ -32,12 +32,12 @@ def store_parts(outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.
 
 @triton.jit
 def merge_parts(
-    outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, parts: tl.tensor,
-    PITCH: tl.constexpr, WIDTH: tl.constexpr, ELEMENTS: tl.constexpr,
+    softmax: Softmax, outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, parts: tl.tensor,
+    PITCH: tl.constexpr,
 ) -> Softmax:  # fmt: skip
     """The rows at `place` have a part every PITCH places. Loads go past L1, which another program cannot write."""
-    PARTS: tl.constexpr = max(ELEMENTS // (place.shape[0] * WIDTH), 1)
-    softmax = empty_softmax(place.shape[0], WIDTH)
+    WIDTH: tl.constexpr = softmax.acc.shape[1]
+    PARTS: tl.constexpr = max(_MERGE_ELEMENTS // (place.shape[0] * WIDTH), 1)
     for first_part in range(0, parts, PARTS):
         part = first_part + tl.arange(0, PARTS)
         places, wanted = place.to(tl.int64)[None, :] + part[:, None] * PITCH, live[None, :] & (part < parts)[:, None]
@@ -48,10 +48,11 @@ def merge_parts(
 
 
 @triton.jit
-def _fold(
-    partials: Partials, item: Item, place: tl.tensor, live: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+def _fold_parts(
+    softmax: Softmax, partials: Partials, item: Item, place: tl.tensor, live: tl.tensor, ROWS: tl.constexpr
 ) -> Softmax:
-    softmax = empty_softmax(_MERGE_ROWS, WIDTH)
+    """Like `merge_parts`, but one by one, as a sweep by segments does."""
+    WIDTH: tl.constexpr = softmax.acc.shape[1]
     for first_part in range(0, item.parts, _FOLD_PARTS):
         found: tl.tuple = ()
         for part in tl.static_range(_FOLD_PARTS):
@@ -67,17 +68,15 @@ def _fold(
 @triton.jit
 def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexpr) -> None:
     """Parts are taken in their own order, so the bits do not depend on which came last."""
-    WIDTH: tl.constexpr = result.out.padded
     used_rows = tl.minimum(item.tokens - item.token, TILING.tokens) * TILING.heads
     for first_row in range(0, used_rows, _MERGE_ROWS):
         row = first_row + tl.arange(0, _MERGE_ROWS)
         rows, place = item_rows(item, row, TILING), item.first_slot.to(tl.int64) * TILING.rows + row
+        softmax = empty_softmax(_MERGE_ROWS, result.out.padded)
         if TILING.segment:
-            softmax = _fold(partials, item, place, rows.live, TILING.rows, WIDTH)
+            softmax = _fold_parts(softmax, partials, item, place, rows.live, TILING.rows)
         else:
-            softmax = merge_parts(
-                partials.outputs, partials.lses, place, rows.live, item.parts, TILING.rows, WIDTH, _MERGE_ELEMENTS
-            )
+            softmax = merge_parts(softmax, partials.outputs, partials.lses, place, rows.live, item.parts, TILING.rows)
         finish(result, rows, softmax)
 
 

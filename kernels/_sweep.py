@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import scale_values
+from weft_attn.kernels._cache import restore_columns, scale_values
 from weft_attn.kernels._softmax import Softmax, add_keys, empty_softmax, fold_part, normalise
 from weft_attn.kernels._walk import Problem, Scored, walk
 from weft_attn.kernels._work import Item, Rows, key_tiles, leading_parts, slice_keys, with_keys
@@ -11,14 +11,21 @@ from weft_attn.kernels._work import Item, Rows, key_tiles, leading_parts, slice_
 
 @triton.jit
 def _step(softmax: Softmax, problem: Problem, tile: Scored) -> Softmax:
-    return add_keys(softmax, tile.scores, tile.v, tile.kept)
+    return add_keys(softmax, tile.scores, tile.v, tile.kept, False)
+
+
+@triton.jit
+def _ordered_step(softmax: Softmax, problem: Problem, tile: Scored) -> Softmax:
+    return add_keys(softmax, tile.scores, tile.v, tile.kept, True)
 
 
 @triton.jit
 def _sweep_range(problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Softmax:
     TILING: tl.constexpr = CONFIG.tiling
-    softmax = walk(_step, empty_softmax(TILING.rows, problem.cache.v.padded), problem, pages, item, rows, CONFIG)
-    return Softmax(softmax.peak, softmax.total, scale_values(problem.cache, softmax.acc, item.head // TILING.group))
+    STEP: tl.constexpr = _ordered_step if TILING.segment else _step
+    softmax = walk(STEP, empty_softmax(TILING.rows, problem.cache.v.padded), problem, pages, item, rows, CONFIG)
+    acc = scale_values(problem.cache, restore_columns(problem.cache, softmax.acc), item.head // TILING.group)
+    return Softmax(softmax.peak, softmax.total, acc)
 
 
 @triton.jit

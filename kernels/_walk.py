@@ -5,14 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import Cache, load_operand, load_values, locate_keys, multiply_keys
+from weft_attn.kernels._cache import Cache, at_place, load_operand, load_values, locate_keys, multiply_keys
 from weft_attn.kernels._cost import Rates
 from weft_attn.kernels._dropout import Dropout, kept_pairs
 from weft_attn.kernels._encodings import PLAIN
 from weft_attn.kernels._masks import Masking, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels._result import Result
 from weft_attn.kernels._scores import Scoring, add_bias, score
-from weft_attn.kernels._views import View, row_starts
+from weft_attn.kernels._views import View
 from weft_attn.kernels._work import Item, Rows, at_rows
 
 
@@ -32,7 +32,7 @@ class Scored(NamedTuple):
     """A tile of rows against a tile of keys."""
 
     k: tl.tuple
-    v: tl.tensor
+    v: tl.tuple
     products: tl.tensor  # of q and k
     scores: tl.tensor  # -inf where a row does not see a key
     kept: tl.tensor | None  # by dropout
@@ -93,7 +93,7 @@ def _visit(
         allowed, bias = read_tables(problem.masking, tile.rows, key, live)
         live = tl.max(allowed.to(tl.int32), 0) != 0
 
-    k = load_operand(problem.cache.k, row_starts(problem.cache.k, *place), live if MASKED else None, tile.q[0].dtype)
+    k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live if MASKED else None, tile.q[0].dtype)
     products = multiply_keys(problem.cache, tile.q, k, place, live, False)
     scores = score(products, problem.scoring, problem.masking.band, tile.item, tile.rows, key)
     if problem.masking.has_tables:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import Place
+from weft_attn.kernels._cache import Place, at_place
 from weft_attn.kernels._encodings import largest
 from weft_attn.kernels._launch import Launcher, begin_launch
 from weft_attn.kernels._timer import Cost, Timer, start_timer, stop_timer
@@ -41,9 +41,9 @@ def _store(copy: Copy, rows: tl.tensor, place: Place, live: tl.tensor) -> None:
         else:  # the largest finite element gets the largest code
             peak = tl.max(tl.where(tl.abs(rows) < float("inf"), tl.abs(rows), 0.0), 1)
             scale = tl.div_rn(tl.maximum(peak, 1e-30), largest(copy.cache.encoding))
-            tl.store(row_starts(copy.scales, *place), scale, live)
+            tl.store(at_place(copy.scales, place), scale, live)
         rows = tl.div_rn(rows, scale[:, None])
-    store_rows(copy.cache, row_starts(copy.cache, *place), tl.arange(0, copy.rows.padded), rows, live)
+    store_rows(copy.cache, at_place(copy.cache, place), tl.arange(0, copy.rows.padded), rows, live)
 
 
 @Launcher

@@ -76,15 +76,28 @@ def _most_rows(shape: Shape, chip: Chip) -> int:
     return _clamp(q_bytes // (width * shape.product_dtype.itemsize), 16, most)
 
 
+def _rows_multiply_alike(shape: Shape, chip: Chip) -> bool:
+    """Whether tiles of any height give a row the same bits. Hopper's two kinds of 16-bit product are tested to."""
+    return chip.capability == 90 and shape.dtype == shape.kv_dtype and shape.dtype.itemsize == 2
+
+
 @functools.lru_cache(maxsize=1024)
 def choose_launch(shape: Shape, chip: Chip, queries: int, invariant: bool, hopper: bool) -> LaunchConfig:
     """The launch for requests of up to `queries` tokens; any number above DECODE_QUERIES gives the same."""
     most_rows = _most_rows(shape, chip)
     stream_keys = 64 if max(_row_bytes(shape)) <= 256 else 32
-    if invariant:  # equal bits take equal arithmetic, so one tile serves prefill and decode
-        config = portable_config(shape, chip, min(most_rows, 64), stream_keys, 3, peel_edges=False, invariant=True)
+    rows = min(padded_width(queries * shape.group), 64, most_rows)
+    if invariant:  # equal bits take equal arithmetic, so one tile of keys serves prefill and decode
+        config = fit(
+            portable_config(shape, chip, min(most_rows, 64), stream_keys, 3, peel_edges=False, invariant=True),
+            shape,
+            chip,
+        )
+        if queries <= DECODE_QUERIES and _rows_multiply_alike(shape, chip):
+            config = portable_config(
+                shape, chip, rows, config.tiling.keys, config.stages, peel_edges=False, invariant=True
+            )
     elif queries <= DECODE_QUERIES:
-        rows = min(padded_width(queries * shape.group), 64, most_rows)
         config = portable_config(shape, chip, rows, stream_keys, 3, peel_edges=False)
     elif hopper:
         return _hopper.config(shape)
@@ -139,18 +152,20 @@ def decode_wave(chip: Chip) -> int:
     return 2 * chip.processors
 
 
-def shared_rows(shape: Shape, chip: Chip) -> int:
-    """Of a tile that reads a shared prefix. 0 if two requests' heads do not fit, so that there is nothing to gain."""
-    rows = min(_most_rows(shape, chip), 64)
-    return rows if 2 * shape.group <= rows else 0
+def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
+    """Of a tile that reads a shared prefix in the same launch; 0 if none fits."""
+    tried = (replace(config, shared_rows=rows) for rows in (64, 32, 16) if rows <= _most_rows(shape, chip))
+    return next((each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory), 0)
 
 
 def dense_splits(config: LaunchConfig, shape: Shape, chip: Chip, tiles: int, queries: int, keys: int) -> int:
-    """Split a dense decode's keys until its programs fill the chip, but leave each at least two key tiles."""
-    if queries > DECODE_QUERIES or not tiles:
+    """Split a dense batch's keys until its programs fill the chip, but leave each enough to pay for its part."""
+    if not tiles:
         return 1
+    if queries > DECODE_QUERIES:
+        is_chunk = keys >= max(4096, 2 * queries) and not config.tiling.segment
+        return _clamp(min(chip.processors // tiles, keys // 1024), 1, 16) if is_chunk else 1
     if config.tiling.segment:
         parts = -(-keys // config.tiling.segment) + 1  # with one for leading keys
         return parts if parts > 2 and tiles * parts * slot_bytes(config, shape) <= SEGMENT_SCRATCH else 1
-    programs = decode_wave(chip)
-    return _clamp(min(programs // tiles, keys // (2 * config.tiling.keys)), 1, 64)
+    return _clamp(min(decode_wave(chip) // tiles, keys // (2 * config.tiling.keys)), 1, 64)

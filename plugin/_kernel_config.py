@@ -2,11 +2,12 @@
 
 import functools
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Literal
 
 import torch
 
-from weft_attn import _config, _hopper
+from weft_attn import _config, _hopper, _latent
 from weft_attn._chip import Chip
 from weft_attn._demands import Demands
 from weft_attn._limits import MAX_LENGTH, MAX_SPLITS
@@ -57,6 +58,11 @@ def _shape_of(work: Workload) -> Shape:
     )
 
 
+def _hopper_rules(work: Workload) -> ModuleType:
+    """Of the kernel that would take the workload on the Hopper tier."""
+    return _hopper if work.queries > _config.DECODE_QUERIES else _latent
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelConfig:
     """How a kernel runs a workload on a chip. Vary it with `dataclasses.replace`, and pass it as `config=`."""
@@ -75,8 +81,12 @@ class KernelConfig:
             if (value := getattr(self, name)) not in choices or type(value) is not type(choices[0]):
                 raise ValueError(f"a config's {name} must be one of {choices}; got {value!r}")
         check_dtype("a config's partial_dtype", self.partial_dtype, FLOATS)
-        settings = self.rows, self.keys, self.warps, self.stages, self.partial_dtype
-        if self.tier == "hopper" and settings != (*_hopper.tile(_shape_of(self.workload)), torch.float32):
+        if self.tier == "portable":
+            return
+        rules, shape = _hopper_rules(self.workload), _shape_of(self.workload)
+        if obstacle := rules.shape_obstacle(shape, Demands()):
+            raise ValueError(f"a config's tier cannot be hopper, because that kernel {rules.REASONS[obstacle]}")
+        if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != (*rules.tile(shape), torch.float32):
             raise ValueError('the Hopper kernel has no settings: add tier="portable" to change them')
 
     @property
@@ -90,7 +100,7 @@ class KernelConfig:
         """A bound on the bytes that a program takes, without a bias or mask."""
         shape = _shape_of(self.workload)
         if self.tier == "hopper":
-            return _hopper.shared_memory(shape)
+            return _hopper_rules(self.workload).shared_memory(shape)
         return _config.shared_memory(self._launch(self.chip, self.workload.batch_invariant), shape)
 
     @property
@@ -102,7 +112,7 @@ class KernelConfig:
     def _launch(self, chip: Chip, invariant: bool) -> LaunchConfig:
         shape, peel_edges = _shape_of(self.workload), self.workload.queries > _config.DECODE_QUERIES and not invariant
         if self.tier == "hopper":
-            return _hopper.config(shape)
+            return _hopper.config(shape) if peel_edges else _latent.config(shape, self.workload.queries)
         config = _config.portable_config(
             shape, chip, self.rows, self.keys, self.stages, peel_edges=peel_edges, invariant=invariant
         )
@@ -117,7 +127,8 @@ class KernelConfig:
             splits = work.num_splits or _config.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
         demands = Demands(work.queries, work.num_splits, work.batch_invariant, launch)
-        (lane,) = lane_configs(shape, self.chip, demands, False)
+        latent = self.tier == "hopper" and work.queries <= _config.DECODE_QUERIES
+        (lane,) = lane_configs(shape, self.chip, demands, False, latent)
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
         return lane.schedule.programs(capacity), lane.schedule.slots(capacity)
 
@@ -125,11 +136,11 @@ class KernelConfig:
 def choose_config(workload: Workload, chip: Chip) -> KernelConfig:
     """The config that a call picks by default. It is a pure function, and needs no GPU."""
     shape, invariant = _shape_of(workload), workload.batch_invariant
-    obstacle = _hopper.shape_obstacle(shape, Demands(None, workload.num_splits, invariant))
-    hopper = chip.capability == 90 and obstacle is None and workload.queries > _config.DECODE_QUERIES
+    rules, demands = _hopper_rules(workload), Demands(None, workload.num_splits, invariant)
+    hopper = chip.capability == 90 and not invariant and rules.shape_obstacle(shape, demands) is None
     launch = _config.choose_launch(shape, chip, workload.queries, invariant, hopper)
     tile = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
-    rows, keys, warps, stages = _hopper.tile(shape) if hopper else tile
+    rows, keys, warps, stages = rules.tile(shape) if hopper else tile
     return KernelConfig(
         tier="hopper" if hopper else "portable",
         rows=rows,

@@ -41,7 +41,7 @@ class Lanes:
         self._band, self._lengths = _problem.band(options), _problem.lengths(options)
         demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, capacity, options))
         self._tier = _tiers.tier_for_shape(shape, chip, demands)
-        self._configs = lane_configs(shape, chip, demands, self._tier.hopper)
+        self._configs = lane_configs(shape, chip, demands, self._tier.hopper, self._tier.latent)
         self._lanes = tuple(map(self._allocate, self._configs))
 
     def _allocate(self, config: LaneConfig) -> Lane:

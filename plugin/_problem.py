@@ -56,11 +56,17 @@ def result(out: Tensor, lse: Tensor | None, options: Options, narrowest: int = 1
     return Result(view(out, narrowest), lses, contiguous(options.sinks), *scales)
 
 
+def _has_byte_pairs(v: Tensor) -> bool:
+    *strides, last = v.stride()
+    return v.itemsize == 1 and last == 1 and all(x % 2 == 0 for x in (*strides, v.shape[-1], v.data_ptr()))
+
+
 def _cache(k: Tensor, v: Tensor, shape: Shape, narrowest: int, chip: Chip, options: Options) -> Cache:
     latent = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and shape.value_dim == shape.key_columns[0]
     views = view(k, narrowest, chip.converts_fp8), view(v, narrowest, chip.converts_fp8)
     scales = _on_device(options.k_scale), _on_device(options.v_scale)
-    return Cache(*views, *scales, shape.page_size and _constant(shape.page_size), _constant(latent))
+    paired = not latent and shape.value_columns >= 32 and _has_byte_pairs(v)
+    return Cache(*views, *scales, shape.page_size and _constant(shape.page_size), _constant(latent), _constant(paired))
 
 
 def _by_row(bounds: Tensor, q: Tensor) -> Table:

@@ -1,10 +1,11 @@
 """Chooses the lanes of a planned batch: which launch takes which requests, and how its work is dealt."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from weft_attn import _config
+from weft_attn import _config, _latent
 from weft_attn._chip import Chip
 from weft_attn._config import DECODE_QUERIES
 from weft_attn._demands import Demands
@@ -21,6 +22,9 @@ _DECODE_BYTES = 45
 _PREFILL_FLOPS = 5000
 _WAVES_BESIDE_A_PREFILL = 4
 
+_WAVES_OF_CHUNK_PARTS, _CHUNK_SCRATCH = 4, 40 << 20
+_MOST_ABREAST = 8  # heads that lie side by side in memory are read at one time
+
 
 class LaneConfig(NamedTuple):
     schedule: Schedule
@@ -28,13 +32,12 @@ class LaneConfig(NamedTuple):
     decode: bool
 
 
-def _sharing(lane: LaneConfig, shape: Shape, chip: Chip) -> LaneConfig:
-    launch = replace(lane.launch, shared_rows=_config.shared_rows(shape, chip))
-    if not launch.shared_rows:
+def _sharing(lane: LaneConfig, shape: Shape, chip: Chip, rows: int) -> LaneConfig:
+    """Read shared prefixes in tiles of so many rows, if two requests' heads fit in one."""
+    if rows < 2 * shape.group:
         return lane
     key_bytes = shape.kv_heads * (shape.head_dim + shape.value_dim) * shape.kv_dtype.itemsize
-    least = _LEAST_SPARED_BYTES * chip.processors // key_bytes
-    launch = _config.fit(launch, shape, chip)
+    least, launch = _LEAST_SPARED_BYTES * chip.processors // key_bytes, replace(lane.launch, shared_rows=rows)
     return LaneConfig(replace(lane.schedule, shared=launch.shared.tiling, least_spared=least), launch, True)
 
 
@@ -47,30 +50,49 @@ def _lane(
         return LaneConfig(replace(schedule, segment_programs=4 * wave, segment_slots=slots), launch, decode)
     if not decode or demands.num_splits is not None:
         return LaneConfig(schedule, launch, decode)
-    lane = LaneConfig(replace(schedule, wave=wave, stream_programs=wave), launch, decode)
-    return _sharing(lane, shape, chip) if demands.shares else lane
+    abreast = math.gcd(launch.tiling.head_blocks, _MOST_ABREAST, wave)
+    lane = LaneConfig(replace(schedule, wave=wave, stream_programs=wave, abreast=abreast), launch, decode)
+    return _sharing(lane, shape, chip, _config.shared_rows(launch, shape, chip)) if demands.shares else lane
 
 
-def _side_by_side(decode: LaneConfig, prefill: LaneConfig, shape: Shape, chip: Chip) -> tuple[LaneConfig, LaneConfig]:
+def _latent_lane(shape: Shape, chip: Chip, demands: Demands, queries: int | None, most: int) -> LaneConfig:
+    """A program fills its processor. Two that run abreast fetch their keys from DRAM once."""
+    launch = _latent.config(shape, queries)
+    abreast = math.gcd(launch.tiling.head_blocks, 2)
+    wave = chip.processors // abreast * abreast
+    schedule = Schedule(launch.tiling, 1, most, wave=wave, stream_programs=wave, abreast=abreast, most_parts=wave)
+    lane = LaneConfig(schedule, launch, True)
+    return _sharing(lane, shape, chip, _latent.ROWS) if demands.shares else lane
+
+
+def _side_by_side(decode: LaneConfig, prefill: LaneConfig, shape: Shape) -> tuple[LaneConfig, LaneConfig]:
     """Say how long each lane's tiles take, so that the planner can divide the chip between them."""
     width, stream, tiles = shape.head_dim + shape.value_dim, decode.schedule, prefill.schedule
     reading = stream.tiling.keys * width * shape.kv_dtype.itemsize // _DECODE_BYTES + 1
     multiplying = tiles.tiling.keys * width * 2 * tiles.tiling.rows // _PREFILL_FLOPS + 1
     stream = replace(stream, tile_nanoseconds=reading, stream_programs=_WAVES_BESIDE_A_PREFILL * stream.wave)
-    tiles = replace(tiles, tile_nanoseconds=multiplying, wave=chip.processors)
-    return decode._replace(schedule=stream), prefill._replace(schedule=tiles)
+    return decode._replace(schedule=stream), prefill._replace(schedule=replace(tiles, tile_nanoseconds=multiplying))
 
 
 @functools.lru_cache(maxsize=256)
-def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool) -> tuple[LaneConfig, ...]:
+def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool, latent: bool) -> tuple[LaneConfig, ...]:
     """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""
     longest = min(demands.max_query_length or MAX_LENGTH, DECODE_QUERIES + 1)
+    if latent and longest <= DECODE_QUERIES:
+        return (_latent_lane(shape, chip, demands, longest, MAX_LENGTH),)
     launch = demands.forced or _config.choose_launch(shape, chip, longest, demands.batch_invariant, hopper)
     if longest <= DECODE_QUERIES or demands.batch_invariant or demands.forced:
         decodes = longest <= DECODE_QUERIES or not (launch.peel_edges or demands.batch_invariant)
         return (_lane(launch, shape, chip, demands, 1, MAX_LENGTH, decodes),)
-    single = _config.choose_launch(shape, chip, 1, False, False)
-    boundary = max(single.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
-    decode = _lane(single, shape, chip, demands, 1, boundary, True)
-    prefill = _lane(launch, shape, chip, demands, boundary + 1, MAX_LENGTH, False)
-    return _side_by_side(decode, prefill, shape, chip) if hopper and decode.schedule.wave else (decode, prefill)
+
+    if latent:
+        decode = _latent_lane(shape, chip, demands, None, DECODE_QUERIES)
+    else:
+        single = _config.choose_launch(shape, chip, 1, False, False)
+        decode = _lane(single, shape, chip, demands, 1, max(single.tiling.tokens, _DECODE_QUERIES_IN_A_MIX), True)
+    tiles = Schedule(launch.tiling, decode.schedule.most_tokens + 1, MAX_LENGTH, demands.num_splits or 1)
+    if demands.num_splits is not None:
+        return decode, LaneConfig(tiles, launch, False)
+    slots = min(_WAVES_OF_CHUNK_PARTS * chip.processors, _CHUNK_SCRATCH // _config.slot_bytes(launch, shape))
+    prefill = LaneConfig(replace(tiles, wave=chip.processors, chunk_slots=slots), launch, False)
+    return _side_by_side(decode, prefill, shape) if hopper else (decode, prefill)

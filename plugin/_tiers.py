@@ -1,42 +1,54 @@
-"""Which kernel runs a launch. On Hopper, a prefill that leaves the Gluon kernel is logged and counted."""
+"""Which kernel runs a launch. On Hopper, a prefill or MLA decode that leaves its Gluon kernel is logged and counted."""
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from weft_attn import _hopper, _recorder, _settings
+from weft_attn import _hopper, _latent, _recorder, _settings
 from weft_attn._chip import Chip
 from weft_attn._config import check_fits, fit
 from weft_attn._demands import Demands
 from weft_attn._shape import Shape
 from weft_attn.kernels._attend import Work, attend
 from weft_attn.kernels._config import LaunchConfig
+from weft_attn.kernels._timer import Timer
 from weft_attn.kernels._walk import Problem
 
 _log = logging.getLogger("weft_attn")
-_failures: dict[Shape, str] = {}  # shapes for which the Gluon kernel did not compile, with the error
+_failures: dict[tuple[str, Shape], str] = {}  # the Gluon kernels that did not compile for a shape, with the error
 
 
 class Tier(NamedTuple):
-    """How a shape's prefill runs on a chip."""
+    """How a shape runs on a chip."""
 
     shape: Shape
     chip: Chip
     forced: bool  # the caller gave the config
     wants_hopper: bool
-    obstacle: str | None  # why the Hopper kernel cannot take it: one of _hopper.REASONS
+    obstacle: str | None  # why the Hopper kernel cannot take its prefills: one of _hopper.REASONS
+    latent_obstacle: str | None  # nor its decodes: one of _latent.REASONS
 
     @property
     def hopper(self) -> bool:
         return self.wants_hopper and self.obstacle is None
+
+    @property
+    def wants_latent(self) -> bool:
+        return self.wants_hopper and _latent.is_latent(self.shape)
+
+    @property
+    def latent(self) -> bool:
+        return self.wants_latent and self.latent_obstacle is None
 
 
 def tier_for_shape(shape: Shape, chip: Chip, demands: Demands) -> Tier:
     """Asking for the portable kernel, by a setting, a config or batch invariance, is no fallback."""
     automatic = _settings.tier() == "auto"
     wants_hopper = automatic and chip.capability == 90 and not (demands.forced or demands.batch_invariant)
-    return Tier(shape, chip, demands.forced is not None, wants_hopper, _hopper.shape_obstacle(shape, demands))
+    obstacles = _hopper.shape_obstacle(shape, demands), _latent.shape_obstacle(shape, demands)
+    return Tier(shape, chip, demands.forced is not None, wants_hopper, *obstacles)
 
 
 def tier_for_call(tier: Tier, problem: Problem) -> Tier:
@@ -59,24 +71,50 @@ def _run_portable(kernel: str, problem: Problem, work: Work, config: LaunchConfi
     attend(problem, work, config, _recorder.timer(problem.q.base.device, kernel))
 
 
+def _ran_on_hopper(kernel: str, launch: Callable[[Timer | None], None], problem: Problem, tier: Tier) -> bool:
+    if (kernel, tier.shape) in _failures:
+        return False
+    timer = _recorder.timer(problem.q.base.device, kernel, "hopper")
+    try:
+        launch(timer)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Gluon's API moves between releases, and fails with any kind of error
+        _failures[kernel, tier.shape] = repr(error)
+        return False
+    return True
+
+
+def _report_fallback(kernel: str, obstacle: str | None, tier: Tier) -> None:
+    reason = obstacle or "compile_error"
+    if _recorder.count_fallback(reason) == 1:
+        why = (_hopper.REASONS | _latent.REASONS)[reason] + ("" if obstacle else _failures[kernel, tier.shape])
+        _log.warning("Weft runs a %s on its slower portable kernel, because the Hopper kernel %s", kernel, why)
+
+
 def run_decode(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
+    def launch(timer: Timer | None) -> None:
+        from weft_attn.kernels.hopper.latent._decode import decode
+
+        decode(problem, work, config, timer)
+
+    if tier.wants_latent:
+        obstacle = tier.latent_obstacle or _latent.call_obstacle(problem)
+        if obstacle is None and _ran_on_hopper("decode", launch, problem, tier):
+            return
+        _report_fallback("decode", obstacle, tier)
+        config = fit(config, tier.shape, tier.chip)
     _run_portable("decode", problem, work, config, tier)
 
 
 def run_prefill(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
-    if tier.hopper and tier.shape not in _failures:
-        timer = _recorder.timer(problem.q.base.device, "prefill", "hopper")
-        try:
-            from weft_attn.kernels.hopper._prefill import prefill
+    def launch(timer: Timer | None) -> None:
+        from weft_attn.kernels.hopper._prefill import prefill
 
-            return prefill(problem, work, config.tiling, tier.chip.processors, timer)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Gluon's API moves between releases, and fails with any kind of error
-            _failures[tier.shape] = repr(error)
+        prefill(problem, work, config.tiling, tier.chip.processors, timer)
+
     if tier.wants_hopper:
-        reason = tier.obstacle or "compile_error"
-        if _recorder.count_fallback(reason) == 1:
-            why = _hopper.REASONS[reason] + ("" if tier.obstacle else _failures[tier.shape])
-            _log.warning("Weft runs a prefill on its slower portable kernel, because the Hopper kernel %s", why)
+        if tier.obstacle is None and _ran_on_hopper("prefill", launch, problem, tier):
+            return
+        _report_fallback("prefill", tier.obstacle, tier)
     _run_portable("prefill", problem, work, config, tier)

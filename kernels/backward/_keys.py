@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._band import diagonal
+from weft_attn.kernels._cache import at_place
 from weft_attn.kernels._launch import Launcher
 from weft_attn.kernels._masks import Masking
 from weft_attn.kernels._products import multiply
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
-from weft_attn.kernels._views import View, row_starts, store_rows
+from weft_attn.kernels._views import View, store_rows
 from weft_attn.kernels._walk import Problem, load_q
 from weft_attn.kernels._work import Request, Rows, at_rows, first_head, item_rows
 from weft_attn.kernels.backward._batch import Layout, Sizes, find_tile, load_request, whole_item
@@ -94,7 +95,7 @@ def _sum_rows(
     TILING: tl.constexpr = CONFIG.tiling
     TOKENS: tl.constexpr = TILING.tokens
     BLOCKS: tl.constexpr = TILING.blocks_per_group
-    sums = _Sums(zero_operand(problem.cache.k, TILING.keys), tl.full(keys.v.shape, 0.0, tl.float32))
+    sums = _Sums(zero_operand(problem.cache.k, TILING.keys), tl.full(keys.v[0].shape, 0.0, tl.float32))
     begin, end = _viewers(problem.masking, request, start, start + TILING.keys - 1)
     first = begin // TOKENS * BLOCKS
     stop = tl.where(begin < end, tl.cdiv(end, TOKENS) * BLOCKS, first)
@@ -128,7 +129,7 @@ def _backward_keys(
             problem, whole_item(request, start * 0, program % TILING.kv_heads * TILING.group), start, TILING
         )
         sums = _sum_rows(problem, upstream, request, own, start, CONFIG)
-        store_operand(d_k, row_starts(d_k, *own.place), sums.d_k, problem.scoring.scale, own.live)
+        store_operand(d_k, at_place(d_k, own.place), sums.d_k, problem.scoring.scale, own.live)
         values = sums.d_v if problem.result.gain is None else sums.d_v * problem.result.gain
-        store_rows(d_v, row_starts(d_v, *own.place), tl.arange(0, d_v.padded), values, own.live)
+        store_rows(d_v, at_place(d_v, own.place), tl.arange(0, d_v.padded), values, own.live)
     stop_timer(timer)

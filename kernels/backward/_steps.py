@@ -5,12 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import Place, load_operand, load_values, multiply_keys
+from weft_attn.kernels._cache import Place, at_place, load_operand, load_values, multiply_keys
 from weft_attn.kernels._dropout import kept_pairs
 from weft_attn.kernels._masks import leading_spans, read_tables, row_spans, within
 from weft_attn.kernels._products import multiply
 from weft_attn.kernels._scores import add_bias, score, softcap_slope
-from weft_attn.kernels._views import Table, View, column_tiles, load_columns, row_starts, store_rows
+from weft_attn.kernels._views import Table, View, column_tiles, load_columns, store_rows
 from weft_attn.kernels._walk import Problem, Scored
 from weft_attn.kernels._work import Item, Rows, at_rows
 
@@ -40,7 +40,7 @@ class Keys(NamedTuple):
     live: tl.tensor
     place: Place
     k: tl.tuple
-    v: tl.tensor
+    v: tl.tuple
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def load_notes(upstream: Upstream, rows: Rows) -> Notes:
 def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constexpr) -> Keys:
     key = start + tl.arange(0, TILING.keys)
     live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group)
-    k = load_operand(problem.cache.k, row_starts(problem.cache.k, *place), live, problem.q.base.dtype.element_ty)
+    k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
     return Keys(key, live, place, k, load_values(problem.cache, k, place, live, True))
 
 
@@ -91,7 +91,7 @@ def differentiate(problem: Problem, tile: Scored, notes: Notes, SWAPPED: tl.cons
         weights = tl.exp2(tile.scores - notes.base[:, None])
     else:  # beside a huge bias, a product that rounds the other way this time would overflow
         weights = tl.exp2(tl.minimum(tile.scores - notes.base[:, None], 0.0)) * notes.norm[:, None]
-    survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v), None, SWAPPED)
+    survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v[0]), None, SWAPPED)
     if problem.result.gain is not None:
         d_weights *= problem.result.gain
     if problem.dropout is not None:

@@ -24,6 +24,7 @@ from weft_attn.kernels.hopper._pipeline import (
     GROUP_ROWS,
     Desk,
     Ring,
+    Route,
     await_tile,
     q_slot,
     read_item,
@@ -78,11 +79,17 @@ def _before(limit: gl.tensor, scores: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _hide(scores: gl.tensor, lo: gl.tensor | None, hi: gl.tensor) -> gl.tensor:
-    """Keep the columns [lo, hi) of each row."""
-    if lo is not None:
-        scores = gl.where(_before(lo, scores), -float("inf"), scores)
-    return gl.where(_before(hi, scores), scores, -float("inf"))
+def _hide_edges(
+    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, route: Route, tile: gl.tensor,
+    LAST: gl.constexpr, VARIANT: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Keep each row's keys [lo, hi), counted from the route's origin, in a tile that may be the item's LAST."""
+    start = tile * VARIANT.geometry.keys
+    if VARIANT.edges and tile < route.clear_first:
+        scores = gl.where(_before(lo - start, scores), -float("inf"), scores)
+    if LAST or (VARIANT.edges and tile >= route.clear_stop):
+        scores = gl.where(_before(hi - start, scores), scores, -float("inf"))
+    return scores
 
 
 @jit
@@ -131,7 +138,7 @@ def attend(
         if count > 0:
             release_tile(k_ring, step)
         scores, factor = _cap(products, scales, problem.scoring)
-        scores = _hide(scores, lo - (count - 1) * KEYS if VARIANT.edges else None, hi - (count - 1) * KEYS)
+        scores = _hide_edges(scores, lo, hi, route, count - 1, True, VARIANT)
         first_peak, base, _ = raise_peak(gl.full_like(peak, -float("inf")), gl.max(scores, 1) * factor)
         weights = gl.exp2(scores * factor[:, None] - base[:, None])
         acc, p = warpgroup_mma_wait(0, deps=[pv, p])  # p's registers are in use until here
@@ -150,9 +157,7 @@ def attend(
             products = warpgroup_mma_wait(1, deps=[qk])
             release_tile(k_ring, step)
             scores, factor = _cap(products, scales, problem.scoring)
-            tile = count - 1 - done
-            if VARIANT.edges and (tile < route.clear_first) | (tile >= route.clear_stop):
-                scores = _hide(scores, lo - tile * KEYS, hi - tile * KEYS)
+            scores = _hide_edges(scores, lo, hi, route, count - 1 - done, False, VARIANT)
             peak, base, fade = raise_peak(peak, gl.max(scores, 1) * factor)
             weights = gl.exp2(scores * factor[:, None] - base[:, None])
             sums = sums * _for_rows_of(fade, sums)[:, None] + _thread_sums(weights)

@@ -25,7 +25,7 @@ def load_keys(
         count, head = route.tiles, item.head // VARIANT.tiling.group
         mbarrier.arrive(desk.taken)
         for done in range(count):
-            start = (route.origin if VARIANT.edges else 0) + (count - 1 - done) * KEYS
+            start = route.origin + (count - 1 - done) * KEYS
             if page_table is not None:  # looked up by one lane a run, while the slot is still in use
                 key = start + lane % RUNS * RUN
                 entries = page_table + item.request.to(gl.int64) * table_stride + key // VARIANT.page_size

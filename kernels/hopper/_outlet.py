@@ -3,12 +3,23 @@
 from typing import NamedTuple
 
 from weft_attn.kernels._cache import scale_values
+from weft_attn.kernels._encodings import PLAIN
 from weft_attn.kernels._result import Result, conclude, store_output
 from weft_attn.kernels._softmax import Softmax, fold_part, normalise
 from weft_attn.kernels._split import Partials
 from weft_attn.kernels._walk import Problem
 from weft_attn.kernels._work import Item, item_rows
-from weft_attn.kernels.hopper._gluon import Shared, as_box, fence_async_shared, gl, jit, sync_warps, tma, tma_store
+from weft_attn.kernels.hopper._gluon import (
+    Shared,
+    as_box,
+    constexpr_function,
+    fence_async_shared,
+    gl,
+    jit,
+    sync_warps,
+    tma,
+    tma_store,
+)
 from weft_attn.kernels.hopper._pipeline import GROUP_ROWS
 
 
@@ -23,6 +34,26 @@ class Outlet(NamedTuple):
 @jit
 def _columns(tile: gl.tensor) -> gl.tensor:
     return gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))
+
+
+@constexpr_function
+def _side_by_side(width: int, count: int) -> gl.DistributedLinearLayout:
+    """Like a product's layout, but a thread holds `count` neighbouring columns rather than two."""
+    bits = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
+    lanes = slice(count.bit_length() - 1, count.bit_length() + 1)
+    registers = [*bits[: lanes.start], [8, 0], *bits[lanes.stop :]]
+    return gl.DistributedLinearLayout(
+        registers, [*bits[lanes], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [GROUP_ROWS.value, width]
+    )
+
+
+@jit
+def _store_rows(result: Result, item: Item, out: gl.tensor, GROUP: gl.constexpr, TILING: gl.constexpr) -> None:
+    """Threads first trade columns, so that their stores fill whole sectors."""
+    if result.out.encoding == PLAIN:
+        out = gl.convert_layout(out.to(result.out.base.dtype.element_ty), _side_by_side(out.shape[1], 4))
+    row = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, out.type.layout)) + GROUP * GROUP_ROWS
+    store_output(result, item_rows(item, row, TILING), _columns(out), out)
 
 
 @jit
@@ -79,7 +110,7 @@ def _finish_whole(
         corner = [item.request if VARIANT.dense else 0, item.first_row + token, item.head, 0]
         tma_store(outlet.descriptor, corner, as_box(outlet.staging, outlet.descriptor))
     else:
-        store_output(result, rows, _columns(out), out)
+        _store_rows(result, item, out, GROUP, TILING)
 
 
 @jit

@@ -78,7 +78,7 @@ def prefill(problem: Problem, work: Work, tiling: Tiling, processors: int, timer
     q, k, v, out = problem.q.base, problem.cache.k.base, problem.cache.v.base, problem.result.out.base
     geometry = choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
     page_size = None if work.page_table is None else k.shape[1]
-    starts_late = any(x is not None for x in (problem.masking.band.left, problem.masking.span_starts, work.partials))
+    starts_late = problem.masking.band.left is not None or problem.masking.span_starts is not None
     variant = Variant(tiling, geometry, page_size, work.queue is None, starts_late or tiling.tokens > geometry.keys)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling)
     keys, k_runs = describe_keys(k, page_size, geometry.keys, min(geometry.held, 128 // k.itemsize))

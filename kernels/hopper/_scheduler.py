@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from weft_attn.kernels._band import Band, visible_keys
 from weft_attn.kernels._masks import Masking, row_spans
 from weft_attn.kernels._timer import Timer, count_part
 from weft_attn.kernels._walk import Problem
@@ -44,6 +45,15 @@ def _survey(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, 
 
 
 @jit
+def _align(item: Item, band: Band, VARIANT: gl.constexpr) -> tuple[Item, Route]:
+    """Move the cuts between a tile's parts up to multiples of the key tile, so that they need no mask."""
+    KEYS: gl.constexpr = VARIANT.geometry.keys
+    _, last = visible_keys(band, item.token + VARIANT.tiling.tokens - 1, item.queries, item.keys)
+    begin, end = gl.cdiv(item.begin, KEYS) * KEYS, gl.minimum(gl.cdiv(item.end, KEYS) * KEYS, last)
+    return with_keys(item, begin, end, item.slot), Route(begin, key_tiles(begin, end, KEYS), 0, 0)
+
+
+@jit
 def _load_q(desk: Desk, turn: gl.tensor, item: Item, q: tma.tensor_descriptor, VARIANT: gl.constexpr) -> None:
     BAND: gl.constexpr = q.block_shape[3]
     HELD: gl.constexpr = VARIANT.geometry.held
@@ -82,7 +92,7 @@ def schedule(
         if VARIANT.edges:
             item, route = _survey(item, problem.masking, VARIANT)
         else:
-            route = Route(0, key_tiles(0, item.end, VARIANT.geometry.keys), 0, 0)
+            item, route = _align(item, problem.masking.band, VARIANT)
         post(desk, turn, item, Route(route.origin, gl.where(live, route.tiles, 0), route.clear_first, route.clear_stop))
         _load_q(desk, turn, item, q, VARIANT)
         if live & (item.parts > 1):

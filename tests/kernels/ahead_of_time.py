@@ -60,7 +60,7 @@ def paged(dim, dtype=torch.bfloat16, value_dim=None, kv_dtype=None, heads=8, kv_
     k = torch.zeros(2, page_size, kv_heads, dim, dtype=kv_dtype or dtype)
     v = k[..., :value_dim] if value_dim else k.clone()
     queries = options.get("max_query_length", 20)
-    layout = torch.tensor([0, queries]), torch.tensor([20]), torch.tensor([[0, 1]])
+    layout = torch.tensor([0, queries, queries]), torch.tensor([20, 0]), torch.tensor([[0, 1]] * 2)
     weft_attn.paged_attention(torch.zeros(queries, heads, dim, dtype=dtype), k, v, *layout, causal=True, **options)
 
 
@@ -104,6 +104,7 @@ CASES = {
     "gemma_split": partial(paged, 256, softcap=50.0, num_splits=2),
     "mla_prefill": partial(paged, 192, value_dim=128),
     "fp8_products": partial(paged, 128, FP8, out_dtype=torch.bfloat16),
+    "mla": partial(paged, 576, value_dim=512, heads=16, kv_heads=1, max_query_length=1),
     "widest": partial(paged, 512),
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),

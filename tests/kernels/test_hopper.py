@@ -124,6 +124,27 @@ def test_split_keys(layout, dim):
         assert torch.equal(out, batch.run(num_splits=num_splits, **options)[0])
 
 
+@pytest.mark.parametrize(
+    ("layout", "lengths", "options"),
+    [
+        ("paged", [(1, 5000), (40, 20001), (300, 300), (70, 9000)], {"causal": True}),
+        ("paged", [(40, 20001)], {"window": (9000, 0)}),
+        ("ragged", [(33, 10000)], {}),
+        ("dense", [(50, 9001)], {"causal": True}),
+    ],
+)
+def test_short_chunks_split_by_themselves(layout, lengths, options):
+    def parts():
+        telemetry.flush()
+        return sum(
+            each.split_parts for (kernel, _), each in telemetry.snapshot().activity.items() if kernel == "prefill"
+        )
+
+    before = parts()
+    Batch(layout, lengths, dim=128).check(**options)
+    assert parts() > before
+
+
 def test_a_plan_with_split_keys_runs_again():
     batch = make_batch("paged")
     options = {"causal": True, "sinks": torch.randn(4, device=DEVICE)}

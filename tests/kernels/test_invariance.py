@@ -44,8 +44,27 @@ def whole(batch, options):
 def test_alone_in_chunks_and_one_by_one(batch, options, whole):
     for first, stop in (0, TAIL), (0, 1), (5, 16), (TAIL - 1, TAIL):
         layout = ints([0, stop - first]), ints([KEYS - TAIL + stop]), batch.index[2][:1]
-        alone = weft_attn.paged_attention(batch.q[first:stop], batch.k, batch.v, *layout, return_lse=True, **options)
-        assert all(torch.equal(got, want[first:stop]) for got, want in zip(alone, whole, strict=True))
+        for longest in [None, stop - first] if DEVICE == "cuda" else [None]:  # there a decode has lower tiles
+            arguments = batch.q[first:stop], batch.k, batch.v, *layout
+            alone = weft_attn.paged_attention(*arguments, return_lse=True, max_query_length=longest, **options)
+            assert all(torch.equal(got, want[first:stop]) for got, want in zip(alone, whole, strict=True))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("dim", "heads", "dtype", "masked"),
+    [(64, 8, torch.float16, True), (80, 1, torch.bfloat16, False), (256, 6, torch.bfloat16, False)],
+)
+def test_decode_tiles_give_the_bits_of_prefill_tiles(dim, heads, dtype, masked):
+    batch = Batch("dense", [(70, 5000)] * 2, heads, 1, dim, dtype=dtype)
+    options = {"causal": True, "batch_invariant": True, "return_lse": True}
+    options["alibi_slopes"] = torch.rand(heads, device=DEVICE) / 500
+    if masked:
+        options["mask"] = torch.rand(5000, device=DEVICE) < 0.7
+    prefill = weft_attn.attention(*batch.arguments, **options)
+    for tokens in 1, 4:
+        decode = weft_attn.attention(batch.q[:, -tokens:], batch.k, batch.v, **options)
+        assert all(torch.equal(got, want[:, -tokens:]) for got, want in zip(decode, prefill, strict=True))
 
 
 def test_dense_keys_give_the_same_bits(batch, options, whole):

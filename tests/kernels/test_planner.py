@@ -18,14 +18,15 @@ from weft_attn.kernels._work import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, Item,
 TILING = Tiling(kv_heads=2, group=4, rows=16, heads=4, keys=64)
 
 
-def programs_of(lengths, schedule, left=None):
+def programs_of(lengths, schedule, left=None, beside=None):
     """Each busy program's items, in a queue of just the capacity that the schedule claims."""
     queries, keys = zip(*lengths, strict=True)
     capacity = Capacity(len(lengths), sum(queries), max(keys))
     items = torch.full((schedule.items(capacity) + 1, ITEM_SIZE.value), -7, dtype=torch.int32, device=DEVICE)
     queue = Queue(ints([-7] * HEADER_SIZE.value), items)
     offsets, band = ints([0, *accumulate(queries)]), Band(left, 0, None, tl.constexpr(False))
-    _planner.plan(offsets, ints(keys), Lengths(), band, [Lane(queue, None)], [schedule], None)
+    lanes = [] if beside is None else [(Lane(Queue(queue.header.clone(), items.clone()), None), beside)]
+    _planner.plan(offsets, ints(keys), Lengths(), band, *zip(*lanes, (Lane(queue, None), schedule), strict=True), None)
 
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])
@@ -70,10 +71,10 @@ def draw_lengths(seed, count, queries):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("programs", [5, 264])
-def test_stream_k_covers_every_key_once(seed, programs):
+@pytest.mark.parametrize(("programs", "abreast"), [(5, 1), (264, 2)])
+def test_stream_k_covers_every_key_once(seed, programs, abreast):
     lengths, left = draw_lengths(seed, 1 + 2 * seed, [0, 1, 1, 4, 9]), [None, 100][seed % 2]
-    schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs)
+    schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs, abreast=abreast)
     assert_covers(programs_of(lengths, schedule, left), lengths, TILING, left)
 
 
@@ -108,6 +109,25 @@ def test_stream_k_evens_out_a_skewed_batch():
     programs = programs_of(lengths, Schedule(TILING, 1, 16, wave=64, stream_programs=64))
     loads = [sum(item.end - item.begin for item in program) for program in programs]
     assert max(loads) <= 1.05 * 2 * sum(keys for _, keys in lengths) / 64
+
+
+@pytest.mark.parametrize(
+    ("lengths", "parts"),
+    [
+        ([(64, 32768)], [13]),
+        ([(64, 32768), (32, 40), (20, 8192)], [13, 1, 4]),
+        ([(2560, 32768)], [3]),  # 160 tiles would take two rounds
+        ([(2048, 32768)], [1]),
+        ([(64, 512)], [1]),
+        ([(512, 512)], [1]),
+    ],
+)
+def test_short_chunks_split_their_keys_if_the_chip_has_room(lengths, parts):
+    tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=64, aligned=True)
+    schedule = Schedule(tiling, 17, 9999, wave=132, chunk_slots=528)
+    programs = programs_of(lengths, schedule, beside=Schedule(TILING, 1, 16))
+    assert_covers(programs, lengths, tiling)
+    assert {(item.request, item.parts) for (item,) in programs} == set(enumerate(parts))
 
 
 def test_longest_tiles_come_first():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from batches import DEVICE, Batch, ints
+from batches import DEVICE, Batch, ints, launches
 
 import weft_attn
 from weft_attn import _lanes, _schedules, telemetry
@@ -105,7 +105,18 @@ def test_options_that_differ_by_request_and_position():
     assert check(batch, **DECODE, **options, **batch.quantise(torch.float8_e4m3fn, "token")) == 512
 
 
-def test_mla():
+@pytest.mark.hopper
+@pytest.mark.parametrize(("heads", "longest"), [(16, 2), (5, None), (32, 1)])
+def test_mla_on_hopper(heads, longest):
+    sizes = {"dim": 576, "value_dim": 512, "heads": heads, "kv_heads": 1, "latent": True, "page_size": 64}
+    lengths = [(1 + n % 2 * (longest != 1), 1100 + n) for n in range(200)] + [(1, 30000), (1, 2000), (1, 7)]
+    batch = paged(lengths, (1024, [200, *range(0, 200, 3)]), (256, list(range(1, 200, 3))), padding=2, **sizes)
+    before, sinks = launches("decode", "hopper"), torch.randn(heads, device=DEVICE)
+    assert check(batch, causal=True, max_query_length=longest, sinks=sinks) == 67 * 1024 + 66 * 256
+    assert launches("decode", "hopper") == before + 2
+
+
+def test_mla(tier):
     sizes = {"dim": 576, "value_dim": 512, "heads": 16} if DEVICE == "cuda" else {"dim": 96, "value_dim": 64}
     batch = paged([(1, 300)] * 5, (256, [0, 1, 2, 3, 4]), kv_heads=1, latent=True, **sizes)
     assert check(batch, causal=True, max_query_length=1) == 4 * 256

@@ -26,6 +26,18 @@ def test_the_choice_follows_the_chip():
     assert choose_config(PREFILL, H100).grid == 132
 
 
+def test_mla_decode_has_a_hopper_kernel():
+    mla = replace(DECODE, kv_heads=1, head_dim=576, value_dim=512, page_size=64)
+    config = choose_config(mla, H100)
+    assert (config.tier, config.grid) == ("hopper", 132)
+    assert choose_config(replace(mla, batch_invariant=True), H100).tier == "portable"
+
+
+def test_a_shape_that_no_hopper_kernel_takes_is_refused():
+    with pytest.raises(ValueError, match="head sizes up to 256"):
+        replace(choose_config(replace(PREFILL, head_dim=512), H100), tier="hopper")
+
+
 def test_workspace_is_for_split_keys_alone():
     config = choose_config(DECODE, H100)
     assert config.workspace == 264 * (16 * (128 * 4 + 4) + 4)
