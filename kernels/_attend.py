@@ -74,7 +74,7 @@ def _attend_own(
     """Take an item and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
     while busy:
-        rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
+        rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
         pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
         softmax = sweep(problem, pages, item, rows, CONFIG)
         if sharing is not None:
@@ -117,13 +117,13 @@ def _attend(
     if timer is not None:
         reading = read_timer(timer, program == 0)
 
-    if sharing is not None and shared_items > 0:
+    if sharing is None or shared_items == 0:  # a copy of its own, since taking in a prefix costs the loop registers
+        _attend_own(problem, queue, partials, None, None, timer, item, busy, page_table, table_stride, CONFIG)
+    else:
         goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
             count_spared(timer, spared_bytes(queue, problem.rates))
         _attend_own(problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, CONFIG)
-    else:  # a copy of its own, since taking in a prefix costs the loop registers
-        _attend_own(problem, queue, partials, None, None, timer, item, busy, page_table, table_stride, CONFIG)
 
     if timer is not None and program == 0:
         book_launch(timer, reading, now, busy, cost)

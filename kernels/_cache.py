@@ -29,18 +29,17 @@ class Place(NamedTuple):
     outer: tl.tensor
     token: tl.tensor
     head: tl.tensor
-    offset: tl.tensor | None = None  # of each row from `token`. Kept apart, its addresses are worked out only once
+    offset: tl.tensor  # of each row from `token`. Kept apart, its addresses are worked out only once
 
 
 @triton.jit
 def at_place(tensor: View | Table, place: Place) -> tl.tensor:
-    starts = row_starts(tensor, place.outer, place.token, place.head)
-    return starts if place.offset is None else starts + place.offset.to(tl.int64) * tensor.strides[1]
+    return row_starts(tensor, place.outer, place.token, place.head) + place.offset.to(tl.int64) * tensor.strides[1]
 
 
 @triton.jit
 def locate_keys(
-    cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor | None, TILING: tl.constexpr
+    cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor, TILING: tl.constexpr
 ) -> Place:
     """Find the key tile at `start`. `pages` points at the request's page numbers."""
     offset = tl.arange(0, TILING.keys)
@@ -51,13 +50,13 @@ def locate_keys(
         outer, token = tl.load(pages + page), start - page * cache.page_size
     else:
         entries, token = pages + (start + offset) // cache.page_size, item.first_key * 0
-        outer = tl.load(entries) if live is None else tl.load(entries, live, 0)
+        outer = tl.load(entries, live, 0)
         offset = (offset if tl.constexpr(TILING.keys) % cache.page_size == 0 else start + offset) % cache.page_size
     return Place(outer, token, item.head // TILING.group, offset)
 
 
 @triton.jit
-def load_operand(view: View, starts: tl.tensor, live: tl.tensor | None, DTYPE: tl.constexpr) -> tl.tuple:
+def load_operand(view: View, starts: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """Rows of q or k, as one or two column tiles."""
     WIDTHS: tl.constexpr = column_tiles(view.width, view.padded)
     tiles: tl.tuple = (load_columns(view, starts, live, 0, WIDTHS[0]).to(DTYPE),)
@@ -88,10 +87,10 @@ def multiply_keys(
 
 
 @triton.jit
-def _load_pairs(view: View, starts: tl.tensor, live: tl.tensor | None) -> tl.tuple:
+def _load_pairs(view: View, starts: tl.tensor, live: tl.tensor) -> tl.tuple:
     """A tile's even columns, and its odd ones. V is transposed on its way to the tensor cores, 16 bits at a time."""
     pair = tl.arange(0, view.padded // 2)[None, :]
-    wanted = pair < view.width // 2 if live is None else live[:, None] & (pair < view.width // 2)
+    wanted = live[:, None] & (pair < view.width // 2)
     pairs = tl.load(starts.to(tl.pointer_type(tl.uint16))[:, None] + pair, wanted, 0)
     return decode_byte(pairs, 0, view.encoding), decode_byte(pairs, 1, view.encoding)
 
@@ -105,14 +104,14 @@ def restore_columns(cache: Cache, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor, MASKED: tl.constexpr) -> tl.tuple:
+def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor) -> tl.tuple:
     """V, as one or two column tiles. A scale that all its keys share is left to `scale_values`."""
     if cache.latent:
         stored = (k[0],)
     elif cache.paired:
-        stored = _load_pairs(cache.v, at_place(cache.v, place), live if MASKED else None)
+        stored = _load_pairs(cache.v, at_place(cache.v, place), live)
     else:
-        stored = (load_columns(cache.v, at_place(cache.v, place), live if MASKED else None, 0, cache.v.padded),)
+        stored = (load_columns(cache.v, at_place(cache.v, place), live, 0, cache.v.padded),)
     tiles: tl.tuple = ()
     for half in tl.static_range(len(stored)):
         v = stored[half]

@@ -46,10 +46,15 @@ class LaunchConfig:
     tiling: Tiling
     warps: int
     stages: int
-    peel_edges: bool  # mask edge tiles in a loop of their own: saves arithmetic, but drains the load pipeline
+    finds_edges: bool  # mask only the tiles that need it: saves arithmetic, but each item takes longer to start
     dependent_launch: bool  # let the launch overlap the end of the kernel before it
     partial_dtype: torch.dtype = torch.float32
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
+    least_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
+
+    @property
+    def rows(self) -> int:
+        return max(self.tiling.rows, self.least_rows)
 
     @property
     def shared(self) -> "LaunchConfig":

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._find_prefixes import GROUP_SIZE, Group
-from weft_attn.kernels._prefixes import DRAWN, FINISHED, Member, Prefix
+from weft_attn.kernels._prefixes import DRAWN, FINISHED, Member, Prefix, Sharing
 from weft_attn.kernels._records import load_records, store_records
-from weft_attn.kernels._schedule import CHUNK, ITEMS, Batch, Lane, load_requests
+from weft_attn.kernels._schedule import CHUNK, ITEMS, Batch, Findings, Lane, load_requests
 from weft_attn.kernels._work import Item, Queue, Request, first_head, store_items
 
 _LEAST_TILES = tl.constexpr(2)  # of keys in a part
@@ -14,14 +14,14 @@ _MOST_PARTS = tl.constexpr(64)
 
 
 @triton.jit
-def _load_groups(batch: Batch, lane: Lane, number: tl.tensor) -> Group:
-    return Group(*load_records(lane.findings.groups, number, number < batch.size, GROUP_SIZE))
+def _load_groups(batch: Batch, findings: Findings, number: tl.tensor) -> Group:
+    return Group(*load_records(findings.groups, number, number < batch.size, GROUP_SIZE))
 
 
 @triton.jit
 def shared_keys(batch: Batch, lane: Lane, request: Request) -> tl.tensor:
     """The leading keys that a request leaves to its group."""
-    return request.keys * 0 if lane.findings is None else _load_groups(batch, lane, request.number).keys
+    return request.keys * 0 if lane.findings is None else _load_groups(batch, lane.findings, request.number).keys
 
 
 @triton.jit
@@ -39,8 +39,8 @@ def _parts(group: Group, work: tl.tensor, SCHEDULE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _write_items(
-    lane: Lane, group: Group, parts: tl.tensor, first_item: tl.tensor, first_member: tl.tensor, first_slot: tl.tensor,
-    SCHEDULE: tl.constexpr,
+    sharing: Sharing, group: Group, parts: tl.tensor, first_item: tl.tensor, first_member: tl.tensor,
+    first_slot: tl.tensor, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Row tiles that read the same keys come one after another, so that they run together and meet in L2."""
     TILING: tl.constexpr = SCHEDULE.shared
@@ -56,23 +56,25 @@ def _write_items(
             begin=key_tiles * part // parts * KEYS, end=key_tiles * (part + 1) // parts * KEYS,
             parts=parts, first_slot=first_slot, slot=first_slot + part, successor=zero,
         )  # fmt: skip
-        store_items(Queue(None, lane.sharing.items), first_item + n, item, part < parts)
+        store_items(Queue(None, sharing.items), first_item + n, item, part < parts)
 
 
 @triton.jit
-def deal_prefixes(batch: Batch, lane: Lane, SCHEDULE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def deal_prefixes(
+    batch: Batch, findings: Findings, sharing: Sharing, SCHEDULE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Returns the number of shared items, and the keys that they spare. A group is counted at its leader."""
     TILING: tl.constexpr = SCHEDULE.shared
     work, spared = tl.full([], 0, tl.int64), 0.0
     for chunk in range(0, batch.size, CHUNK):
-        groups = _load_groups(batch, lane, chunk + tl.arange(0, CHUNK))
+        groups = _load_groups(batch, findings, chunk + tl.arange(0, CHUNK))
         work += tl.sum(tl.where(groups.rank == 0, _row_tiles(groups, TILING).to(tl.int64) * groups.keys, 0))
         spared += tl.sum(tl.where(groups.rank == 0, 0, groups.keys).to(tl.float32))
 
     items, members, slots = 0, 0, 0
     for chunk in range(0, tl.where(work > 0, batch.size, 0), CHUNK):
         number, own = chunk + tl.arange(0, CHUNK), load_requests(batch, chunk + tl.program_id(0), False, SCHEDULE)
-        groups, group = _load_groups(batch, lane, number), _load_groups(batch, lane, own.number)
+        groups, group = _load_groups(batch, findings, number), _load_groups(batch, findings, own.number)
         their_parts = tl.where(groups.rank == 0, _parts(groups, work, SCHEDULE), 0)
         their_members = tl.where(groups.rank == 0, groups.tokens, 0)
         their_items, their_slots = _row_tiles(groups, TILING) * their_parts, their_members * (their_parts + 1)
@@ -81,18 +83,18 @@ def deal_prefixes(batch: Batch, lane: Lane, SCHEDULE: tl.constexpr) -> tuple[tl.
         first_slot = slots + tl.sum(tl.where(earlier, their_slots, 0))
 
         prefix = Prefix(parts, first_slot + group.rank * (parts + 1))
-        store_records(lane.sharing.prefixes, own.number, prefix, own.number < batch.size)
+        store_records(sharing.prefixes, own.number, prefix, own.number < batch.size)
         token = tl.arange(0, TILING.rows)
         member = Member(own.number, own.first_row, token, own.queries, own.keys)
         joins = (parts > 0) & (token < own.tokens)
-        store_records(lane.sharing.members, first_member + group.rank + token, member, joins)
+        store_records(sharing.members, first_member + group.rank + token, member, joins)
         if group.rank == 0:
             first_item = items + tl.sum(tl.where(earlier, their_items, 0))
-            _write_items(lane, group, parts, first_item, first_member, first_slot, SCHEDULE)
+            _write_items(sharing, group, parts, first_item, first_member, first_slot, SCHEDULE)
         items += tl.sum(their_items)
         members += tl.sum(their_members)
         slots += tl.sum(their_slots)
     if tl.program_id(0) == 0:
-        tl.store(lane.sharing.progress + DRAWN, 0)
-        tl.store(lane.sharing.progress + FINISHED, 0)
+        tl.store(sharing.progress + DRAWN, 0)
+        tl.store(sharing.progress + FINISHED, 0)
     return items, spared

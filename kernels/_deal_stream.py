@@ -15,6 +15,7 @@ from weft_attn.kernels._schedule import CHUNK, GAP, ITEMS, Batch, Lane, emit, lo
 from weft_attn.kernels._work import Item, Request, first_head, key_range, key_tiles, slice_keys
 
 _SHORTEST_LATE_SHARE = tl.constexpr(8)  # in key tiles: shorter ones are not worth a second wave
+_SLACK = tl.constexpr(24)  # one program in so many may idle, since the others still fill the memory bus
 
 
 class Line(NamedTuple):
@@ -112,6 +113,8 @@ def deal_stream(
     """
     ABREAST: tl.constexpr = SCHEDULE.abreast
     share = tl.cdiv(line.length, SCHEDULE.wave // ABREAST)
+    whole = tl.cdiv(share, tl.maximum(line.longest, 1)) * line.longest  # with it, requests of one length are not cut
+    share = tl.where(whole <= share + share // _SLACK, whole, share)
     if crowded:
         short = tl.cdiv(line.length, SCHEDULE.stream_programs // ABREAST)
         share = tl.minimum(share, tl.maximum(short, _SHORTEST_LATE_SHARE))

@@ -66,7 +66,7 @@ def _traits(value: Any, specialised: bool = True) -> Hashable:
     if isinstance(value, tuple):
         return tuple(map(_traits, value))
     if type(value) is tl.constexpr:
-        return tl.constexpr, value.value
+        return "constant", value.value
     if isinstance(value, float):
         return float
     if isinstance(value, torch.Tensor):

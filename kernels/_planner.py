@@ -100,7 +100,9 @@ def _plan(
     elif PREFILL is not None:
         _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
 
-    shared_items, spared_keys = (0, 0.0) if DECODE.shared is None else deal_prefixes(batch, decode, DECODE)
+    shared_items, spared_keys = 0, 0.0
+    if DECODE.shared is not None:
+        shared_items, spared_keys = deal_prefixes(batch, decode.findings, decode.sharing, DECODE)
     if DECODE.stream_programs:
         programs = deal_stream(batch, decode, line, crowded, band, PACKED, DECODE)
     else:

@@ -21,6 +21,7 @@ class Scoring(NamedTuple):
     q_scale: Table | None  # by head
     slopes: Table | None  # by request and head
     root: tl.constexpr  # the slopes multiply the square root of the distance
+    linear: tl.constexpr  # no softcap or bias, and a positive scale, which the exponent's multiply-add applies for free
 
 
 @triton.jit
@@ -33,10 +34,12 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def score(products: tl.tensor, scoring: Scoring, band: Band, item: Item, rows: Rows, key: tl.tensor) -> tl.tensor:
-    """Base-2 scores of a tile."""
+    """A tile's scores. Times `score_unit`, they are in base 2."""
     if scoring.q_scale is not None:
         products *= load_head_scale(scoring.q_scale, rows.head, rows.live)[:, None]
-    if scoring.softcap is None:
+    if scoring.linear:
+        scores = products
+    elif scoring.softcap is None:
         scores = products * (scoring.scale * LOG2_E)
     else:
         scores = _tanh(products * (scoring.scale / scoring.softcap)) * (scoring.softcap * LOG2_E)
@@ -45,6 +48,11 @@ def score(products: tl.tensor, scoring: Scoring, band: Band, item: Item, rows: R
         distance = tl.abs(diagonal(band, rows.token, item.queries, item.keys)[:, None] - key[None, :])
         scores -= slope[:, None] * (tl.sqrt(distance.to(tl.float32)) if scoring.root else distance.to(tl.float32))
     return scores
+
+
+@triton.jit
+def score_unit(scoring: Scoring) -> tl.tensor:
+    return scoring.scale * LOG2_E if scoring.linear else 1.0
 
 
 @triton.jit

@@ -59,11 +59,12 @@ def _ordered_sum(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def add_keys(
-    softmax: Softmax, scores: tl.tensor, values: tl.tuple, kept: tl.tensor | None, ORDERED: tl.constexpr
-) -> Softmax:
+    softmax: Softmax, scores: tl.tensor, unit: tl.tensor, values: tl.tuple, kept: tl.tensor | None,
+    ORDERED: tl.constexpr,
+) -> Softmax:  # fmt: skip
     """Take in [rows, keys] scores and the tiles of their values. A weight that is not kept counts in the total."""
-    peak, base, fade = raise_peak(softmax.peak, tl.max(scores, 1))
-    weights = tl.exp2(scores - base[:, None])
+    peak, base, fade = raise_peak(softmax.peak, tl.max(scores, 1) * unit)
+    weights = tl.exp2(scores * unit - base[:, None])
     survivors = weights if kept is None else tl.where(kept, weights, 0.0)
     acc = _weigh(survivors.to(values[0].dtype), values, softmax.acc * fade[:, None])
     return Softmax(peak, softmax.total * fade + (_ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)

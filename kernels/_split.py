@@ -84,7 +84,7 @@ def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexp
 def finish_part(
     partials: Partials, result: Result, item: Item, rows: Rows, softmax: Softmax, TILING: tl.constexpr
 ) -> None:
-    place = item.slot.to(tl.int64) * TILING.rows + tl.arange(0, TILING.rows)
+    place = item.slot.to(tl.int64) * TILING.rows + tl.arange(0, rows.head.shape[0])
     store_parts(partials.outputs, partials.lses, place, rows.live, softmax)
     if tl.atomic_add(partials.arrivals + item.first_slot, 1, sem="acq_rel") == item.parts - 1:
         tl.store(partials.arrivals + item.first_slot, 0)

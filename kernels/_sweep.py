@@ -4,26 +4,22 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._cache import restore_columns, scale_values
+from weft_attn.kernels._scores import score_unit
 from weft_attn.kernels._softmax import Softmax, add_keys, empty_softmax, fold_part, normalise
 from weft_attn.kernels._walk import Problem, Scored, walk
 from weft_attn.kernels._work import Item, Rows, key_tiles, leading_parts, slice_keys, with_keys
 
 
 @triton.jit
-def _step(softmax: Softmax, problem: Problem, tile: Scored) -> Softmax:
-    return add_keys(softmax, tile.scores, tile.v, tile.kept, False)
-
-
-@triton.jit
-def _ordered_step(softmax: Softmax, problem: Problem, tile: Scored) -> Softmax:
-    return add_keys(softmax, tile.scores, tile.v, tile.kept, True)
+def _step(softmax: Softmax, problem: Problem, tile: Scored, TILING: tl.constexpr) -> Softmax:
+    return add_keys(softmax, tile.scores, score_unit(problem.scoring), tile.v, tile.kept, TILING.segment != 0)
 
 
 @triton.jit
 def _sweep_range(problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Softmax:
     TILING: tl.constexpr = CONFIG.tiling
-    STEP: tl.constexpr = _ordered_step if TILING.segment else _step
-    softmax = walk(STEP, empty_softmax(TILING.rows, problem.cache.v.padded), problem, pages, item, rows, CONFIG)
+    softmax = empty_softmax(rows.head.shape[0], problem.cache.v.padded)
+    softmax = walk(_step, softmax, problem, pages, item, rows, CONFIG)
     acc = scale_values(problem.cache, restore_columns(problem.cache, softmax.acc), item.head // TILING.group)
     return Softmax(softmax.peak, softmax.total, acc)
 
@@ -32,7 +28,7 @@ def _sweep_range(problem: Problem, pages: tl.tensor | None, item: Item, rows: Ro
 def _sweep_segments(problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Softmax:
     """Finish each segment alone and fold them left to right, just as the combine does when programs share them."""
     SEGMENT: tl.constexpr = CONFIG.tiling.segment
-    softmax = empty_softmax(CONFIG.tiling.rows, problem.cache.v.padded)
+    softmax = empty_softmax(rows.head.shape[0], problem.cache.v.padded)
     for segment in range(-leading_parts(problem.masking.band), key_tiles(item.begin, item.end, SEGMENT)):
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
         slot = tl.where(segment < 0, item.slot, -1)  # only the first pass may take the leading keys

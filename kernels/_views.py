@@ -83,17 +83,11 @@ def load_head_scale(scales: Table, head: tl.tensor, live: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def load_columns(
-    view: View, starts: tl.tensor, live: tl.tensor | None, FIRST: tl.constexpr, COUNT: tl.constexpr
-) -> tl.tensor:
-    """A [rows, COUNT] tile, zero past the width and in rows that are not live. `live=None` means all of them."""
+def load_columns(view: View, starts: tl.tensor, live: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """A [rows, COUNT] tile, zero past the width and in rows that are not live."""
     column = tl.arange(FIRST, FIRST + COUNT)[None, :]
     pointers = starts[:, None] + column.to(tl.int64) * view.strides[3]
-    if live is None:
-        tile = tl.load(pointers) if view.width >= FIRST + COUNT else tl.load(pointers, column < view.width, 0)
-    else:
-        tile = tl.load(pointers, live[:, None] & (column < view.width), 0)
-    return decode(tile, view.encoding)
+    return decode(tl.load(pointers, live[:, None] & (column < view.width), 0), view.encoding)
 
 
 @triton.jit

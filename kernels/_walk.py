@@ -78,32 +78,31 @@ def load_q(problem: Problem, rows: Rows) -> tl.tuple:
 @triton.jit
 def _visit(
     STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, tile: _Tile, sight: _Sight,
-    start: tl.tensor, EDGE: tl.constexpr, CONFIG: tl.constexpr,
+    start: tl.tensor, edge: tl.tensor, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Score the key tile at `start`. Unless it is an EDGE, it lies within every row's span.
+    """Score the key tile at `start`. Unless it is an `edge`, it lies within every row's span.
 
     A key that no row sees is not loaded. That saves its bytes, and a weight of 0 would not cancel a NaN in it.
     """
     TILING: tl.constexpr = CONFIG.tiling
-    MASKED: tl.constexpr = EDGE or problem.masking.has_tables
     key = start + tl.arange(0, TILING.keys)
     live = (key >= sight.begin) & (key < sight.end)
-    place = locate_keys(problem.cache, pages, tile.item, start, live if EDGE else None, TILING)
+    place = locate_keys(problem.cache, pages, tile.item, start, live, TILING)
     if problem.masking.has_tables:
         allowed, bias = read_tables(problem.masking, tile.rows, key, live)
         live = tl.max(allowed.to(tl.int32), 0) != 0
 
-    k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live if MASKED else None, tile.q[0].dtype)
+    k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, tile.q[0].dtype)
     products = multiply_keys(problem.cache, tile.q, k, place, live, False)
     scores = score(products, problem.scoring, problem.masking.band, tile.item, tile.rows, key)
     if problem.masking.has_tables:
         scores = tl.where(allowed, add_bias(scores, bias), -float("inf"))
-    if EDGE:
+    if edge:
         scores = tl.where(within(key, sight.lo, sight.hi), scores, -float("inf"))
 
     kept = None if problem.dropout is None else kept_pairs(problem.dropout, tile.rows, key)
-    v = load_values(problem.cache, k, place, live, MASKED)
-    return STEP(state, problem, Scored(k, v, products, scores, kept))
+    v = load_values(problem.cache, k, place, live)
+    return STEP(state, problem, Scored(k, v, products, scores, kept), TILING)
 
 
 @triton.jit
@@ -111,25 +110,21 @@ def walk(
     STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows,
     CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """For each tile of the item's keys, `state = STEP(state, problem, scored)`."""
+    """For each tile of the item's keys, `state = STEP(state, problem, scored, tiling)`."""
     KEYS: tl.constexpr = CONFIG.tiling.keys
     tile = _Tile(item, rows, load_q(problem, rows))
     if problem.masking.band.leading is not None:
         leading = _tight_sight(rows, *leading_spans(problem.masking, item, rows))
-        for start in range(leading.begin // KEYS * KEYS, leading.end, KEYS):
-            state = _visit(STEP, state, problem, pages, tile, leading, start, True, CONFIG)
+        for index in range(leading.begin // KEYS, (leading.end + KEYS - 1) // KEYS):
+            state = _visit(STEP, state, problem, pages, tile, leading, index * KEYS, True, CONFIG)
 
     lo, hi = row_spans(problem.masking, item, rows)
     sight = _Sight(lo, hi, item.begin, item.end) if problem.masking.span_starts is None else _tight_sight(rows, lo, hi)
     first = sight.begin // KEYS
     stop = tl.where(sight.begin < sight.end, (sight.end + KEYS - 1) // KEYS, first)
-    inner_first, inner_count = first, 0
-    if CONFIG.peel_edges:
-        inner_first = (tl.max(tl.where(rows.live, lo, 0)) + KEYS - 1) // KEYS
-        inner_count = tl.maximum(tl.min(tl.where(rows.live, hi, sight.end)) // KEYS - inner_first, 0)
-        for index in range(inner_first, inner_first + inner_count):
-            state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, False, CONFIG)
-    for edge in range(first, stop - inner_count):
-        index = tl.where(edge < inner_first, edge, edge + inner_count)
-        state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, True, CONFIG)
+    if CONFIG.finds_edges:
+        inner_begin, inner_end = tl.max(tl.where(rows.live, lo, 0)), tl.min(tl.where(rows.live, hi, sight.end))
+    for index in range(first, stop):
+        edge = (index * KEYS < inner_begin) | ((index + 1) * KEYS > inner_end) if CONFIG.finds_edges else True
+        state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, edge, CONFIG)
     return state

@@ -59,7 +59,7 @@ def _write_cache(
     keys, values = _load(k, token, head, token < tokens), _load(v, token, head, token < tokens)
     if timer is not None and tl.program_id(0) == 0:
         start_timer(timer, now, True, Cost(moved, 0.0))
-    place = Place(slot // PAGE_SIZE, slot % PAGE_SIZE, head)
+    place = Place(slot // PAGE_SIZE, slot * 0, head, slot % PAGE_SIZE)
     _store(k, keys, place, slot >= 0)
     _store(v, values, place, slot >= 0)
     stop_timer(timer)

@@ -29,7 +29,7 @@ def _row_bytes(shape: Shape) -> tuple[int, int]:
 def shared_memory(config: LaunchConfig, shape: Shape, pair_bytes: int = 0) -> int:
     """A bound on the portable kernel's shared memory. Biases and masks add `pair_bytes` for each (row, key)."""
     (key_bytes, value_bytes), keys = _row_bytes(shape), config.tiling.keys
-    rows = max(config.tiling.rows, config.shared_rows)
+    rows = max(config.rows, config.shared_rows)
     stage = keys * (key_bytes + value_bytes + rows * pair_bytes)
     weights = rows * keys * shape.product_dtype.itemsize
     sweep = rows * key_bytes + config.stages * stage + weights
@@ -61,11 +61,11 @@ def fit(config: LaunchConfig, shape: Shape, chip: Chip, pair_bytes: int = 0) -> 
 
 
 def portable_config(
-    shape: Shape, chip: Chip, rows: int, keys: int, stages: int, *, peel_edges: bool, invariant: bool = False
+    shape: Shape, chip: Chip, rows: int, keys: int, stages: int, *, finds_edges: bool, invariant: bool = False
 ) -> LaunchConfig:
     tiling = Tiling(shape.kv_heads, shape.group, rows, min(shape.group, rows), keys, segment=_SEGMENT_KEYS * invariant)
     warps = 8 if rows * shape.value_columns >= 128 * 128 else 4
-    return LaunchConfig(tiling, warps, stages, peel_edges, dependent_launch=chip.capability >= 90)
+    return LaunchConfig(tiling, warps, stages, finds_edges, dependent_launch=chip.capability >= 90)
 
 
 def _most_rows(shape: Shape, chip: Chip) -> int:
@@ -76,35 +76,56 @@ def _most_rows(shape: Shape, chip: Chip) -> int:
     return _clamp(q_bytes // (width * shape.product_dtype.itemsize), 16, most)
 
 
-def _rows_multiply_alike(shape: Shape, chip: Chip) -> bool:
-    """Whether tiles of any height give a row the same bits. Hopper's two kinds of 16-bit product are tested to."""
-    return chip.capability == 90 and shape.dtype == shape.kv_dtype and shape.dtype.itemsize == 2
+def _decode_rows(shape: Shape, chip: Chip, queries: int) -> int:
+    return min(padded_width(queries * shape.group), 64, _most_rows(shape, chip))
+
+
+def _stream_keys(shape: Shape) -> int:
+    return 64 if max(_row_bytes(shape)) <= 256 else 32
+
+
+def look_ahead(config: LaunchConfig, shape: Shape, chip: Chip) -> LaunchConfig:
+    """Looking up pages takes every other stage of Triton's pipeline. Make up for that, if there is room."""
+    deeper = replace(config, stages=5)
+    fits = config.stages == 3 and shared_memory(deeper, shape) <= chip.shared_memory
+    return deeper if shape.page_size and fits else config
+
+
+def _invariant_launch(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
+    """Equal bits take equal arithmetic, so prefill and decode have one tile of keys.
+
+    They have one tile of rows too, except where both kinds of product are tested to agree: in 16 bits on Hopper.
+    """
+    rows, keys = _decode_rows(shape, chip, 64), _stream_keys(shape)
+    config = fit(portable_config(shape, chip, rows, keys, 3, finds_edges=False, invariant=True), shape, chip)
+    if queries > DECODE_QUERIES or chip.capability != 90 or not shape.dtype.itemsize == shape.kv_dtype.itemsize == 2:
+        return config
+    rows, keys = _decode_rows(shape, chip, queries), config.tiling.keys
+    return portable_config(shape, chip, rows, keys, config.stages, finds_edges=False, invariant=True)
+
+
+def for_tables(config: LaunchConfig, shape: Shape, chip: Chip, pair_bytes: int) -> LaunchConfig:
+    """Run a chosen config's plan with masks or a bias. Beside a mask, Triton sums a low tile in another order."""
+    if config.tiling.segment:
+        tall = _invariant_launch(shape, chip, DECODE_QUERIES + 1)
+        config = replace(config, least_rows=tall.rows, warps=tall.warps)
+    return fit(replace(config, stages=min(config.stages, 3)), shape, chip, pair_bytes)
 
 
 @functools.lru_cache(maxsize=1024)
 def choose_launch(shape: Shape, chip: Chip, queries: int, invariant: bool, hopper: bool) -> LaunchConfig:
     """The launch for requests of up to `queries` tokens; any number above DECODE_QUERIES gives the same."""
-    most_rows = _most_rows(shape, chip)
-    stream_keys = 64 if max(_row_bytes(shape)) <= 256 else 32
-    rows = min(padded_width(queries * shape.group), 64, most_rows)
-    if invariant:  # equal bits take equal arithmetic, so one tile of keys serves prefill and decode
-        config = fit(
-            portable_config(shape, chip, min(most_rows, 64), stream_keys, 3, peel_edges=False, invariant=True),
-            shape,
-            chip,
-        )
-        if queries <= DECODE_QUERIES and _rows_multiply_alike(shape, chip):
-            config = portable_config(
-                shape, chip, rows, config.tiling.keys, config.stages, peel_edges=False, invariant=True
-            )
-    elif queries <= DECODE_QUERIES:
-        config = portable_config(shape, chip, rows, stream_keys, 3, peel_edges=False)
-    elif hopper:
-        return _hopper.config(shape)
-    else:
-        keys = 32 if shape.product_dtype == torch.float32 and chip.backend != "interpreter" else 64
-        config = portable_config(shape, chip, most_rows, keys, 3, peel_edges=True)
-    return fit(config, shape, chip)
+    if invariant:
+        return _invariant_launch(shape, chip, queries)
+    if queries <= DECODE_QUERIES:
+        rows = _decode_rows(shape, chip, queries)
+        config = fit(portable_config(shape, chip, rows, _stream_keys(shape), 3, finds_edges=False), shape, chip)
+        return look_ahead(config, shape, chip) if shape.kv_dtype.itemsize == 1 else config  # a tile is half the bytes
+    if hopper:
+        return look_ahead(_hopper.config(shape), shape, chip)
+    keys = 32 if shape.product_dtype == torch.float32 and chip.backend != "interpreter" else 64
+    config = portable_config(shape, chip, _most_rows(shape, chip), keys, 3, finds_edges=True)
+    return look_ahead(fit(config, shape, chip), shape, chip)
 
 
 def _backward_tile(shape: Shape, chip: Chip, staying: int, passing: int, pair_bytes: int) -> tuple[int, int, int]:
@@ -136,8 +157,8 @@ def backward_launches(shape: Shape, chip: Chip, pair_bytes: int) -> tuple[Launch
     rows, keys = (_clamp(2**15 // padded_width(width), 16, most) for width in (2 * key_columns, columns))
     rows, passing_keys, q_stages = _backward_tile(shape, chip, rows, min(rows, 64), pair_bytes)
     keys, passing_rows, k_stages = _backward_tile(shape, chip, keys, min(keys, 64), pair_bytes)
-    by_queries = portable_config(shape, chip, rows, passing_keys, q_stages, peel_edges=True)
-    by_keys = portable_config(shape, chip, passing_rows, keys, k_stages, peel_edges=True)
+    by_queries = portable_config(shape, chip, rows, passing_keys, q_stages, finds_edges=True)
+    by_keys = portable_config(shape, chip, passing_rows, keys, k_stages, finds_edges=True)
     q_warps, k_warps = 8 if rows == 128 else 4, 8 if keys * columns > 2**13 else 4
     return replace(by_queries, warps=q_warps), replace(by_keys, warps=k_warps)
 

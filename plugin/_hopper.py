@@ -38,7 +38,7 @@ def config(shape: Shape) -> LaunchConfig:
     """The Hopper kernel's row tiles, with what the portable kernel needs to run the same plan."""
     tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads=math.gcd(shape.group, 4), keys=64, aligned=True)
     stages = 3 if sum(shape.key_columns) + shape.value_columns <= 384 else 2
-    return LaunchConfig(tiling, warps=8, stages=stages, peel_edges=True, dependent_launch=True)
+    return LaunchConfig(tiling, warps=8, stages=stages, finds_edges=True, dependent_launch=True)
 
 
 def shape_obstacle(shape: Shape, demands: Demands) -> str | None:

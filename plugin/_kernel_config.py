@@ -110,11 +110,11 @@ class KernelConfig:
         return slots * _config.slot_bytes(self._launch(self.chip, False), _shape_of(self.workload))
 
     def _launch(self, chip: Chip, invariant: bool) -> LaunchConfig:
-        shape, peel_edges = _shape_of(self.workload), self.workload.queries > _config.DECODE_QUERIES and not invariant
+        shape, finds_edges = _shape_of(self.workload), self.workload.queries > _config.DECODE_QUERIES and not invariant
         if self.tier == "hopper":
-            return _hopper.config(shape) if peel_edges else _latent.config(shape, self.workload.queries)
+            return _hopper.config(shape) if finds_edges else _latent.config(shape, self.workload.queries)
         config = _config.portable_config(
-            shape, chip, self.rows, self.keys, self.stages, peel_edges=peel_edges, invariant=invariant
+            shape, chip, self.rows, self.keys, self.stages, finds_edges=finds_edges, invariant=invariant
         )
         return replace(config, warps=self.warps, partial_dtype=self.partial_dtype)
 

@@ -9,7 +9,7 @@ from weft_attn import _problem, _recorder, _settings, _tiers
 from weft_attn._chip import Chip
 from weft_attn._dispatch import demands_of, launching, make_partials
 from weft_attn._options import Options
-from weft_attn._schedules import LaneConfig, lane_configs
+from weft_attn._schedules import LaneConfig, lane_configs, least_spared
 from weft_attn._shape import Shape
 from weft_attn.kernels import _planner
 from weft_attn.kernels._attend import Work
@@ -22,11 +22,12 @@ from weft_attn.kernels._work import HEADER_SIZE, ITEM_SIZE, Queue
 _MEMBER_SCRATCH = 16 << 20  # bytes of partial results, which bounds the tokens that share in one step
 
 
-def _may_share(shape: Shape, capacity: Capacity, options: Options) -> bool:
+def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -> bool:
     """Only requests that see their first keys share them."""
     left, _ = options.reach
     sees_a_prefix = left is None or (left >= SHORTEST.value and not options.leading_keys)
-    return shape.page_size is not None and capacity.requests > 1 and sees_a_prefix and _settings.shared_prefix()
+    can_pay = (capacity.requests - 1) * capacity.keys > least_spared(shape, chip)
+    return shape.page_size is not None and can_pay and sees_a_prefix and _settings.shared_prefix()
 
 
 def _unit_stride(page_table: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ class Lanes:
     def __init__(self, shape: Shape, chip: Chip, device: torch.device, capacity: Capacity, options: Options) -> None:
         self._device, self._capacity, self._dependent = device, capacity, chip.capability >= 90
         self._band, self._lengths = _problem.band(options), _problem.lengths(options)
-        demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, capacity, options))
+        demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, chip, capacity, options))
         self._tier = _tiers.tier_for_shape(shape, chip, demands)
         self._configs = lane_configs(shape, chip, demands, self._tier.hopper, self._tier.latent)
         self._lanes = tuple(map(self._allocate, self._configs))

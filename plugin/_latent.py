@@ -48,7 +48,7 @@ def config(shape: Shape, queries: int | None) -> LaunchConfig:
     """For requests of `queries` tokens, or mostly of one if that is unknown. The portable kernel can run it too."""
     rows = ROWS if queries is None else min(padded_width(queries * shape.group), ROWS)
     tiling = Tiling(1, shape.group, rows, _tile_heads(shape.group, queries or 1), _KEYS)
-    return LaunchConfig(tiling, warps=8, stages=3, peel_edges=False, dependent_launch=True)
+    return LaunchConfig(tiling, warps=8, stages=3, finds_edges=False, dependent_launch=True)
 
 
 def shape_obstacle(shape: Shape, demands: Demands) -> str | None:

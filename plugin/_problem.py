@@ -99,11 +99,14 @@ def attention(
         dropout = Dropout(_dropout.seed_tensor(options.dropout_seed, q.device), _dropout.threshold(options.dropout_p))
     narrowest = narrowest_tile(shape.head_dim, shape.value_dim)
     cache, alibi = _cache(k, v, shape, narrowest, chip, options), table(options.alibi_slopes, 2)
+    linear = scale > 0 and options.softcap is None and alibi is None and options.bias is None
     return Problem(
         view(q, narrowest, chip.converts_fp8),
         cache,
         result(out, lse, options, narrowest),
-        Scoring(scale, options.softcap, _on_device(options.q_scale), alibi, _constant(options.alibi_sqrt)),
+        Scoring(
+            scale, options.softcap, _on_device(options.q_scale), alibi, *map(_constant, (options.alibi_sqrt, linear))
+        ),
         _masking(options, q),
         _rates(shape, out.dtype, cache.latent.value, q.shape[0] if q.ndim == 4 else 1),
         dropout,

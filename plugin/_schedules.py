@@ -32,12 +32,17 @@ class LaneConfig(NamedTuple):
     decode: bool
 
 
+def least_spared(shape: Shape, chip: Chip) -> int:
+    """The keys that sharing has to spare, to be worth its latency."""
+    key_bytes = shape.kv_heads * (shape.head_dim + shape.value_dim) * shape.kv_dtype.itemsize
+    return _LEAST_SPARED_BYTES * chip.processors // key_bytes
+
+
 def _sharing(lane: LaneConfig, shape: Shape, chip: Chip, rows: int) -> LaneConfig:
     """Read shared prefixes in tiles of so many rows, if two requests' heads fit in one."""
     if rows < 2 * shape.group:
         return lane
-    key_bytes = shape.kv_heads * (shape.head_dim + shape.value_dim) * shape.kv_dtype.itemsize
-    least, launch = _LEAST_SPARED_BYTES * chip.processors // key_bytes, replace(lane.launch, shared_rows=rows)
+    least, launch = least_spared(shape, chip), replace(lane.launch, shared_rows=rows)
     return LaneConfig(replace(lane.schedule, shared=launch.shared.tiling, least_spared=least), launch, True)
 
 
@@ -82,13 +87,15 @@ def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool, laten
         return (_latent_lane(shape, chip, demands, longest, MAX_LENGTH),)
     launch = demands.forced or _config.choose_launch(shape, chip, longest, demands.batch_invariant, hopper)
     if longest <= DECODE_QUERIES or demands.batch_invariant or demands.forced:
-        decodes = longest <= DECODE_QUERIES or not (launch.peel_edges or demands.batch_invariant)
+        decodes = longest <= DECODE_QUERIES or not (launch.finds_edges or demands.batch_invariant)
         return (_lane(launch, shape, chip, demands, 1, MAX_LENGTH, decodes),)
 
     if latent:
         decode = _latent_lane(shape, chip, demands, None, DECODE_QUERIES)
     else:
         single = _config.choose_launch(shape, chip, 1, False, False)
+        if hopper:  # a part of the chip has to fill the memory bus
+            single = _config.look_ahead(single, shape, chip)
         decode = _lane(single, shape, chip, demands, 1, max(single.tiling.tokens, _DECODE_QUERIES_IN_A_MIX), True)
     tiles = Schedule(launch.tiling, decode.schedule.most_tokens + 1, MAX_LENGTH, demands.num_splits or 1)
     if demands.num_splits is not None:

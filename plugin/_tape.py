@@ -143,7 +143,7 @@ class Number:
         return getattr(self.pin(), name)
 
     def __bool__(self) -> bool:
-        return self != 0
+        return operator.ne(self, 0)
 
     def __neg__(self) -> Any:
         return 0 - self  # type: ignore[operator]

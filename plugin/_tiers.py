@@ -8,7 +8,7 @@ import torch
 
 from weft_attn import _hopper, _latent, _recorder, _settings
 from weft_attn._chip import Chip
-from weft_attn._config import check_fits, fit
+from weft_attn._config import check_fits, fit, for_tables
 from weft_attn._demands import Demands
 from weft_attn._shape import Shape
 from weft_attn.kernels._attend import Work, attend
@@ -63,11 +63,10 @@ def table_bytes(problem: Problem) -> int:
 
 
 def _run_portable(kernel: str, problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
-    if problem.masking.has_tables:
-        pair_bytes = table_bytes(problem)
-        if tier.forced:
-            check_fits(config, tier.shape, tier.chip, pair_bytes)
-        config = fit(config, tier.shape, tier.chip, pair_bytes)
+    if problem.masking.has_tables and tier.forced:
+        check_fits(config, tier.shape, tier.chip, table_bytes(problem))
+    elif problem.masking.has_tables:
+        config = for_tables(config, tier.shape, tier.chip, table_bytes(problem))
     attend(problem, work, config, _recorder.timer(problem.q.base.device, kernel))
 
 

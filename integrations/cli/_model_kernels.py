@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from weft_attn import Chip, Workload, _settings, _tiers, choose_config
-from weft_attn._config import Demands
+from weft_attn._demands import Demands
 from weft_attn._shape import make_shape
 from weft_attn.integrations.cli._finding import Finding
 from weft_attn.integrations.transformers._errors import ModelError

@@ -52,7 +52,7 @@ def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CO
 
 
 @triton.jit
-def _step(state: _State, problem: Problem, tile: Scored) -> _State:
+def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr) -> _State:
     _, d_scores = differentiate(problem, tile, state.notes, False)
     return _State(state.notes, add_to_operand(state.d_q, through_softcap(problem, tile, d_scores), tile.k))
 

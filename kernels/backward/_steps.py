@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import Place, at_place, load_operand, load_values, multiply_keys
+from weft_attn.kernels._cache import Place, at_place, load_operand, load_values, locate_keys, multiply_keys
 from weft_attn.kernels._dropout import kept_pairs
 from weft_attn.kernels._masks import leading_spans, read_tables, row_spans, within
 from weft_attn.kernels._products import multiply
-from weft_attn.kernels._scores import add_bias, score, softcap_slope
+from weft_attn.kernels._scores import add_bias, score, score_unit, softcap_slope
 from weft_attn.kernels._views import Table, View, column_tiles, load_columns, store_rows
 from weft_attn.kernels._walk import Problem, Scored
 from weft_attn.kernels._work import Item, Rows, at_rows
@@ -60,9 +60,10 @@ def load_notes(upstream: Upstream, rows: Rows) -> Notes:
 @triton.jit
 def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constexpr) -> Keys:
     key = start + tl.arange(0, TILING.keys)
-    live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group)
+    live = key < item.keys
+    place = locate_keys(problem.cache, None, item, start, live, TILING)
     k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
-    return Keys(key, live, place, k, load_values(problem.cache, k, place, live, True))
+    return Keys(key, live, place, k, load_values(problem.cache, k, place, live))
 
 
 @triton.jit
@@ -88,7 +89,7 @@ def rescore(
 def differentiate(problem: Problem, tile: Scored, notes: Notes, SWAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The weights that dropout kept, and the gradient of the scores."""
     if problem.masking.bias is None:
-        weights = tl.exp2(tile.scores - notes.base[:, None])
+        weights = tl.exp2(tile.scores * score_unit(problem.scoring) - notes.base[:, None])
     else:  # beside a huge bias, a product that rounds the other way this time would overflow
         weights = tl.exp2(tl.minimum(tile.scores - notes.base[:, None], 0.0)) * notes.norm[:, None]
     survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v[0]), None, SWAPPED)

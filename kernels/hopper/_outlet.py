@@ -68,7 +68,7 @@ def _combine(partials: Partials, result: Result, item: Item, GROUP: gl.constexpr
         acc, total = gl.zeros([ROWS, WIDTH], gl.float32, LAYOUT), gl.zeros_like(row, dtype=gl.float32)
         softmax = Softmax(total - float("inf"), total, acc)
         for slot in range(item.first_slot, item.first_slot + item.parts):
-            place = slot.to(gl.int64) * TILING.rows + row
+            place = gl.cast(slot, gl.int64) * TILING.rows + row
             outputs = partials.outputs + place[:, None] * WIDTH + _columns(acc)[None, :]
             lse = gl.load(partials.lses + place, rows.live, -float("inf"), cache_modifier=".cg")
             softmax = fold_part(softmax, lse, gl.load(outputs, rows.live[:, None], 0.0, cache_modifier=".cg"))

@@ -46,10 +46,8 @@ def _prefill(
     now = begin_launch(True)
     count, programs = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
-        count, programs = (
-            gl.load(queue.header + BUSY_PROGRAMS),
-            gl.minimum(programs, gl.load(queue.header + PROCESSORS)),
-        )
+        count = gl.load(queue.header + BUSY_PROGRAMS)
+        programs = gl.minimum(programs, gl.load(queue.header + PROCESSORS))
     busy = gl.program_id(0) < gl.minimum(count, programs)
     if timer is not None and gl.program_id(0) == 0:
         if VARIANT.dense:

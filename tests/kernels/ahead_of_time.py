@@ -56,11 +56,11 @@ def pretend(name):
 
 
 def paged(dim, dtype=torch.bfloat16, value_dim=None, kv_dtype=None, heads=8, kv_heads=2, page_size=16, **options):
-    """A mixed batch, unless `max_query_length` says otherwise."""
+    """A mixed batch, unless `max_query_length` says otherwise. Its table is wide enough for shared prefixes."""
     k = torch.zeros(2, page_size, kv_heads, dim, dtype=kv_dtype or dtype)
     v = k[..., :value_dim] if value_dim else k.clone()
     queries = options.get("max_query_length", 20)
-    layout = torch.tensor([0, queries, queries]), torch.tensor([20, 0]), torch.tensor([[0, 1]] * 2)
+    layout = torch.tensor([0, queries, queries]), torch.tensor([20, 0]), torch.zeros(2, 2**14, dtype=torch.int64)
     weft_attn.paged_attention(torch.zeros(queries, heads, dim, dtype=dtype), k, v, *layout, causal=True, **options)
 
 

@@ -74,7 +74,7 @@ def _accumulate_item(
     halves, n = _sum_values(stages, item, n)
     row = gl.arange(0, ROWS, _BY_ROW)
     rows = item_rows(item, row, TILING)
-    if SHARED:
+    if sharing is not None and SHARED:
         _, _, place = gather_members(sharing, item, row, TILING)
         _store_part(sharing.outputs, sharing.lses, place, rows.live, halves)
     elif item.parts > 1:
