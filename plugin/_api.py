@@ -24,7 +24,7 @@ from weft_attn.kernels._walk import Problem
 
 _Attended = Tensor | Any  # the output, or with `return_lse` the pair (output, log-sum-exp)
 
-_dense_calls, _cache_writes = Replays(), Replays()
+_dense_calls, _ragged_calls, _cache_writes = Replays(), Replays(), Replays()
 
 
 @lists_options
@@ -86,11 +86,27 @@ def ragged_attention(
     that `key_row_offsets` gives likewise; by default the same ones. `query_lengths` and `key_lengths` give the true
     lengths of requests that do not fill their rows.
     """
-    lengths = Options(query_lengths=query_lengths, key_lengths=key_lengths)
-    offsets, key_offsets = input_row_offsets, input_row_offsets if key_row_offsets is None else key_row_offsets
     if is_compiling():
         _checks.check_same_rows(q, k, key_row_offsets)
-        return _ops.attend(_ops.ragged_attention, (q, k, v, offsets, key_offsets), lengths._replace(**options))
+        given = Options(query_lengths=query_lengths, key_lengths=key_lengths, **options)
+        key_offsets = input_row_offsets if key_row_offsets is None else key_row_offsets
+        return _ops.attend(_ops.ragged_attention, (q, k, v, input_row_offsets, key_offsets), given)
+    arguments = q, k, v, input_row_offsets, key_row_offsets, query_lengths, key_lengths, options
+    return _ragged_calls.call(_ragged_attention, arguments, options)
+
+
+def _ragged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    key_row_offsets: Tensor | None,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    options: Keywords,
+) -> _Attended:
+    lengths = Options(query_lengths=query_lengths, key_lengths=key_lengths)
+    key_offsets = offsets if key_row_offsets is None else key_row_offsets
     shape, parsed = _checks.check_qkv(q, k, v, _checks.PACKED), parse_options(options, lengths)
     requests = _checks.check_offsets("input_row_offsets", offsets, q.device)
     _checks.check_same_rows(q, k, key_row_offsets)
@@ -106,7 +122,7 @@ def ragged_attention(
         _contents.check_options(parsed, offsets.diff(), key_offsets.diff())
 
     def launch(problem: Problem, chip: Chip) -> None:
-        lanes = Lanes(shape, chip, q.device, Capacity(requests, len(q), len(k)), parsed)
+        lanes = Lanes(shape, chip, q, Capacity(requests, q.shape[0], k.shape[0]), parsed)
         lanes.plan(offsets, key_offsets)
         lanes.run(problem, None)
 

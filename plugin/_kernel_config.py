@@ -60,7 +60,8 @@ def _shape_of(work: Workload) -> Shape:
 
 def _hopper_rules(work: Workload) -> ModuleType:
     """Of the kernel that would take the workload on the Hopper tier."""
-    return _hopper if work.queries > _config.DECODE_QUERIES else _latent
+    most = _latent.MOST_QUERIES if _latent.is_latent(_shape_of(work)) else _config.DECODE_QUERIES
+    return _hopper if work.queries > most else _latent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +110,14 @@ class KernelConfig:
         _, slots = self._sizes()
         return slots * _config.slot_bytes(self._launch(self.chip, False), _shape_of(self.workload))
 
+    @property
+    def _is_latent(self) -> bool:
+        return self.tier == "hopper" and _hopper_rules(self.workload) is _latent
+
     def _launch(self, chip: Chip, invariant: bool) -> LaunchConfig:
         shape, finds_edges = _shape_of(self.workload), self.workload.queries > _config.DECODE_QUERIES and not invariant
         if self.tier == "hopper":
-            return _hopper.config(shape) if finds_edges else _latent.config(shape, self.workload.queries)
+            return _latent.config(shape, self.workload.queries) if self._is_latent else _hopper.config(shape)
         config = _config.portable_config(
             shape, chip, self.rows, self.keys, self.stages, finds_edges=finds_edges, invariant=invariant
         )
@@ -127,8 +132,7 @@ class KernelConfig:
             splits = work.num_splits or _config.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
         demands = Demands(work.queries, work.num_splits, work.batch_invariant, launch)
-        latent = self.tier == "hopper" and work.queries <= _config.DECODE_QUERIES
-        (lane,) = lane_configs(shape, self.chip, demands, False, latent)
+        (lane,) = lane_configs(shape, self.chip, demands, False, self._is_latent)
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
         return lane.schedule.programs(capacity), lane.schedule.slots(capacity)
 

@@ -30,6 +30,10 @@ def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -
     return shape.page_size is not None and can_pay and sees_a_prefix and _settings.shared_prefix()
 
 
+def _empty(like: Tensor, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
 def _unit_stride(page_table: Tensor) -> Tensor:
     return page_table if page_table.stride(1) == 1 else page_table.contiguous()
 
@@ -37,23 +41,24 @@ def _unit_stride(page_table: Tensor) -> Tensor:
 class Lanes:
     """The buffers of a planned batch, and the launches that fill and use them."""
 
-    def __init__(self, shape: Shape, chip: Chip, device: torch.device, capacity: Capacity, options: Options) -> None:
-        self._device, self._capacity, self._dependent = device, capacity, chip.capability >= 90
+    def __init__(self, shape: Shape, chip: Chip, like: Tensor, capacity: Capacity, options: Options) -> None:
+        """The buffers go on the device of `like`."""
+        self._device, self._capacity, self._dependent = like.device, capacity, chip.capability >= 90
         self._band, self._lengths = _problem.band(options), _problem.lengths(options)
         demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, chip, capacity, options))
         self._tier = _tiers.tier_for_shape(shape, chip, demands)
         self._configs = lane_configs(shape, chip, demands, self._tier.hopper, self._tier.latent)
-        self._lanes = tuple(map(self._allocate, self._configs))
+        self._lanes = tuple(self._allocate(config, like) for config in self._configs)
 
-    def _allocate(self, config: LaneConfig) -> Lane:
-        empty, schedule = functools.partial(torch.empty, dtype=torch.int32, device=self._device), config.schedule
+    def _allocate(self, config: LaneConfig, like: Tensor) -> Lane:
+        empty, schedule = functools.partial(_empty, like), config.schedule
         items, slots = max(1, schedule.items(self._capacity)), schedule.slots(self._capacity)
         queue = Queue(empty(HEADER_SIZE.value), empty(items, ITEM_SIZE.value))
         partials = make_partials(empty(slots), config.launch, self._tier.shape) if slots else None
-        return Lane(queue, partials) if schedule.shared is None else Lane(queue, partials, *self._share(schedule))
+        return Lane(queue, partials) if schedule.shared is None else Lane(queue, partials, *self._share(schedule, like))
 
-    def _share(self, schedule: Schedule) -> tuple[Findings, Sharing]:
-        empty = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
+    def _share(self, schedule: Schedule, like: Tensor) -> tuple[Findings, Sharing]:
+        empty = functools.partial(_empty, like)
         requests, heads, width = self._capacity.requests, self._tier.shape.heads, self._tier.shape.value_columns
         members = max(1, min(schedule.members(self._capacity), _MEMBER_SCRATCH // (heads * width * 4)))
         slots = schedule.shared_slots(members)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from weft_attn import _hopper
+from weft_attn._config import DECODE_QUERIES
 from weft_attn._demands import Demands
 from weft_attn._shape import Shape
 from weft_attn.kernels._config import LaunchConfig, Tiling
@@ -22,6 +23,7 @@ REASONS = {
 }
 
 ROWS, _KEYS = 64, 64
+MOST_QUERIES = 128  # of a request. All its row tiles walk over all its keys, which a longer one would waste
 _BOOKKEEPING = 8 * 1024
 
 
@@ -44,10 +46,10 @@ def shared_memory(shape: Shape) -> int:
     return (ROWS + 2 * _KEYS) * shape.head_dim * shape.dtype.itemsize + _BOOKKEEPING
 
 
-def config(shape: Shape, queries: int | None) -> LaunchConfig:
-    """For requests of `queries` tokens, or mostly of one if that is unknown. The portable kernel can run it too."""
-    rows = ROWS if queries is None else min(padded_width(queries * shape.group), ROWS)
-    tiling = Tiling(1, shape.group, rows, _tile_heads(shape.group, queries or 1), _KEYS)
+def config(shape: Shape, queries: int) -> LaunchConfig:
+    """For requests of up to `queries` tokens. Beside chunks, most have one. The portable kernel can run it too."""
+    rows = min(padded_width(queries * shape.group), ROWS) if queries <= DECODE_QUERIES else ROWS
+    tiling = Tiling(1, shape.group, rows, _tile_heads(shape.group, 1 if queries > DECODE_QUERIES else queries), _KEYS)
     return LaunchConfig(tiling, warps=8, stages=3, finds_edges=False, dependent_launch=True)
 
 

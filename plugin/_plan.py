@@ -66,11 +66,12 @@ class Plan:
                 config=config,
             )
         )
-        self._device = torch.empty(0, device=device).device  # "cuda" gets its index
+        like = torch.empty(0, device=device)
+        self._device = like.device  # "cuda" gets its index
         self._updated = False
         self._updates, self._calls = Replays(), Replays()
         chip = chip_for(self._device, dtype, kv_dtype, self._options.partial_dtype)
-        self._lanes = chip and Lanes(self._shape, chip, self._device, self._capacity, self._options)
+        self._lanes = chip and Lanes(self._shape, chip, like, self._capacity, self._options)
         _recorder.track_scratch(self, self.nbytes)
 
     @property

@@ -60,7 +60,7 @@ def _lane(
     return _sharing(lane, shape, chip, _config.shared_rows(launch, shape, chip)) if demands.shares else lane
 
 
-def _latent_lane(shape: Shape, chip: Chip, demands: Demands, queries: int | None, most: int) -> LaneConfig:
+def _latent_lane(shape: Shape, chip: Chip, demands: Demands, queries: int, most: int) -> LaneConfig:
     """A program fills its processor. Two that run abreast fetch their keys from DRAM once."""
     launch = _latent.config(shape, queries)
     abreast = math.gcd(launch.tiling.head_blocks, 2)
@@ -83,7 +83,7 @@ def _side_by_side(decode: LaneConfig, prefill: LaneConfig, shape: Shape) -> tupl
 def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool, latent: bool) -> tuple[LaneConfig, ...]:
     """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""
     longest = min(demands.max_query_length or MAX_LENGTH, DECODE_QUERIES + 1)
-    if latent and longest <= DECODE_QUERIES:
+    if latent and (demands.max_query_length or MAX_LENGTH) <= _latent.MOST_QUERIES:
         return (_latent_lane(shape, chip, demands, longest, MAX_LENGTH),)
     launch = demands.forced or _config.choose_launch(shape, chip, longest, demands.batch_invariant, hopper)
     if longest <= DECODE_QUERIES or demands.batch_invariant or demands.forced:
@@ -91,7 +91,7 @@ def lane_configs(shape: Shape, chip: Chip, demands: Demands, hopper: bool, laten
         return (_lane(launch, shape, chip, demands, 1, MAX_LENGTH, decodes),)
 
     if latent:
-        decode = _latent_lane(shape, chip, demands, None, DECODE_QUERIES)
+        decode = _latent_lane(shape, chip, demands, longest, _latent.MOST_QUERIES)
     else:
         single = _config.choose_launch(shape, chip, 1, False, False)
         if hopper:  # a part of the chip has to fill the memory bus

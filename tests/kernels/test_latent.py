@@ -45,6 +45,11 @@ def test_several_tokens_a_request(heads, causal):
     check(latent(SPECULATIVE, heads=heads), causal=causal)
 
 
+@pytest.mark.parametrize("heads", [16, 128])
+def test_short_chunks_beside_decodes(heads):
+    check(latent([(1, 900), (128, 3000), (40, 40), (1, 70), (77, 200)], heads=heads), causal=True)
+
+
 def test_window_sinks_and_scales():
     sinks = torch.randn(16, device=DEVICE)
     check(latent(SPECULATIVE, page_size=16), causal=True, window=(1000, 0), sinks=sinks, scale=0.1, v_scale=0.5)
@@ -61,7 +66,7 @@ def test_a_request_cut_into_many_parts_repeats_bit_for_bit(heads):
 
 def test_decodes_beside_a_prefill():
     before = launches("decode", "hopper")
-    latent([(1, 900), (40, 90), (16, 300)]).check(causal=True)
+    latent([(1, 900), (140, 190), (16, 300)]).check(causal=True)
     assert launches("decode", "hopper") == before + 1
 
 

@@ -31,7 +31,7 @@ def full_calls(monkeypatch):
     monkeypatch.setenv("WEFT_CHECK", "0")
     monkeypatch.setattr(_replay, "_FIRST_WAIT", 1)
     monkeypatch.setattr(_replay, "_LONGEST_WAIT", 1)
-    for name in "_dense_calls", "_cache_writes":
+    for name in "_dense_calls", "_ragged_calls", "_cache_writes":
         monkeypatch.setattr(_api, name, _replay.Replays())
     calls, may_record = [], _replay._may_record
     monkeypatch.setattr(_replay, "_may_record", lambda tensor: (calls.append(None), may_record(tensor))[1])
@@ -209,6 +209,16 @@ def test_a_replay_may_take_in_the_views_that_a_caller_makes(compare, full_calls)
         if keys == 300:
             full_calls.clear()
     assert not full_calls
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {"return_lse": True, "max_query_length": 9}])
+def test_a_ragged_call_is_replayed_with_its_planner(compare, full_calls, options):
+    for tokens, requests in itertools.product(range(301, 700, 22), (3, 5)):
+        q, k, v = (operand[0].contiguous() for operand in dense(2 * tokens, tokens))
+        offsets = torch.zeros(2, requests + 1, dtype=torch.int32)
+        compare(functools.partial(weft_attn.ragged_attention, q, k, v, *offsets, **options))
+        compare(functools.partial(weft_attn.ragged_attention, q, k[:tokens], v[:tokens], offsets[0], **options))
+    assert len(full_calls) <= 6
 
 
 def paged(tokens, requests, dtype=torch.float16, pages=9):

@@ -21,6 +21,8 @@ WINDOWED = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_at
 LATENT = {**SIZE, "first_k_dense_replace": 2, "q_lora_rank": 256}  # the other sizes default to DeepSeek-V3's
 MODELS = {
     "llama": ("llama", GROUPED),
+    # Llama's shape in vLLM's own code. transformers' rotary angles come from a product that invariant mode rounds.
+    "mistral": ("mistral", {**GROUPED, "sliding_window": None}),
     # Every expert is active, so that rounding cannot change the routing.
     "gpt-oss": ("gpt_oss", {**GROUPED, **WINDOWED, "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4}),
     "gemma": ("gemma2", {**GROUPED, **WINDOWED, "head_dim": 256, "attn_logit_softcapping": 5.0}),
@@ -106,7 +108,7 @@ def assert_as_close_as(built_in, engines, model, requests, arguments):
         assert (weft - other)[phase].abs().mean() <= 2 * other_error.mean()
 
 
-@pytest.mark.parametrize(("name", "built_in"), [("llama", "FLASH_ATTN"), ("deepseek", "FLASH_ATTN_MLA")])
+@pytest.mark.parametrize(("name", "built_in"), [("mistral", "FLASH_ATTN"), ("deepseek", "FLASH_ATTN_MLA")])
 def test_batch_invariant_mode_gives_equal_bits(engines, models, name, built_in):
     scenario = "alone_and_under_load", PROMPTS, NEW_TOKENS
     alone, loaded = engines.run(small(models[name]), *scenario, VLLM_BATCH_INVARIANT="1").output
