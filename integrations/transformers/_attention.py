@@ -91,8 +91,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, packing: Packing 
         batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
         # Offsets overrule the documents that transformers infers from position_ids, as they do for FlashAttention.
         if not biased and seen.mask is None and (seen.spans is None or seen.packed):
-            rows = (operand.transpose(1, 2).flatten(0, 1) for operand in (q, k, v))
-            result = weft_attn.ragged_attention(*rows, *packing, causal=seen.causal, window=seen.window, **options)
+            q, k, v = (operand.transpose(1, 2).flatten(0, 1) for operand in (q, k, v))
+            result = weft_attn.ragged_attention(q, k, v, *packing, causal=seen.causal, window=seen.window, **options)
             if isinstance(result, Tensor):
                 return result.unflatten(0, (batch, queries))
             return [part.unflatten(0, (batch, queries)) for part in result]
