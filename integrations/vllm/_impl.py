@@ -121,10 +121,14 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             kv_dtype=self._format.element,
         )
 
-    def hopper_heads(self, layer: Layer) -> Heads | None:
-        """The shape of a prefill, or None if its options keep it off the Hopper kernel whatever its shape."""
-        has_spans = self.dcp_world_size > 1 or self._config.model_config.is_diffusion
-        return None if has_spans or self.alibi_slopes is not None else self.cache_heads(layer)
+    def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
+        """The shapes of a prefill and of a decode. None stays off the Hopper tier whatever its shape."""
+        has_portable_options = self.alibi_slopes is not None or self._format.scaled_by_token
+        return None if has_portable_options else self.cache_heads(layer), None
+
+    def other_prefill(self, layer: Layer) -> str | None:
+        """The backend that takes this layer's prefills in Weft's place."""
+        return None
 
     def may_look_ahead(self, layer: Layer) -> bool:
         return bool(self._config.attention_config.use_non_causal)

@@ -47,7 +47,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             num_heads, head_size, scale, num_kv_heads,
             kv_cache_dtype=kv_cache_dtype, attn_type=attn_type, kv_b_proj=kv_b_proj, **sizes, **unset,
         )  # fmt: skip
-        self.supports_quant_query_input = False  # products take 16 bits, so an FP8 query would only lose precision
+        self.supports_quant_query_input = False  # the latent's products take 16 bits: FP8 would only lose precision
         self.attn_type = attn_type
         self.sliding_window = sliding_window
         # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
@@ -126,10 +126,9 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             kv_dtype=self._element,
         )
 
-    def hopper_heads(self, layer: Layer) -> Heads:
-        if self.never_expands:
-            return self.cache_heads(layer)
-        return Heads(
+    def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
+        latent = self.cache_heads(layer)
+        expanded = Heads(
             heads=self.num_heads,
             kv_heads=self.num_heads,
             head_dim=self.qk_head_dim,
@@ -137,6 +136,13 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             dtype=self._dtype,
             kv_dtype=None,
         )
+        shards_a_window = self.dcp_world_size > 1 and self.sliding_window is not None
+        decode_has_spans = shards_a_window or self._config.model_config.is_diffusion
+        return latent if self.never_expands else expanded, None if decode_has_spans else latent
+
+    def other_prefill(self, layer: Layer) -> str | None:
+        is_ours = self.never_expands or isinstance(layer.prefill_backend, WeftMLAPrefill)
+        return None if is_ours else layer.prefill_backend.get_name()
 
     def may_look_ahead(self, layer: Layer) -> bool:
         return getattr(layer, "non_causal_multi_token_decode", False)

@@ -13,15 +13,16 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn._settings import check_settings, tier
+from weft_attn._settings import check_settings, num_splits, tier
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _warm_up
-from weft_attn.integrations.vllm._group import Group, Layer
+from weft_attn.integrations.vllm._group import Group, Heads, Layer
 from weft_attn.integrations.vllm._registration import NAME
 from weft_attn.integrations.vllm._router import Router
 
 _MEASURED_GPU = "H100"
 _LONG_PROMPT = 1024
+_PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier
 
 _logger = init_logger("vllm.weft")  # under vLLM's logger, so that it has vLLM's level and format
 _started = False
@@ -70,15 +71,25 @@ def _tally(counts: Counter[str]) -> str:
 
 
 def _kernels(layer: Layer, device: torch.device) -> str:
+    """Those of a long prompt and of a one-token decode."""
+    prefill_heads, decode_heads = layer.impl.hopper_heads(layer)
+    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_heads, _LONG_PROMPT, device)
+    decode = _kernel(decode_heads, 1, device)
+    if prefill == decode:
+        return f"{prefill} for prefill and decode"
+    return f"{prefill} for prefill and {decode} for decode"
+
+
+def _kernel(heads: Heads | None, queries: int, device: torch.device) -> str:
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         return "the PyTorch reference"
-    if (heads := layer.impl.hopper_heads(layer)) and tier() == "auto":
-        prompt = weft_attn.Workload(
-            **heads, batch=1, queries=_LONG_PROMPT, keys=_LONG_PROMPT, batch_invariant=envs.VLLM_BATCH_INVARIANT
-        )
-        if weft_attn.choose_config(prompt, weft_attn.Chip.of(device)).tier == "hopper":
-            return "the Hopper kernel for prefill and the portable kernel for decode"
-    return "the portable kernel for prefill and decode"
+    if heads is None or tier() == "portable" or envs.VLLM_BATCH_INVARIANT:
+        return "the portable kernel"
+    workload = weft_attn.Workload(
+        **heads, batch=1, queries=queries, keys=_LONG_PROMPT, page_size=_PAGE_SIZE, num_splits=num_splits()
+    )
+    on_hopper = weft_attn.choose_config(workload, weft_attn.Chip.of(device)).tier == "hopper"
+    return "the Hopper kernel" if on_hopper else "the portable kernel"
 
 
 def _worker_labels(config: VllmConfig) -> dict[str, str]:

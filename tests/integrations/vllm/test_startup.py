@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from weft_attn import telemetry
 from weft_attn.integrations.vllm import _refusals, _startup, _warm_up
 from weft_attn.integrations.vllm._backend import WeftBackend, WeftDenseBackend, WeftMLABackend
 
-from .runner import DIM, HEADS, SCALE, Runner, make_layer
+from .mla_runner import deepseek, make_mla_layer
+from .runner import DIM, HEADS, SCALE, Runner, configured, make_layer
 
 MLA = {"use_mla": True, "head_size": 576}
 
@@ -121,6 +123,11 @@ def test_layers_that_bypass_weft_are_counted_and_named_once(config, log):
     assert telemetry.snapshot().layers == (2, 3)
 
 
+def pretend_gpu(monkeypatch, name="NVIDIA H100 80GB HBM3", capability=90):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    monkeypatch.setattr(weft_attn.Chip, "of", lambda device: weft_attn.Chip("cuda", capability, 100, 166912))
+
+
 @pytest.mark.parametrize(
     ("name", "capability", "lines"),
     [
@@ -129,12 +136,67 @@ def test_layers_that_bypass_weft_are_counted_and_named_once(config, log):
     ],
 )
 def test_the_report_follows_the_chip(config, log, monkeypatch, name, capability, lines):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
-    monkeypatch.setattr(weft_attn.Chip, "of", lambda device: weft_attn.Chip("cuda", capability, 100, 166912))
+    pretend_gpu(monkeypatch, name, capability)
     for number, options in enumerate([{}, {"alibi_slopes": [1.0] * HEADS}, {"heads": (2, 1, 512)}]):
         make_layer(f"layers.{number}.attn", torch.bfloat16, **options)
     _startup.report(config, torch.device("cuda"))
     assert all(re.search(pattern, line) for pattern, line in zip(lines, log, strict=True))
+
+
+HOPPER = "the Hopper kernel for prefill and decode"
+HOPPER_PREFILL = "the Hopper kernel for prefill and the portable kernel for decode"
+HOPPER_DECODE = "the portable kernel for prefill and the Hopper kernel for decode"
+PORTABLE = "the portable kernel for prefill and decode"
+
+
+def assert_reported(config, log, monkeypatch, kernels):
+    pretend_gpu(monkeypatch)
+    _startup.report(config, torch.device("cuda"))
+    assert log == [f"INFO Weft serves 1 of 1 attention layers: 1 on {kernels}."]
+
+
+@pytest.mark.parametrize(
+    ("cache", "dim", "ranks", "kernels"),
+    [
+        ("auto", 256, 1, HOPPER_PREFILL),
+        ("auto", 128, 2, HOPPER_PREFILL),
+        ("fp8", 128, 1, HOPPER_PREFILL),
+        ("fp8", 72, 1, PORTABLE),
+        ("fp8_per_token_head", 128, 1, PORTABLE),
+        ("int8_per_token_head", 128, 1, PORTABLE),
+    ],
+)
+def test_the_report_of_a_dense_layer(config, log, monkeypatch, cache, dim, ranks, kernels):
+    config.cache_config.cache_dtype = cache
+    layer = make_layer(dtype=torch.bfloat16, heads=(2, 1, dim), cache_config=config.cache_config)
+    layer.impl.dcp_world_size = ranks
+    assert_reported(config, log, monkeypatch, kernels)
+
+
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        ({}, HOPPER),
+        ({"ranks": 2}, HOPPER),
+        ({"cache": "fp8"}, HOPPER_PREFILL),
+        ({"rank": 256}, HOPPER_PREFILL),
+        ({"settings": {"WEFT_NUM_SPLITS": "1"}}, HOPPER_PREFILL),
+        ({"options": {"sliding_window": 32}}, HOPPER_DECODE),
+        ({"options": {"sliding_window": 32}, "ranks": 2}, PORTABLE),
+        ({"settings": {"WEFT_TIER": "portable"}}, PORTABLE),
+        ({"prefill": "FLASHINFER"}, "FLASHINFER for prefill and the Hopper kernel for decode"),
+    ],
+)
+def test_the_report_of_an_mla_layer(tmp_path, log, monkeypatch, case, kernels):
+    for name, value in case.get("settings", {}).items():
+        monkeypatch.setenv(name, value)
+    with configured(tmp_path, deepseek(case.get("rank", 512)), "bfloat16") as config:
+        config.cache_config.cache_dtype = case.get("cache", "auto")
+        layer = make_mla_layer(config, **case.get("options", {}))
+        layer.impl.dcp_world_size = case.get("ranks", 1)
+        if "prefill" in case:
+            layer.prefill_backend = SimpleNamespace(get_name=lambda: case["prefill"])
+        assert_reported(config, log, monkeypatch, kernels)
 
 
 def test_a_bad_setting_stops_the_start(config, log, monkeypatch):
