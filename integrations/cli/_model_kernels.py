@@ -1,11 +1,10 @@
 """`doctor MODEL`: the kernels that each kind of layer would get."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
-from weft_attn import Chip, Workload, _settings, _tiers, choose_config
+from weft_attn import Chip, _settings, _tiers
 from weft_attn._demands import Demands
 from weft_attn._shape import make_shape
 from weft_attn.integrations.cli._finding import Finding
@@ -13,7 +12,7 @@ from weft_attn.integrations.transformers._errors import ModelError
 from weft_attn.integrations.transformers._layers import Layer, find_layers
 
 _H100 = Chip("cuda", capability=90, processors=132, shared_memory=232448)
-_PROMPT_TOKENS = 4096
+_PAGE_SIZE = 16  # every block size that the vLLM backend takes gets the same tier
 _TRY_IT = "If vLLM serves it, `weft-attn compare MODEL --against auto` tries it on Weft."
 
 
@@ -52,32 +51,19 @@ def describe_layer(layer: Layer) -> str:
 
 
 def _kernels(layer: Layer, dtype: torch.dtype, chip: Chip) -> str:
+    demands = Demands(num_splits=_settings.num_splits())
     shape = make_shape(layer.heads, layer.kv_heads, layer.head_dim, layer.value_dim, dtype, None, None)
-    prefill = Workload(
-        batch=1,
-        queries=_PROMPT_TOKENS,
-        keys=_PROMPT_TOKENS,
-        heads=layer.heads,
-        kv_heads=layer.kv_heads,
-        head_dim=layer.head_dim,
-        value_dim=layer.value_dim,
-        dtype=dtype,
-        num_splits=_settings.num_splits(),
-    )
-    tier = _tiers.tier_for_shape(shape, chip, Demands(num_splits=prefill.num_splits))
-    obstacle = tier.obstacle or ("options" if layer.bias else None)
-    if not tier.wants_hopper:
-        prefill_tier = "portable"
-    else:
-        prefill_tier = f"portable (fallback reason: {obstacle})" if obstacle else "hopper"
-
-    decode = replace(prefill, queries=1)
-    kernels = f"prefill: {prefill_tier}; decode: {_decode_tier(decode, chip)}"
+    tier = _tiers.tier_for_shape(shape, chip, demands)
+    prefill = _name(tier.wants_hopper, tier.obstacle or ("options" if layer.bias else None))
+    kernels = f"prefill: {prefill}; decode: {_name(tier.wants_latent, tier.latent_obstacle)}"
     if layer.latent is None:
         return kernels
-    latent = replace(decode, kv_heads=1, head_dim=layer.latent[0], value_dim=layer.latent[1], page_size=64)
-    return f"{kernels}; decode of vLLM's latent of {latent.head_dim}: {_decode_tier(latent, chip)}"
+    latent = make_shape(layer.heads, 1, *layer.latent, dtype, None, _PAGE_SIZE)
+    tier = _tiers.tier_for_shape(latent, chip, demands)
+    return f"{kernels}; decode of vLLM's latent of {latent.head_dim}: {_name(tier.wants_latent, tier.latent_obstacle)}"
 
 
-def _decode_tier(workload: Workload, chip: Chip) -> str:
-    return "portable" if _settings.tier() == "portable" else choose_config(workload, chip).tier
+def _name(wants_hopper: bool, obstacle: str | None) -> str:
+    if not wants_hopper:
+        return "portable"
+    return f"portable (fallback reason: {obstacle})" if obstacle else "hopper"

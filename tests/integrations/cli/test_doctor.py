@@ -149,11 +149,28 @@ def test_each_kind_of_layer_gets_a_line(tmp_path, monkeypatch):
     [
         ("llama", {"num_hidden_layers": 1, "dtype": "float32"}, "prefill: portable (fallback reason: dtype)"),
         ("t5", {"num_layers": 1}, "position bias\nprefill: portable (fallback reason: options)"),
-        ("deepseek_v3", {"num_hidden_layers": 1}, "latent of 576"),
+        ("llama", {"num_hidden_layers": 1, "head_dim": 256}, "prefill: hopper; decode: portable"),
+        ("llama", {"num_hidden_layers": 1, "head_dim": 512}, "prefill: portable (fallback reason: head_size)"),
     ],
 )
 def test_layers_off_the_common_path(family, sizes, expected, tmp_path):
     assert expected in kernels(save_config(tmp_path, family, **sizes))[0]
+
+
+@pytest.mark.parametrize(
+    ("rank", "settings", "prefill", "latent"),
+    [
+        (512, {}, "hopper", "576: hopper"),
+        (256, {}, "hopper", "320: portable (fallback reason: mla_head_size)"),
+        (512, {"WEFT_NUM_SPLITS": "1"}, "hopper", "576: portable (fallback reason: mla_num_splits)"),
+        (512, {"WEFT_TIER": "portable"}, "portable", "576: portable"),
+    ],
+)
+def test_mla_names_the_kernel_of_its_latent(rank, settings, prefill, latent, tmp_path, monkeypatch):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    (line,) = kernels(save_config(tmp_path, "deepseek_v3", num_hidden_layers=1, kv_lora_rank=rank))
+    assert line.endswith(f"\nprefill: {prefill}; decode: portable; decode of vLLM's latent of {latent}")
 
 
 @pytest.mark.parametrize(
