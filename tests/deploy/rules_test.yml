@@ -54,10 +54,26 @@ tests:
         values: 0+100x20 2000x20
       - series: weft_kernel_launches_total{instance="cpu", kernel="reference", tier="pytorch"}
         values: 0+5x20 100x20
+      # An FP8 latent keeps its decodes on the portable kernel. Its prefills fell back in warm-up only.
+      - series: weft_fallbacks_total{instance="mla-fp8", reason="mla_dtype"}
+        values: 32x40
+      - series: weft_fallbacks_total{instance="mla-fp8", reason="head_size"}
+        values: 32x40
+      - series: weft_kernel_launches_total{instance="mla-fp8", kernel="decode", tier="portable"}
+        values: 0+100x20 2000x20
+      - series: weft_kernel_launches_total{instance="mla-fp8", kernel="prefill", tier="portable"}
+        values: 0x40
+      # Silent: an MLA decode fell back once, and portable prefills are not its doing.
+      - series: weft_fallbacks_total{instance="mla-once", reason="mla_options"}
+        values: 1x40
+      - series: weft_kernel_launches_total{instance="mla-once", kernel="decode", tier="hopper"}
+        values: 0+100x40
+      - series: weft_kernel_launches_total{instance="mla-once", kernel="prefill", tier="portable"}
+        values: 0+100x40
       # Silent: the portable kernel is the best that this GPU has.
       - series: weft_kernel_launches_total{instance="a100", kernel="prefill", tier="portable"}
         values: 0+100x40
-      # Silent: it fell back in warm-up only, and a portable decode is no slow path.
+      # Silent: it fell back in warm-up only, and without MLA a portable decode is no slow path.
       - series: weft_fallbacks_total{instance="once", reason="layout"}
         values: 1x40
       - series: weft_kernel_launches_total{instance="once", kernel="prefill", tier="portable"}
@@ -73,6 +89,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: graph, reason: head_size }
             exp_annotations: { summary: "Attention on graph is taking a slow path: head_size." }
+          - exp_labels: { severity: warning, instance: mla-fp8, reason: mla_dtype }
+            exp_annotations: { summary: "Attention on mla-fp8 is taking a slow path: mla_dtype." }
           - exp_labels: { severity: warning, instance: cpu, reason: cpu_tensors }
             exp_annotations: { summary: "Attention on cpu is taking a slow path: cpu_tensors." }
       - { alertname: WeftSlowPath, eval_time: 30m }
