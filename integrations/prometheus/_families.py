@@ -122,7 +122,7 @@ _DEFINITIONS = (
         CounterMetricFamily,
         "weft_fallbacks_total",
         ("reason",),
-        "Calls that took the portable kernel in place of the Hopper kernel.",
+        "Calls that took the portable kernel in place of a Hopper kernel.",
         lambda snapshot: {(reason,): count for reason, count in snapshot.fallbacks.items()},
     ),
     _Definition(

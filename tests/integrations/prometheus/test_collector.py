@@ -7,7 +7,7 @@ from deploy.kit import ROOT, needs, run
 from prometheus_client import CollectorRegistry, generate_latest
 
 import weft_attn
-from weft_attn import telemetry
+from weft_attn import _hopper, _latent, telemetry
 from weft_attn._ledger import SIZES
 from weft_attn._peaks import PEAKS
 from weft_attn._rings import _SERIES
@@ -113,6 +113,11 @@ def test_the_reference_lists_each_metric_with_its_type_and_labels(registry):
 
 def test_the_reference_lists_the_labels_values_and_the_gpus():
     assert {*SIZES, *PEAKS, *(name for series in _SERIES for name in series)} <= set(re.findall(r"`([^`\n]+)`", PAGE))
+
+
+def test_the_reference_explains_each_fallback_reason():
+    section = PAGE.partition("## Fallback reasons")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == {"reason", *_hopper.REASONS, *_latent.REASONS}
 
 
 def test_nothing_shows_with_metrics_off(monkeypatch):
