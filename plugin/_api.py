@@ -144,7 +144,7 @@ def paged_attention(
 
     q is [tokens, heads, dim], divided by `input_row_offsets`. The caches are [pages, page_size, kv_heads, dim] with
     any strides. Request b has `key_lengths[b]` keys, its new tokens included, in the pages `page_table[b]`.
-    A `plan` must have been updated with these offsets and lengths; without one, the call makes its own.
+    A `plan` must have been updated with these offsets, lengths and pages; without one, the call makes its own.
     """
     layout = input_row_offsets, key_lengths, page_table
     if is_compiling():

@@ -19,7 +19,7 @@ from weft_attn.kernels._schedule import Capacity, Findings, Lane, Schedule
 from weft_attn.kernels._walk import Problem
 from weft_attn.kernels._work import HEADER_SIZE, ITEM_SIZE, Queue
 
-_MEMBER_SCRATCH = 16 << 20  # bytes of partial results, which bounds the tokens that share in one step
+_MEMBER_SCRATCH = 16 << 20  # bytes for one partial result of each token that shares in a step, which bounds them
 
 
 def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -> bool:

@@ -20,6 +20,7 @@ REASONS = {
     "mla_num_splits": "chooses its own splits",
     "mla_options": "takes causal, window, sinks and positive scales given as numbers, but no other option",
     "mla_layout": "needs v to be a view of k's first columns, contiguous heads, and strides that are multiples of 16",
+    "mla_compile_error": _hopper.REASONS["compile_error"],
 }
 
 ROWS, _KEYS = 64, 64

@@ -80,7 +80,7 @@ class Plan:
         return self._lanes.nbytes if self._lanes else 0
 
     def update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
-        """Plan a batch, in one launch. It neither allocates nor waits for the GPU, so a CUDA graph can capture it."""
+        """Plan a batch. It neither allocates nor waits for the GPU, so a CUDA graph can capture it."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.update)(input_row_offsets, key_lengths, page_table)
         self._updates.call(self._update, (input_row_offsets, key_lengths, page_table))

@@ -34,8 +34,8 @@ class LaneConfig(NamedTuple):
 
 def least_spared(shape: Shape, chip: Chip) -> int:
     """The keys that sharing has to spare, to be worth its latency."""
-    key_bytes = shape.kv_heads * (shape.head_dim + shape.value_dim) * shape.kv_dtype.itemsize
-    return _LEAST_SPARED_BYTES * chip.processors // key_bytes
+    width = shape.head_dim + (0 if _latent.is_latent(shape) else shape.value_dim)
+    return _LEAST_SPARED_BYTES * chip.processors // (shape.kv_heads * width * shape.kv_dtype.itemsize)
 
 
 def _sharing(lane: LaneConfig, shape: Shape, chip: Chip, rows: int) -> LaneConfig:

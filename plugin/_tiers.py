@@ -85,7 +85,7 @@ def _ran_on_hopper(kernel: str, launch: Callable[[Timer | None], None], problem:
 
 
 def _report_fallback(kernel: str, obstacle: str | None, tier: Tier) -> None:
-    reason = obstacle or "compile_error"
+    reason = obstacle or ("mla_compile_error" if kernel == "decode" else "compile_error")
     if _recorder.count_fallback(reason) == 1:
         why = (_hopper.REASONS | _latent.REASONS)[reason] + ("" if obstacle else _failures[kernel, tier.shape])
         _log.warning("Weft runs a %s on its slower portable kernel, because the Hopper kernel %s", kernel, why)

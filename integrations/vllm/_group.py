@@ -51,6 +51,8 @@ class Group:
         self.clamps_images = any(getattr(layer, "mm_prefix_clamp_sliding_window", False) for layer in layers)
         self.batch_invariant: bool = envs.VLLM_BATCH_INVARIANT
         self.decode_length: int = 1 + config.num_speculative_tokens
+        limits = [layer.impl.longest_query for layer in layers]
+        self.longest_query: int | None = None if None in limits else max(self.decode_length, *limits)
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.max_requests: int = config.scheduler_config.max_num_seqs
         if chunk := getattr(layers[0], "attention_chunk_size", None):
@@ -67,7 +69,7 @@ class Group:
             max_tokens=self.max_tokens,
             causal=causal,
             window=None if window is None else (window - 1, 0 if causal else window - 1),
-            max_query_length=self.decode_length if decoding else None,
+            max_query_length=self.decode_length if decoding else self.longest_query,
             batch_invariant=self.batch_invariant,
         )
 

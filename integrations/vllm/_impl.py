@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import weft_attn
@@ -18,11 +20,20 @@ from weft_attn.integrations.vllm._refusals import argument_refusals, cache_refus
 from weft_attn.integrations.vllm._router import empty_step
 from weft_attn.integrations.vllm._scratch import Reservation
 
+_FP8 = torch.float8_e4m3fn
+
+
+def _multiplies_fp8(cache_format: _cache.Format, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether the Hopper kernel could multiply FP8 queries with this cache as it is, which is faster."""
+    suits = cache_format == _cache.Format(_FP8) and dtype.itemsize == 2 and head_size <= 256 and head_size % 16 == 0
+    return suits and current_platform.is_device_capability_family(90)
+
 
 class WeftImpl(AttentionImpl[WeftMetadata]):
     supports_dcp = True
     can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
+    longest_query = None  # of a request that attends to the cache
 
     def __init__(
         self,
@@ -61,8 +72,16 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             refuse(f"WEFT does not support {feature} with decode context parallelism: use tensor parallelism alone")
         self._format = _cache.FORMATS[kv_cache_dtype if self.has_cache else "auto"]
         self._has_layer_scales = self._format.element is not None and not self._format.scaled_by_token
+        self.supports_quant_query_input = self.dcp_world_size == 1 and _multiplies_fp8(
+            self._format, self._dtype, head_size
+        )
+        self._q_dtype = _FP8 if self.supports_quant_query_input else self._dtype
+        self._output_scale: Tensor | None = None  # if vLLM has fused the next layer's quantisation into this one
         self._verifies = _verify.enabled()
         self._views: tuple[weakref.ref[Tensor], _cache.Views] | None = None
+
+    def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
+        return quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1 and current_platform.fp8_dtype() == _FP8
 
     def do_kv_cache_update(
         self, layer: Layer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -87,8 +106,9 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if output_scale is not None or output_block_scale is not None:
-            refuse(refusal("fused output quantisation", "TRITON_ATTN"))
+        if output_block_scale is not None:
+            refuse(refusal("output quantisation by blocks", "FLASHINFER"))
+        self._output_scale = output_scale
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
             if not self.has_cache:  # an empty batch compiles the kernels, and gives zeros
                 return self._encode(query, key, value, empty_step(0, query.device), output)
@@ -109,7 +129,8 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         )
         q, k, v, out = (layer.kv_cache.new_zeros(step.num_actual_tokens, *size, dtype=self._dtype) for size in shapes)
         self.do_kv_cache_update(layer, k, v, layer.kv_cache, step.slot_mapping)
-        self._run(layer, q, k, v, layer.kv_cache, step, out)
+        out = out if self._output_scale is None else out.to(_FP8)
+        self._run(layer, q.to(self._q_dtype), k, v, layer.kv_cache, step, out)
 
     def cache_heads(self, layer: Layer) -> Heads:
         return Heads(
@@ -117,7 +138,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             kv_heads=self.num_kv_heads,
             head_dim=self.head_size,
             value_dim=layer.head_size_v,
-            dtype=self._dtype,
+            dtype=self._q_dtype,
             kv_dtype=self._format.element,
         )
 
@@ -146,6 +167,8 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             options["key_spans"] = spans
         if k_scale is not None:
             options.update(k_scale=k_scale, v_scale=v_scale)
+        if self.supports_quant_query_input:
+            options["q_scale"] = self._by_query_head(layer._q_scale)
         if not step.sharded:
             return weft_attn.paged_attention(q, *batch, out=out, **options)
         q, options["sinks"] = _shards.gather_heads(q, self.sinks)
@@ -163,11 +186,17 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         options: dict[str, Any] = {"scale": self.scale}
         if self.logits_soft_cap is not None:
             options["softcap"] = self.logits_soft_cap
+        if self._output_scale is not None:
+            options["out_scale"] = self._output_scale.squeeze()
         if self.sinks is not None:
             options["sinks"] = self.sinks
         if self.alibi_slopes is not None:
             options.update(alibi_slopes=self.alibi_slopes, alibi_sqrt=self.alibi_sqrt)
         return options
+
+    def _by_query_head(self, scale: Tensor) -> Tensor:
+        """vLLM has one for the layer, or one for each KV head."""
+        return scale.repeat_interleave(self.num_heads // len(scale)) if scale.ndim else scale
 
     def _open(self, layer: Layer, kv_cache: Tensor) -> _cache.Views:
         """The cache's views. A layer's scales go as tensors, so that graphs follow a reload of the weights.

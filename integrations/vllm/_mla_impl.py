@@ -13,7 +13,7 @@ from weft_attn import _verify
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
-from weft_attn.integrations.vllm._mla_builder import WeftMLAMetadata, WeftMLAMetadataBuilder
+from weft_attn.integrations.vllm._mla_builder import LATENT_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
 from weft_attn.integrations.vllm._refusals import argument_refusals, cache_refusal, refuse
 from weft_attn.integrations.vllm._scratch import Reservation
@@ -52,6 +52,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         self.sliding_window = sliding_window
         # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
         self.never_expands = sliding_window is not None or envs.VLLM_BATCH_INVARIANT
+        self.longest_query = None if self.never_expands else LATENT_QUERIES  # of a request that attends to the latent
         self.reservation = Reservation()
         self._element = FORMATS[kv_cache_dtype].element
         select_prefill(self._config)

@@ -109,6 +109,6 @@ def test_a_compile_error_falls_back(monkeypatch, caplog):
 
     monkeypatch.setattr("weft_attn.kernels.hopper.latent._decode.decode", broken)
     latent(RAGGED).check(causal=True, max_query_length=1)
-    assert telemetry.snapshot().fallbacks == {"compile_error": 1}
+    assert telemetry.snapshot().fallbacks == {"mla_compile_error": 1}
     assert "Gluon moved" in caplog.text
     _tiers._failures.clear()

@@ -212,6 +212,8 @@ class Runner:
         """Random q, k and v, and the bytes of k and v in the cache."""
         layer = self.layers[0]
         q = torch.randn(tokens, layer.num_heads, layer.head_size, device=DEVICE).to(self.dtype)
+        if layer.query_quant is not None:  # values that its quantisation keeps
+            q = encode(layer, q.view(tokens, layer._q_scale.numel(), -1), layer._q_scale)[0].view_as(q)
         (k, k_bytes), (v, v_bytes) = (
             encode(layer, torch.randn(tokens, layer.num_kv_heads, size, device=DEVICE).to(self.dtype), scale)
             for size, scale in [(layer.head_size, layer._k_scale), (layer.head_size_v, layer._v_scale)]

@@ -8,16 +8,20 @@ import torch
 
 pytest.importorskip("vllm")
 
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape, kFp8StaticTensorSym
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.attention.ops import triton_reshape_and_cache_flash
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from .runner import DECODE, DEVICE, ELEMENTS, KV_HEADS, MIXED, Runner, make_layer
+from .runner import DECODE, DEVICE, DIM, ELEMENTS, HEADS, KV_HEADS, MIXED, TOKENS, Runner, kernel_variants, make_layer
 
 
 def make_cached_layer(config, cache_dtype, **options):
     config.cache_config.cache_dtype = cache_dtype
     layer = make_layer(cache_config=config.cache_config, **options)
+    layer._q_scale.fill_(2**-3)
     layer._k_scale.fill_(2**-4)
     layer._v_scale.fill_(2**-6)
     return layer
@@ -37,6 +41,37 @@ def test_scales_by_head_that_load_late(config):
     for name, scales in ("_k_scale", [0.01, 0.3]), ("_v_scale", [0.2, 0.015]):
         layer.register_buffer(name, torch.tensor(scales, device=DEVICE).view(KV_HEADS))
     runner.step(MIXED)
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+def test_queries_come_in_fp8_on_hopper(config, monkeypatch, by_head):
+    monkeypatch.setattr(current_platform, "is_device_capability_family", lambda family: family == 90)
+    layer = make_cached_layer(config, "fp8", dtype=torch.float16)
+    assert layer.query_quant is not None
+    assert make_cached_layer(config, "fp8_e5m2", dtype=torch.float16, name="layers.1.attn").query_quant is None
+    if by_head:
+        layer.register_buffer("_q_scale", torch.tensor([2**-2, 2**-5], device=DEVICE))
+        layer.query_quant = QuantFP8(static=True, group_shape=GroupShape(-1, HEADS * DIM // KV_HEADS))
+    runner = Runner(config, layer, warm_up=True)
+    runner.step(MIXED)
+    runner.step(DECODE)
+
+
+def test_a_fused_output_is_quantised_and_warmed_up(config):
+    layer, scale = make_layer(dtype=torch.float16), torch.tensor([0.01], device=DEVICE)
+    assert layer.impl.fused_output_quant_supported(kFp8StaticTensorSym)
+    runner = Runner(config, layer, warm_up=True)
+    batch, out = runner.prepare(MIXED), torch.empty(TOKENS, HEADS, DIM, dtype=torch.float8_e4m3fn, device=DEVICE)
+    q, k, v = (rows.unflatten(1, (-1, DIM)) for rows in batch.inputs)
+    layer.impl.forward(layer, q, k, v, runner.cache, None, out, scale)  # as vLLM profiles
+    with kernel_variants() as warmed:
+        metadata = runner.builder.build(0, batch.common)
+    with kernel_variants() as needed:
+        layer.impl.do_kv_cache_update(layer, k, v, runner.cache, runner.slots)
+        layer.impl.forward(layer, q, k, v, runner.cache, metadata, out, scale)
+    assert needed <= warmed
+    plain = runner.forward(layer, batch, metadata).float()
+    torch.testing.assert_close(out.float() * scale, plain, rtol=2**-4 + 2**-9, atol=0.01 * 2**-9)
 
 
 def test_scales_by_token_with_v_unlike_k(config):

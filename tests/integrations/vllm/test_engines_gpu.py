@@ -75,6 +75,7 @@ def small(model, **changes):
         pytest.param("gpt-oss", "FLASH_ATTN", {}, {}, id="gpt-oss"),
         pytest.param("gemma", "FLASH_ATTN", {}, {}, id="gemma"),
         pytest.param("deepseek", "FLASH_ATTN_MLA", {}, {}, id="deepseek"),
+        pytest.param("deepseek, 128 heads", "FLASH_ATTN_MLA", {}, {}, id="deepseek, 128 heads"),
         pytest.param("deepseek", "FLASH_ATTN_MLA", {}, {"speculative_config": NGRAM}, id="deepseek n-gram"),
         pytest.param("deepseek", "FLASHMLA", FP8, {}, id="deepseek fp8"),
     ],
