@@ -56,10 +56,11 @@ def test_as_a_user_runs_it(tmp_path):
     assert result.stdout.startswith("Versions") and "INFO" not in result.stdout
 
 
-def test_a_broken_kernel(doctor, monkeypatch):
-    break_kernels(monkeypatch, lambda problem: len(problem.q.base) == 1)
+@pytest.mark.parametrize(("kernel", "q_shape"), [("decode", (1, 4, 128)), ("MLA decode", (1, 4, 576))])
+def test_a_broken_kernel(doctor, monkeypatch, kernel, q_shape):
+    break_kernels(monkeypatch, lambda problem: problem.q.base.shape == q_shape)
     problems = doctor()
-    assert list(problems) == ["decode"] and "differs from the reference" in problems["decode"]
+    assert list(problems) == [kernel] and "differs from the reference" in problems[kernel]
 
 
 def test_a_kernel_that_raises(doctor, monkeypatch):
