@@ -1,9 +1,11 @@
 """Starting a kernel at the least cost, on the host and on the device."""
 
+import functools
 import inspect
 import time
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -33,6 +35,8 @@ class Launcher:
         self._first_constant = [parameter.annotation for parameter in parameters].index(tl.constexpr)
         unspecialised = getattr(kernel, "do_not_specialize", ())
         self._specialised = [parameter.name not in unspecialised for parameter in parameters]
+        if isinstance(kernel, triton.JITFunction):
+            kernel._call_hook = functools.partial(_with_configs_as_text, kernel._call_hook)
 
     def __call__(self, programs: int, *arguments: Any, dependent: bool = False, **options: int) -> None:
         """A `dependent` launch (sm_90 and later) is set up while the kernel before it runs; see `begin_launch`."""
@@ -51,6 +55,15 @@ class Launcher:
             self._met.add(compiled)
             for listener in compile_listeners:
                 listener(compiled.name.lstrip("_"), time.perf_counter() - start)
+
+
+def _with_configs_as_text(call_hook: Callable[..., Any], *arguments: Any) -> Any:
+    """If a compile hook is set, as vLLM's is once it serves, Triton writes the constants as JSON, or else raises."""
+
+    def as_text(constants: dict[Any, Any]) -> dict[Any, Any]:
+        return {path: repr(value) if is_dataclass(value) else value for path, value in constants.items()}
+
+    return call_hook(*(as_text(argument) if isinstance(argument, dict) else argument for argument in arguments))
 
 
 def _traits(value: Any, specialised: bool = True) -> Hashable:

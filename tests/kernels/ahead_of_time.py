@@ -51,6 +51,7 @@ def pretend(name):
     kernels, run = [], JITFunction.run
     triton.runtime.driver.set_active(AbsentDriver(target))
     JITFunction.run = lambda self, *args, warmup, **options: kernels.append(run(self, *args, warmup=True, **options))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: None  # as vLLM has one
     _chip._describe = lambda device: chip
     return kernels
 
