@@ -9,7 +9,7 @@ import triton.language as tl
 from weft_attn.kernels._cache import Place, at_place
 from weft_attn.kernels._encodings import largest
 from weft_attn.kernels._launch import Launcher, begin_launch
-from weft_attn.kernels._timer import Cost, Timer, start_timer, stop_timer
+from weft_attn.kernels._timer import Cost, Timer, book_launch, read_timer, stop_timer
 from weft_attn.kernels._views import Table, View, load_columns, load_head_scale, row_starts, store_rows
 
 _ELEMENTS = 1024  # per program: one 16-byte access a thread
@@ -53,12 +53,14 @@ def _write_cache(
     PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     now = begin_launch(DEPENDENT)
+    if timer is not None:  # before any load is awaited, or another program may have ended
+        reading = read_timer(timer, tl.program_id(0) == 0)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = row // HEADS, row % HEADS
     slot = tl.load(slots + token, token < tokens, -1)
     keys, values = _load(k, token, head, token < tokens), _load(v, token, head, token < tokens)
     if timer is not None and tl.program_id(0) == 0:
-        start_timer(timer, now, True, Cost(moved, 0.0))
+        book_launch(timer, reading, now, True, Cost(moved, 0.0))
     place = Place(slot // PAGE_SIZE, slot * 0, head, slot % PAGE_SIZE)
     _store(k, keys, place, slot >= 0)
     _store(v, values, place, slot >= 0)
