@@ -73,7 +73,7 @@ def deal_prefixes(
 
     items, members, slots = 0, 0, 0
     for chunk in range(0, tl.where(work > 0, batch.size, 0), CHUNK):
-        number, own = chunk + tl.arange(0, CHUNK), load_requests(batch, chunk + tl.program_id(0), False, SCHEDULE)
+        number, own = chunk + tl.arange(0, CHUNK), load_requests(batch, chunk + batch.place, False, SCHEDULE)
         groups, group = _load_groups(batch, findings, number), _load_groups(batch, findings, own.number)
         their_parts = tl.where(groups.rank == 0, _parts(groups, work, SCHEDULE), 0)
         their_members = tl.where(groups.rank == 0, groups.tokens, 0)
@@ -94,7 +94,7 @@ def deal_prefixes(
         items += tl.sum(their_items)
         members += tl.sum(their_members)
         slots += tl.sum(their_slots)
-    if tl.program_id(0) == 0:
+    if batch.place == 0:
         tl.store(sharing.progress + DRAWN, 0)
         tl.store(sharing.progress + FINISHED, 0)
     return items, spared

@@ -123,7 +123,7 @@ def deal_stream(
     origin, dealt = share * 0, tl.full([], 0, tl.int32)
     for chunk in range(0, batch.size, CHUNK):
         each = _stretch(batch, lane, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
-        own = _stretch(batch, lane, chunk + tl.program_id(0), band, PACKED, SCHEDULE)
+        own = _stretch(batch, lane, chunk + batch.place, band, PACKED, SCHEDULE)
         earlier = tl.where(each.request.number < own.request.number, each.tiles, 0)
         start, before = origin + tl.sum(earlier * each.pitch), dealt + tl.sum(earlier)
         _cut_request(lane, own, start, before, line.length, share, SCHEDULE)

@@ -121,7 +121,7 @@ def deal_tiles(
     items_dealt, slots_dealt = 0, 0
     for chunk in range(0, batch.size, CHUNK):
         others = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
-        own = load_requests(batch, chunk + tl.program_id(0), PACKED, SCHEDULE)
+        own = load_requests(batch, chunk + batch.place, PACKED, SCHEDULE)
         splits, own_splits = _splits(others, band, cut, SCHEDULE), _splits(own, band, cut, SCHEDULE)
         items, count = row_tiles(others, band, TILING) * splits, row_tiles(own, band, TILING) * own_splits
         slots = tl.where(splits > 1, items, 0)

@@ -94,7 +94,7 @@ def _match_prefixes(
     now, number = begin_launch(DEPENDENT), tl.program_id(0)
     if timer is not None and number == 0:
         start_timer(timer, now, True, Cost(0.0, 0.0))
-    batch, chunk = Batch(row_offsets, key_lengths, requests, Lengths()), number // CHUNK * CHUNK
+    batch, chunk = Batch(row_offsets, key_lengths, requests, number % CHUNK, Lengths()), number // CHUNK * CHUNK
     for start in range(0, number + 1, CHUNK):
         earlier = load_requests(batch, start + tl.arange(0, CHUNK), False, SCHEDULE)
         room -= tl.sum(tl.where((earlier.number <= number) & (_reach(earlier, band, SCHEDULE) > 0), earlier.tokens, 0))
@@ -121,7 +121,7 @@ def _group_prefixes(
     begin_launch(DEPENDENT)
     KEYS: tl.constexpr = SCHEDULE.tiling.keys
     number, place = tl.program_id(0), tl.arange(0, CHUNK)
-    batch = Batch(row_offsets, key_lengths, requests, Lengths())
+    batch = Batch(row_offsets, key_lengths, requests, number % CHUNK, Lengths())
     others = load_requests(batch, number // CHUNK * CHUNK + place, False, SCHEDULE)
     labels, keys = load_records(findings.matches, others.number, others.number < requests, MATCH_SIZE)
     label, _ = load_records(findings.matches, number, number < requests, MATCH_SIZE)

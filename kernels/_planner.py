@@ -1,6 +1,6 @@
 """The planner: turns lengths into work items on the device, so that any batch replays in one CUDA graph.
 
-Every program scans all the lengths, and writes the items of a few requests.
+Every program scans all the lengths, and writes the items of a few requests in one lane.
 """
 
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def _write_header(
     batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
     spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
-    if tl.program_id(0) == tl.num_programs(0) - 1:
+    if batch.place >= tl.minimum(batch.size, CHUNK) - 1:
         header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
         tl.store(header + BUSY_PROGRAMS, programs)
         tl.store(header + PROCESSORS, processors)
@@ -62,8 +62,8 @@ def _write_header(
 @triton.jit
 def _deal_prefill(
     batch: Batch, lane: Lane, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> tl.tensor:
-    """Returns the number of items. Beside a decode, they get so many processors that the two end at about one time.
+) -> None:
+    """Beside a decode, the items get so many processors that the two end at about one time.
 
     A part of the chip can fill the memory bus, so the two take less time together than in turn. The count is raised to
     one that takes the items in whole rounds: the decode can move in when the prefill ends, but not the other way.
@@ -76,7 +76,21 @@ def _deal_prefill(
     items = deal_tiles(batch, lane, band, cut, PACKED, SCHEDULE)
     processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
     _write_header(batch, lane, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
-    return items
+
+
+@triton.jit
+def _deal_decode(
+    batch: Batch, lane: Lane, band: Band, crowded: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> None:
+    if SCHEDULE.stream_programs:
+        line = measure_line(batch, lane, band, PACKED, SCHEDULE)
+        programs = deal_stream(batch, lane, line, crowded, band, PACKED, SCHEDULE)
+    else:
+        programs = deal_tiles(batch, lane, band, 0, PACKED, SCHEDULE)
+    shared_items, spared_keys = 0, 0.0
+    if SCHEDULE.shared is not None:
+        shared_items, spared_keys = deal_prefixes(batch, lane.findings, lane.sharing, SCHEDULE)
+    _write_header(batch, lane, band, programs, programs, shared_items, spared_keys, PACKED, SCHEDULE)
 
 
 @Launcher
@@ -91,23 +105,16 @@ def _plan(
         cuda.gdc_wait()
     if timer is not None and DECODE.shared is None and tl.program_id(0) == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
-    batch, crowded = Batch(row_offsets, key_extents, requests, lengths), False
-    if DECODE.stream_programs:
-        line = measure_line(batch, decode, band, PACKED, DECODE)
-    if DECODE.tile_nanoseconds:
-        decode_time = line.length.to(tl.float32) * (DECODE.abreast * DECODE.tile_nanoseconds)
-        crowded = _deal_prefill(batch, prefill, band, decode_time, PACKED, PREFILL) > 0
-    elif PREFILL is not None:
-        _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
-
-    shared_items, spared_keys = 0, 0.0
-    if DECODE.shared is not None:
-        shared_items, spared_keys = deal_prefixes(batch, decode.findings, decode.sharing, DECODE)
-    if DECODE.stream_programs:
-        programs = deal_stream(batch, decode, line, crowded, band, PACKED, DECODE)
+    LANES: tl.constexpr = 1 if PREFILL is None else 2
+    batch = Batch(row_offsets, key_extents, requests, tl.program_id(0) // LANES, lengths)
+    if PREFILL is None or tl.program_id(0) % LANES == 0:
+        crowded = measure_tiles(batch, band, PACKED, PREFILL).steps > 0 if DECODE.tile_nanoseconds else False
+        _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
+    elif DECODE.tile_nanoseconds:
+        tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.abreast
+        _deal_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
     else:
-        programs = deal_tiles(batch, decode, band, 0, PACKED, DECODE)
-    _write_header(batch, decode, band, programs, programs, shared_items, spared_keys, PACKED, DECODE)
+        _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
     stop_timer(timer)
     if DEPENDENT:
         tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
@@ -126,7 +133,7 @@ def plan(
     """Fill one or two lanes. `key_extents` holds the lengths of paged keys, or the offsets of packed ones."""
     requests = row_offsets.shape[0] - 1
     packed = key_extents.shape[0] > requests
-    programs = max(1, min(requests, CHUNK.value))
+    programs = max(1, min(requests, CHUNK.value)) * len(lanes)
     _plan(
         programs, row_offsets, key_extents, requests, lengths, band, *(*lanes, None)[:2], timer,
         packed, *(*schedules, None)[:2], dependent, dependent=dependent,

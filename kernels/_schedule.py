@@ -13,7 +13,7 @@ from weft_attn.kernels._prefixes import Sharing
 from weft_attn.kernels._split import Partials
 from weft_attn.kernels._work import Item, Lengths, Queue, Request, store_items, token_tiles, trim_padding
 
-CHUNK = tl.constexpr(256)  # requests scanned at once; planner program p writes the items of each chunk's p-th
+CHUNK = tl.constexpr(256)  # requests scanned at once
 ITEMS = tl.constexpr(128)  # written at once
 GAP = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
 FEW_TOKENS = tl.constexpr(16)  # a request with more has row tiles enough, and keeps its segments together
@@ -102,6 +102,7 @@ class Batch(NamedTuple):
     row_offsets: tl.tensor
     key_extents: tl.tensor  # offsets if the keys are packed, lengths if they are paged
     size: tl.tensor
+    place: tl.tensor  # in each chunk, of the request that this program writes for
     lengths: Lengths
 
 

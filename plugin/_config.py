@@ -175,7 +175,8 @@ def decode_wave(chip: Chip) -> int:
 
 def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
     """Of a tile that reads a shared prefix in the same launch; 0 if none fits."""
-    tried = (replace(config, shared_rows=rows) for rows in (64, 32, 16) if rows <= _most_rows(shape, chip))
+    held = replace(config, stages=config.stages // 2 + 1)  # the stages that look up pages hold no keys
+    tried = (replace(held, shared_rows=rows) for rows in (64, 32, 16) if rows <= _most_rows(shape, chip))
     return next((each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory), 0)
 
 
