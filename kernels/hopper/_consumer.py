@@ -10,6 +10,7 @@ from weft_attn.kernels._work import Item, Rows, item_rows
 from weft_attn.kernels.hopper._gluon import (
     fast_tanh,
     gl,
+    hold_barriers,
     jit,
     mbarrier,
     pack,
@@ -161,6 +162,7 @@ def attend(
             peak, base, fade = raise_peak(peak, gl.max(scores, 1) * factor)
             weights = gl.exp2(scores * factor[:, None] - base[:, None])
             sums = sums * _for_rows_of(fade, sums)[:, None] + _thread_sums(weights)
+            hold_barriers(sums)  # or the wait may come first, and no exponent overlaps the product
             acc, p = warpgroup_mma_wait(0, deps=[pv, p])
             release_tile(v_ring, step - 1)
             packed = pack(weights, DTYPE)
