@@ -78,15 +78,15 @@ def load_q(problem: Problem, rows: Rows) -> tl.tuple:
 @triton.jit
 def _visit(
     STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, tile: _Tile, sight: _Sight,
-    start: tl.tensor, edge: tl.tensor, CONFIG: tl.constexpr,
+    start: tl.tensor, EDGE: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Score the key tile at `start`. Unless it is an `edge`, it lies within every row's span.
+    """Score the key tile at `start`. Unless it is an EDGE, it lies within every row's span.
 
     A key that no row sees is not loaded. That saves its bytes, and a weight of 0 would not cancel a NaN in it.
     """
     TILING: tl.constexpr = CONFIG.tiling
     key = start + tl.arange(0, TILING.keys)
-    live = (key >= sight.begin) & (key < sight.end)
+    live = (key >= sight.begin) & (key < sight.end) if EDGE else tl.full([TILING.keys], True, tl.int1)
     place = locate_keys(problem.cache, pages, tile.item, start, live, TILING)
     if problem.masking.has_tables:
         allowed, bias = read_tables(problem.masking, tile.rows, key, live)
@@ -97,7 +97,7 @@ def _visit(
     scores = score(products, problem.scoring, problem.masking.band, tile.item, tile.rows, key)
     if problem.masking.has_tables:
         scores = tl.where(allowed, add_bias(scores, bias), -float("inf"))
-    if edge:
+    if EDGE:
         scores = tl.where(within(key, sight.lo, sight.hi), scores, -float("inf"))
 
     kept = None if problem.dropout is None else kept_pairs(problem.dropout, tile.rows, key)
@@ -122,9 +122,13 @@ def walk(
     sight = _Sight(lo, hi, item.begin, item.end) if problem.masking.span_starts is None else _tight_sight(rows, lo, hi)
     first = sight.begin // KEYS
     stop = tl.where(sight.begin < sight.end, (sight.end + KEYS - 1) // KEYS, first)
-    if CONFIG.finds_edges:
-        inner_begin, inner_end = tl.max(tl.where(rows.live, lo, 0)), tl.min(tl.where(rows.live, hi, sight.end))
-    for index in range(first, stop):
-        edge = (index * KEYS < inner_begin) | ((index + 1) * KEYS > inner_end) if CONFIG.finds_edges else True
-        state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, edge, CONFIG)
+    inner_first, inner_count = first, 0
+    if CONFIG.finds_edges:  # the inner tiles get a loop of their own: a branch around the mask is slower
+        inner_first = (tl.max(tl.where(rows.live, lo, 0)) + KEYS - 1) // KEYS
+        inner_count = tl.maximum(tl.min(tl.where(rows.live, hi, sight.end)) // KEYS - inner_first, 0)
+        for index in range(inner_first, inner_first + inner_count):
+            state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, False, CONFIG)
+    for edge in range(first, stop - inner_count):
+        index = tl.where(edge < inner_first, edge, edge + inner_count)
+        state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, True, CONFIG)
     return state

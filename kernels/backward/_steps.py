@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import Place, at_place, load_operand, load_values, locate_keys, multiply_keys
+from weft_attn.kernels._cache import Place, at_place, load_operand, load_values, multiply_keys
 from weft_attn.kernels._dropout import kept_pairs
 from weft_attn.kernels._masks import leading_spans, read_tables, row_spans, within
 from weft_attn.kernels._products import multiply
@@ -59,9 +59,9 @@ def load_notes(upstream: Upstream, rows: Rows) -> Notes:
 
 @triton.jit
 def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constexpr) -> Keys:
+    """These keys stay through a loop, which has no registers for offsets that are kept apart."""
     key = start + tl.arange(0, TILING.keys)
-    live = key < item.keys
-    place = locate_keys(problem.cache, None, item, start, live, TILING)
+    live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group, key * 0)
     k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
     return Keys(key, live, place, k, load_values(problem.cache, k, place, live))
 
