@@ -31,6 +31,14 @@ from weft_attn.kernels._work import (
 
 
 @triton.jit
+def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
+    tokens = tl.full([CHUNK], 0, tl.int32)
+    for chunk in range(0, batch.size, CHUNK):
+        tokens |= load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE).tokens
+    return tl.max(tokens) > 0
+
+
+@triton.jit
 def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Tally:
     tokens, keys, pairs = 0.0, 0.0, 0.0
     for chunk in range(0, batch.size, CHUNK):
@@ -108,7 +116,7 @@ def _plan(
     LANES: tl.constexpr = 1 if PREFILL is None else 2
     batch = Batch(row_offsets, key_extents, requests, tl.program_id(0) // LANES, lengths)
     if PREFILL is None or tl.program_id(0) % LANES == 0:
-        crowded = measure_tiles(batch, band, PACKED, PREFILL).steps > 0 if DECODE.tile_nanoseconds else False
+        crowded = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
         _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
     elif DECODE.tile_nanoseconds:
         tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.abreast
