@@ -35,7 +35,7 @@ SMALL = {
     "max_model_len": 4096,
     "max_num_seqs": 16,
     "max_num_batched_tokens": 512,
-    "gpu_memory_utilization": 0.2,
+    "gpu_memory_utilization": 0.05,
     "kv_cache_memory_bytes": 1 << 28,
     "compilation_config": GRAPHS,
 }

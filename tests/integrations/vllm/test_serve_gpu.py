@@ -39,7 +39,7 @@ def servers(start_server, llama):
         "--dtype=bfloat16",
         "--max-num-seqs=16",
         "--max-num-batched-tokens=512",  # steps of over 256 tokens run eagerly, smaller ones in piecewise graphs
-        "--gpu-memory-utilization=0.2",
+        "--gpu-memory-utilization=0.05",
         "--kv-cache-memory-bytes=268435456",
         f"--compilation-config={json.dumps(GRAPH_SIZES)}",
     ]
