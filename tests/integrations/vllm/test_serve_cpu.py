@@ -75,8 +75,9 @@ def test_metrics_page_has_the_histogram(server, llama, completions, kernel):
     assert server.launches(kernel, expected=3 * llama.layers) >= 3 * llama.layers
     (vllm_sample,) = server.samples("vllm:prefix_cache_hits_total")
     labels = {**vllm_sample.labels, "rank": "0", "kernel": kernel, "tier": "portable"}
-    name = "weft_kernel_duration_seconds_sum"
-    assert server.total(name, **labels) == server.total(name, kernel=kernel) > 0
+    sums = server.samples("weft_kernel_duration_seconds_sum", kernel=kernel)  # one scrape, since they grow
+    assert sum(sample.value for sample in sums) > 0
+    assert all(labels.items() <= sample.labels.items() for sample in sums)
 
 
 def test_metrics_files_are_private_and_go_with_the_server(server, completions):
