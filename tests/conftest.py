@@ -20,6 +20,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+@pytest.fixture(autouse=True)
+def _readiness_ends_with_its_test(monkeypatch):
+    """vLLM's warm-up marks the process as ready, after which each compilation logs a warning."""
+    from weft_attn import _recorder
+
+    monkeypatch.setattr(_recorder, "_ready", _recorder._ready)
+
+
 @pytest.fixture(params=["portable", pytest.param("auto", marks=pytest.mark.hopper, id="hopper")])
 def tier(request, monkeypatch):
     """Runs a test once for each tier of this machine. Gluon failing to compile must not pass as a fallback."""
