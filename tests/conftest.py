@@ -21,11 +21,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _readiness_ends_with_its_test(monkeypatch):
+def _readiness_ends_with_its_test():
     """vLLM's warm-up marks the process as ready, after which each compilation logs a warning."""
     from weft_attn import _recorder
 
-    monkeypatch.setattr(_recorder, "_ready", _recorder._ready)
+    ready = _recorder._ready
+    yield
+    _recorder._ready = ready
 
 
 @pytest.fixture(params=["portable", pytest.param("auto", marks=pytest.mark.hopper, id="hopper")])
