@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from weft_attn.kernels._config import LaunchConfig
+from weft_attn.kernels._copier import Copier, describe_tiles
 from weft_attn.kernels._cost import dense_cost, planned_cost, spared_bytes
 from weft_attn.kernels._launch import Launcher
 from weft_attn.kernels._prefixes import Sharing, add_prefix, draw_item, finish_shared, gather_members, load_shared_item
@@ -60,7 +61,7 @@ def _attend_shared(
         shared = load_shared_item(sharing, index)
         item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
         pages = page_table + shared.request.to(tl.int64) * table_stride
-        finish_shared(sharing, place, rows, sweep(problem, pages, item, rows, CONFIG))
+        finish_shared(sharing, place, rows, sweep(problem, pages, None, item, rows, CONFIG))
         index, goal = draw_item(sharing, count)
     return goal
 
@@ -69,14 +70,14 @@ def _attend_shared(
 def _attend_own(
     problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None,
     timer: Timer | None, item: Item, busy: tl.tensor, page_table: tl.tensor | None, table_stride: tl.tensor,
-    CONFIG: tl.constexpr,
+    copier: Copier | None, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take an item and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
     while busy:
         rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
         pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
-        softmax = sweep(problem, pages, item, rows, CONFIG)
+        softmax = sweep(problem, pages, copier, item, rows, CONFIG)
         if sharing is not None:
             softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
         if partials is None or item.parts == 1:
@@ -96,7 +97,8 @@ def _attend_own(
 def _attend(
     problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, lengths: Lengths,
     timer: Timer | None, page_table: tl.tensor | None, table_stride: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
-    splits: tl.tensor, beside: tl.tensor, CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
+    splits: tl.tensor, beside: tl.tensor, k_tiles: tl.tensor_descriptor | None, v_tiles: tl.tensor_descriptor | None,
+    CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Program p helps with the shared prefixes, then takes item p and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
@@ -117,13 +119,16 @@ def _attend(
     if timer is not None:
         reading = read_timer(timer, program == 0)
 
+    copier = None if k_tiles is None else Copier(k_tiles, v_tiles)
     if sharing is None or shared_items == 0:  # a copy of its own, since taking in a prefix costs the loop registers
-        _attend_own(problem, queue, partials, None, None, timer, item, busy, page_table, table_stride, CONFIG)
+        _attend_own(problem, queue, partials, None, None, timer, item, busy, page_table, table_stride, copier, CONFIG)
     else:
         goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
             count_spared(timer, spared_bytes(queue, problem.rates))
-        _attend_own(problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, CONFIG)
+        _attend_own(
+            problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, copier, CONFIG
+        )
 
     if timer is not None and program == 0:
         book_launch(timer, reading, now, busy, cost)
@@ -134,10 +139,11 @@ def _attend(
 
 
 def attend(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
+    tiles = describe_tiles(problem.cache, config.tiling.keys) if config.copies_tiles else (None, None)
     _attend(
         work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,
         work.table_stride, problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.beside,
-        work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
+        *tiles, work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
         dependent=config.dependent_launch,
         enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two copies of the fold differently
     )  # fmt: skip

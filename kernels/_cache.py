@@ -38,16 +38,24 @@ def at_place(tensor: View | Table, place: Place) -> tl.tensor:
 
 
 @triton.jit
+def locate_run(cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor | None) -> tl.tuple:
+    """The (outer, token) of the key at `start`. `pages` points at the request's page numbers."""
+    if cache.page_size is None:
+        outer, token = item.request, item.first_key + start
+    else:
+        page = start // cache.page_size
+        outer, token = tl.load(pages + page, live), start - page * cache.page_size
+    return outer, token
+
+
+@triton.jit
 def locate_keys(
     cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor, TILING: tl.constexpr
 ) -> Place:
-    """Find the key tile at `start`. `pages` points at the request's page numbers."""
+    """Find the key tile at `start`."""
     offset = tl.arange(0, TILING.keys)
-    if cache.page_size is None:
-        outer, token = item.request, item.first_key + start
-    elif cache.page_size % TILING.keys == 0:
-        page = start // cache.page_size
-        outer, token = tl.load(pages + page), start - page * cache.page_size
+    if cache.page_size is None or cache.page_size % TILING.keys == 0:
+        outer, token = locate_run(cache, pages, item, start, None)
     else:
         entries, token = pages + (start + offset) // cache.page_size, item.first_key * 0
         outer = tl.load(entries, live, 0)

@@ -50,6 +50,7 @@ class LaunchConfig:
     dependent_launch: bool  # let the launch overlap the end of the kernel before it
     partial_dtype: torch.dtype = torch.float32
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
+    copies_tiles: bool = False  # in the forward pass, the copy engine fetches the tiles that are not edges
     least_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
 
     @property

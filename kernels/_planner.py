@@ -39,6 +39,20 @@ def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) ->
 
 
 @triton.jit
+def _keeps_header(batch: Batch) -> tl.tensor:
+    return batch.place >= tl.minimum(batch.size, CHUNK) - 1
+
+
+@triton.jit
+def _has_work(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """Few requests of a large batch are prefills, and the lane's other programs would only slow theirs."""
+    has_work = _keeps_header(batch)
+    for number in range(batch.place, batch.size, CHUNK):
+        has_work |= load_requests(batch, number, PACKED, SCHEDULE).tokens > 0
+    return has_work
+
+
+@triton.jit
 def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Tally:
     tokens, keys, pairs = 0.0, 0.0, 0.0
     for chunk in range(0, batch.size, CHUNK):
@@ -55,7 +69,7 @@ def _write_header(
     batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
     spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
-    if batch.place >= tl.minimum(batch.size, CHUNK) - 1:
+    if _keeps_header(batch):
         header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
         tl.store(header + BUSY_PROGRAMS, programs)
         tl.store(header + PROCESSORS, processors)
@@ -118,11 +132,12 @@ def _plan(
     if PREFILL is None or tl.program_id(0) % LANES == 0:
         crowded = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
         _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
-    elif DECODE.tile_nanoseconds:
-        tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.abreast
-        _deal_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
-    else:
-        _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
+    elif _has_work(batch, PACKED, PREFILL):
+        if DECODE.tile_nanoseconds:
+            tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.abreast
+            _deal_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
+        else:
+            _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
     stop_timer(timer)
     if DEPENDENT:
         tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)

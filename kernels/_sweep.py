@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._cache import restore_columns, scale_values
+from weft_attn.kernels._copier import Copier
 from weft_attn.kernels._scores import score_unit
 from weft_attn.kernels._softmax import Softmax, add_keys, empty_softmax, fold_part, normalise
 from weft_attn.kernels._walk import Problem, Scored, walk
@@ -16,10 +17,12 @@ def _step(softmax: Softmax, problem: Problem, tile: Scored, TILING: tl.constexpr
 
 
 @triton.jit
-def _sweep_range(problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Softmax:
+def _sweep_range(
+    problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item, rows: Rows, CONFIG: tl.constexpr
+) -> Softmax:
     TILING: tl.constexpr = CONFIG.tiling
     softmax = empty_softmax(rows.head.shape[0], problem.cache.v.padded)
-    softmax = walk(_step, softmax, problem, pages, item, rows, CONFIG)
+    softmax = walk(_step, softmax, problem, pages, copier, item, rows, CONFIG)
     acc = scale_values(problem.cache, restore_columns(problem.cache, softmax.acc), item.head // TILING.group)
     return Softmax(softmax.peak, softmax.total, acc)
 
@@ -32,16 +35,18 @@ def _sweep_segments(problem: Problem, pages: tl.tensor | None, item: Item, rows:
     for segment in range(-leading_parts(problem.masking.band), key_tiles(item.begin, item.end, SEGMENT)):
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
         slot = tl.where(segment < 0, item.slot, -1)  # only the first pass may take the leading keys
-        out, lse = normalise(_sweep_range(problem, pages, with_keys(item, begin, end, slot), rows, CONFIG))
+        out, lse = normalise(_sweep_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG))
         softmax = fold_part(softmax, lse, out)
     return softmax
 
 
 @triton.jit
-def sweep(problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Softmax:
+def sweep(
+    problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item, rows: Rows, CONFIG: tl.constexpr
+) -> Softmax:
     """Attend to all of an item's keys."""
     if CONFIG.tiling.segment:
         softmax = _sweep_segments(problem, pages, item, rows, CONFIG)
     else:
-        softmax = _sweep_range(problem, pages, item, rows, CONFIG)
+        softmax = _sweep_range(problem, pages, copier, item, rows, CONFIG)
     return softmax

@@ -5,7 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._cache import Cache, at_place, load_operand, load_values, locate_keys, multiply_keys
+from weft_attn.kernels._cache import (
+    Cache,
+    Place,
+    at_place,
+    load_operand,
+    load_values,
+    locate_keys,
+    locate_run,
+    multiply_keys,
+)
+from weft_attn.kernels._copier import Copier, copy_tile
 from weft_attn.kernels._cost import Rates
 from weft_attn.kernels._dropout import Dropout, kept_pairs
 from weft_attn.kernels._encodings import PLAIN
@@ -106,12 +116,31 @@ def _visit(
 
 
 @triton.jit
+def _visit_copies(
+    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier, tile: _Tile,
+    first: tl.tensor, stop: tl.tensor, TILING: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Score key tiles that every row sees whole. Each page is looked up a turn early, outside Triton's pipeline."""
+    outer, token = locate_run(problem.cache, pages, tile.item, first * TILING.keys, first < stop)
+    for index in range(first, stop):
+        place = Place(outer, token, tile.item.head // TILING.group, tl.arange(0, TILING.keys))
+        k, v, key = copy_tile(copier.k, place), copy_tile(copier.v, place), index * TILING.keys + place.offset
+        outer, token = locate_run(problem.cache, pages, tile.item, (index + 1) * TILING.keys, index + 1 < stop)
+        products = multiply_keys(problem.cache, tile.q, k, place, True, False)
+        scores = score(products, problem.scoring, problem.masking.band, tile.item, tile.rows, key)
+        kept = None if problem.dropout is None else kept_pairs(problem.dropout, tile.rows, key)
+        state = STEP(state, problem, Scored(k, v, products, scores, kept), TILING)
+    return state
+
+
+@triton.jit
 def walk(
-    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows,
-    CONFIG: tl.constexpr,
+    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item,
+    rows: Rows, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """For each tile of the item's keys, `state = STEP(state, problem, scored, tiling)`."""
-    KEYS: tl.constexpr = CONFIG.tiling.keys
+    TILING: tl.constexpr = CONFIG.tiling
+    KEYS: tl.constexpr = TILING.keys
     tile = _Tile(item, rows, load_q(problem, rows))
     if problem.masking.band.leading is not None:
         leading = _tight_sight(rows, *leading_spans(problem.masking, item, rows))
@@ -126,8 +155,12 @@ def walk(
     if CONFIG.finds_edges:  # the inner tiles get a loop of their own: a branch around the mask is slower
         inner_first = (tl.max(tl.where(rows.live, lo, 0)) + KEYS - 1) // KEYS
         inner_count = tl.maximum(tl.min(tl.where(rows.live, hi, sight.end)) // KEYS - inner_first, 0)
-        for index in range(inner_first, inner_first + inner_count):
-            state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, False, CONFIG)
+        inner_stop = inner_first + inner_count
+        if copier is not None:
+            state = _visit_copies(STEP, state, problem, pages, copier, tile, inner_first, inner_stop, TILING)
+        else:
+            for index in range(inner_first, inner_stop):
+                state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, False, CONFIG)
     for edge in range(first, stop - inner_count):
         index = tl.where(edge < inner_first, edge, edge + inner_count)
         state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, True, CONFIG)

@@ -25,6 +25,10 @@ class Chip(NamedTuple):
     def converts_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def has_copy_engine(self) -> bool:
+        return self.capability >= 90 or self.backend == "interpreter"
+
 
 INTERPRETER = Chip("interpreter", 0, processors=3, shared_memory=232448)
 _INTERPRETED = triton.knobs.runtime.interpret  # Triton reads it when kernels are defined, and so do we

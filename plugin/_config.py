@@ -60,12 +60,20 @@ def fit(config: LaunchConfig, shape: Shape, chip: Chip, pair_bytes: int = 0) -> 
     return config
 
 
+def _can_copy_tiles(shape: Shape, chip: Chip, keys: int) -> bool:
+    """One copy has to bring a whole tile, just as the tensor cores take it."""
+    (columns, rest), in_one_page = shape.key_columns, (shape.page_size or 0) % keys == 0
+    is_narrow = not rest and max(columns, shape.value_columns) <= 256
+    return chip.has_copy_engine and shape.kv_dtype.itemsize == 2 and is_narrow and in_one_page
+
+
 def portable_config(
     shape: Shape, chip: Chip, rows: int, keys: int, stages: int, *, finds_edges: bool, invariant: bool = False
 ) -> LaunchConfig:
     tiling = Tiling(shape.kv_heads, shape.group, rows, min(shape.group, rows), keys, segment=_SEGMENT_KEYS * invariant)
     warps = 8 if rows * shape.value_columns >= 128 * 128 else 4
-    return LaunchConfig(tiling, warps, stages, finds_edges, dependent_launch=chip.capability >= 90)
+    copies = finds_edges and _can_copy_tiles(shape, chip, keys)
+    return LaunchConfig(tiling, warps, stages, finds_edges, chip.capability >= 90, copies_tiles=copies)
 
 
 def _most_rows(shape: Shape, chip: Chip) -> int:
@@ -124,8 +132,11 @@ def choose_launch(shape: Shape, chip: Chip, queries: int, invariant: bool, hoppe
     if hopper:
         return look_ahead(_hopper.config(shape), shape, chip)
     keys = 32 if shape.product_dtype == torch.float32 and chip.backend != "interpreter" else 64
-    config = portable_config(shape, chip, _most_rows(shape, chip), keys, 3, finds_edges=True)
-    return look_ahead(fit(config, shape, chip), shape, chip)
+    rows = _most_rows(shape, chip)
+    if chip.capability == 90 and _can_copy_tiles(shape, chip, keys):
+        rows = min(rows, 64)  # two programs fit a processor, and one's softmax overlaps the other's products
+    config = fit(portable_config(shape, chip, rows, keys, 3, finds_edges=True), shape, chip)
+    return config if config.copies_tiles else look_ahead(config, shape, chip)
 
 
 def _backward_tile(shape: Shape, chip: Chip, staying: int, passing: int, pair_bytes: int) -> tuple[int, int, int]:

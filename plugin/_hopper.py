@@ -8,6 +8,7 @@ from torch import Tensor
 from weft_attn._demands import Demands
 from weft_attn._shape import Shape
 from weft_attn.kernels._config import LaunchConfig, Tiling
+from weft_attn.kernels._copier import suits_copy_engine
 from weft_attn.kernels._walk import Problem
 from weft_attn.kernels.hopper._geometry import ROWS, Geometry, choose_geometry
 
@@ -41,10 +42,14 @@ def config(shape: Shape) -> LaunchConfig:
     return LaunchConfig(tiling, warps=8, stages=stages, finds_edges=True, dependent_launch=True)
 
 
+def takes_head_size(dim: int, kv_dtype: torch.dtype) -> bool:
+    return dim <= 256 and dim * kv_dtype.itemsize % 16 == 0
+
+
 def shape_obstacle(shape: Shape, demands: Demands) -> str | None:
     if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
         return "dtype"
-    if any(dim * shape.kv_dtype.itemsize % 16 or dim > 256 for dim in (shape.head_dim, shape.value_dim)):
+    if not all(takes_head_size(dim, shape.kv_dtype) for dim in (shape.head_dim, shape.value_dim)):
         return "head_size"
     if (shape.page_size or 0) % 16:
         return "page_size"
@@ -61,8 +66,8 @@ def call_obstacle(problem: Problem) -> str | None:
 
 
 def _suits_tma(tensor: Tensor) -> bool:
-    shape, (*strides, last) = tensor.shape, tensor.stride()
-    if last != 1 or 0 in shape or 0 in strides or math.gcd(*strides) * tensor.itemsize % 16 or tensor.data_ptr() % 16:
+    if not suits_copy_engine(tensor):
         return False
+    shape, (*strides, _) = tensor.shape, tensor.stride()
     reach = shape[0] * strides[0] + (shape[-3] + 256) * strides[-2]
     return reach // math.gcd(strides[0], strides[-2]) < 2**30  # pages and tokens share one 32-bit coordinate

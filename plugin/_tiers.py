@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from weft_attn._demands import Demands
 from weft_attn._shape import Shape
 from weft_attn.kernels._attend import Work, attend
 from weft_attn.kernels._config import LaunchConfig
+from weft_attn.kernels._copier import suits_copy_engine
 from weft_attn.kernels._timer import Timer
 from weft_attn.kernels._walk import Problem
 
@@ -62,7 +64,16 @@ def table_bytes(problem: Problem) -> int:
     return sum(table.base.itemsize for table in (masking.allowed, masking.allowed_bits, masking.bias) if table)
 
 
+def _admits_copies(problem: Problem) -> bool:
+    """Tables can hide any key, and a hidden key must not be loaded."""
+    cache = problem.cache
+    is_plain = not (problem.masking.has_tables or cache.latent or cache.v_scale)
+    return is_plain and suits_copy_engine(cache.k.base) and suits_copy_engine(cache.v.base)
+
+
 def _run_portable(kernel: str, problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
+    if config.copies_tiles and not _admits_copies(problem):
+        config = replace(config, copies_tiles=False)
     if problem.masking.has_tables and tier.forced:
         check_fits(config, tier.shape, tier.chip, table_bytes(problem))
     elif problem.masking.has_tables:

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import weft_attn
-from weft_attn import _verify
+from weft_attn import _hopper, _verify
 from weft_attn.integrations.vllm import _cache, _shards
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
@@ -25,7 +25,7 @@ _FP8 = torch.float8_e4m3fn
 
 def _multiplies_fp8(cache_format: _cache.Format, dtype: torch.dtype, head_size: int) -> bool:
     """Whether the Hopper kernel could multiply FP8 queries with this cache as it is, which is faster."""
-    suits = cache_format == _cache.Format(_FP8) and dtype.itemsize == 2 and head_size <= 256 and head_size % 16 == 0
+    suits = cache_format == _cache.Format(_FP8) and dtype.itemsize == 2 and _hopper.takes_head_size(head_size, _FP8)
     return suits and current_platform.is_device_capability_family(90)
 
 

@@ -14,11 +14,12 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from weft_attn import _latent
 from weft_attn.integrations.vllm import _startup, _warm_up
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 
 # For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
-LATENT_QUERIES = 128
+LATENT_QUERIES = min(170, _latent.MOST_QUERIES)
 
 
 @dataclass

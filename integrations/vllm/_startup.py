@@ -11,9 +11,11 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-import weft_attn
-from weft_attn import telemetry
-from weft_attn._settings import check_settings, num_splits, tier
+from weft_attn import Chip, telemetry
+from weft_attn._demands import Demands
+from weft_attn._settings import check_settings, num_splits
+from weft_attn._shape import make_shape
+from weft_attn._tiers import tier_for_shape
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _warm_up
 from weft_attn.integrations.vllm._group import Group, Heads, Layer
@@ -21,7 +23,6 @@ from weft_attn.integrations.vllm._registration import NAME
 from weft_attn.integrations.vllm._router import Router
 
 _MEASURED_GPU = "H100"
-_LONG_PROMPT = 1024
 _PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier
 
 _logger = init_logger("vllm.weft")  # under vLLM's logger, so that it has vLLM's level and format
@@ -73,23 +74,21 @@ def _tally(counts: Counter[str]) -> str:
 def _kernels(layer: Layer, device: torch.device) -> str:
     """Those of a long prompt and of a one-token decode."""
     prefill_heads, decode_heads = layer.impl.hopper_heads(layer)
-    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_heads, _LONG_PROMPT, device)
-    decode = _kernel(decode_heads, 1, device)
+    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_heads, device, decode=False)
+    decode = _kernel(decode_heads, device, decode=True)
     if prefill == decode:
         return f"{prefill} for prefill and decode"
     return f"{prefill} for prefill and {decode} for decode"
 
 
-def _kernel(heads: Heads | None, queries: int, device: torch.device) -> str:
+def _kernel(heads: Heads | None, device: torch.device, *, decode: bool) -> str:
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         return "the PyTorch reference"
-    if heads is None or tier() == "portable" or envs.VLLM_BATCH_INVARIANT:
+    if heads is None:
         return "the portable kernel"
-    workload = weft_attn.Workload(
-        **heads, batch=1, queries=queries, keys=_LONG_PROMPT, page_size=_PAGE_SIZE, num_splits=num_splits()
-    )
-    on_hopper = weft_attn.choose_config(workload, weft_attn.Chip.of(device)).tier == "hopper"
-    return "the Hopper kernel" if on_hopper else "the portable kernel"
+    demands = Demands(num_splits=num_splits(), batch_invariant=envs.VLLM_BATCH_INVARIANT)
+    tier = tier_for_shape(make_shape(**heads, page_size=_PAGE_SIZE), Chip.of(device), demands)
+    return "the Hopper kernel" if (tier.latent if decode else tier.hopper) else "the portable kernel"
 
 
 def _worker_labels(config: VllmConfig) -> dict[str, str]:

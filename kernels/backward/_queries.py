@@ -74,6 +74,6 @@ def _backward_queries(
         item = tiled_item(request, ordinal, program, program, 1, problem.masking.band, TILING)
         rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
         state = _State(_take_notes(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
-        state = walk(_step, state, problem, None, item, rows, CONFIG)
+        state = walk(_step, state, problem, None, None, item, rows, CONFIG)
         store_operand(d_q, at_rows(d_q, rows), state.d_q, problem.scoring.scale, rows.live)
     stop_timer(timer)

@@ -1,10 +1,14 @@
 """Prefill and decode against the float64 reference."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
 from batches import DEVICE, DTYPES, LAYOUTS, Batch, ints, nans
+
+from weft_attn import Chip
+from weft_attn.kernels import _attend
 
 pytestmark = pytest.mark.usefixtures("tier")
 
@@ -67,6 +71,19 @@ def test_narrow_tiles_beside_wide_ones_with_loads_that_are_not_pipelined(dim, va
 @pytest.mark.parametrize("page_size", [1, 7, 48, 128, 544])
 def test_page_sizes(page_size):
     Batch("paged", [(1, 600), (40, 140)], 2, 1, page_size=page_size).check(causal=True)
+
+
+@pytest.mark.skipif(not Chip.of(DEVICE).has_copy_engine, reason="needs a copy engine")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_copy_engine_fetches_no_key_outside_a_window(layout, monkeypatch):
+    monkeypatch.setenv("WEFT_TIER", "portable")
+    describe = Mock(wraps=_attend.describe_tiles)
+    monkeypatch.setattr(_attend, "describe_tiles", describe)
+    batch = Batch(layout, [(40, 530)] * 2, dim=40, value_dim=24, page_size=128)
+    for cache in batch.k, batch.v:
+        batch.fill(cache, 1, nans(190, 1, 1))
+    batch.check(causal=True, window=(300, 0), dropout_p=0.2, dropout_seed=3)
+    assert describe.called
 
 
 @pytest.mark.parametrize("queries", [1, 4, 16])
