@@ -39,7 +39,7 @@ def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CO
         base = tl.load(at_rows(problem.result.lse, rows), rows.live, 0.0) * LOG2_E
         norm = base
     else:
-        softmax = sweep(problem, None, item, rows, CONFIG)
+        softmax = sweep(problem, None, None, item, rows, CONFIG)
         if problem.result.sinks is not None:
             softmax = add_sink(softmax, tl.load(problem.result.sinks + rows.head, rows.live, 0))
         base, norm = softmax.peak, 1.0 / tl.maximum(softmax.total, 1.0)
