@@ -94,6 +94,12 @@ def multiply_keys(
     return products
 
 
+@triton.constexpr_function
+def _goes_by_pairs(paired: bool, columns: int, rows: int) -> bool:
+    """Tall tiles are multiplied from shared memory, where narrow halves would break the rule of `narrowest_tile`."""
+    return paired and (rows < 64 or columns // 2 >= 64)
+
+
 @triton.jit
 def _load_pairs(view: View, starts: tl.tensor, live: tl.tensor) -> tl.tuple:
     """A tile's even columns, and its odd ones. V is transposed on its way to the tensor cores, 16 bits at a time."""
@@ -106,17 +112,17 @@ def _load_pairs(view: View, starts: tl.tensor, live: tl.tensor) -> tl.tuple:
 @triton.jit
 def restore_columns(cache: Cache, acc: tl.tensor) -> tl.tensor:
     """Put sums of the tiles from `load_values` in the order of V's columns."""
-    if cache.paired:
+    if _goes_by_pairs(cache.paired, cache.v.padded, acc.shape[0]):
         acc = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).reshape(acc.shape)
     return acc
 
 
 @triton.jit
-def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor) -> tl.tuple:
-    """V, as one or two column tiles. A scale that all its keys share is left to `scale_values`."""
+def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """V for a tile of rows, as one or two column tiles. A scale that all its keys share is left to `scale_values`."""
     if cache.latent:
         stored = (k[0],)
-    elif cache.paired:
+    elif _goes_by_pairs(cache.paired, cache.v.padded, ROWS):
         stored = _load_pairs(cache.v, at_place(cache.v, place), live)
     else:
         stored = (load_columns(cache.v, at_place(cache.v, place), live, 0, cache.v.padded),)

@@ -111,7 +111,7 @@ def _visit(
         scores = tl.where(within(key, sight.lo, sight.hi), scores, -float("inf"))
 
     kept = None if problem.dropout is None else kept_pairs(problem.dropout, tile.rows, key)
-    v = load_values(problem.cache, k, place, live)
+    v = load_values(problem.cache, k, place, live, scores.shape[0])
     return STEP(state, problem, Scored(k, v, products, scores, kept), TILING)
 
 

@@ -63,7 +63,7 @@ def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constex
     key = start + tl.arange(0, TILING.keys)
     live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group, key * 0)
     k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
-    return Keys(key, live, place, k, load_values(problem.cache, k, place, live))
+    return Keys(key, live, place, k, load_values(problem.cache, k, place, live, TILING.rows))
 
 
 @triton.jit
