@@ -120,9 +120,9 @@ def _attend(
         reading = read_timer(timer, program == 0)
 
     copier = None if k_tiles is None else Copier(k_tiles, v_tiles)
-    if sharing is None or shared_items == 0:  # a copy of its own, since taking in a prefix costs the loop registers
-        _attend_own(problem, queue, partials, None, None, timer, item, busy, page_table, table_stride, copier, CONFIG)
-    else:
+    alone = busy if sharing is None else busy & (shared_items == 0)  # its own copy: a prefix costs the loop registers
+    _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, copier, CONFIG)
+    if sharing is not None and shared_items != 0:
         goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
             count_spared(timer, spared_bytes(queue, problem.rates))

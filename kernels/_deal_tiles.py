@@ -99,11 +99,11 @@ def choose_cut(
         cut, slots, long_items = tl.cdiv(load.longest, most_parts), trial * 0.0, trial * 0.0
         for chunk in range(0, batch.size, CHUNK):
             requests = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
-            length = _chunk_length(requests, band, TILING)[None, :]
-            parts = tl.cdiv(length, cut[:, None])
-            items = row_tiles(requests, band, TILING).to(tl.float32)[None, :] * parts
-            slots += tl.sum(tl.where(parts > 1, items, 0.0), 1)
-            long_items += tl.sum(tl.where(2 * length > cut[:, None], items, 0.0), 1)
+            length = _chunk_length(requests, band, TILING)[:, None]
+            parts = tl.cdiv(length, cut[None, :])
+            items = row_tiles(requests, band, TILING).to(tl.float32)[:, None] * parts
+            slots += tl.sum(tl.where(parts > 1, items, 0.0), 0)
+            long_items += tl.sum(tl.where(2 * length > cut[None, :], items, 0.0), 0)
         rounds = tl.ceil(long_items / programs) * tl.where(most_parts > 1, cut + _LEAVING, cut)
         time = tl.maximum((load.steps + slots * _LEAVING) / programs, rounds) + most_parts * _TAKING
         time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))

@@ -39,14 +39,9 @@ def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) ->
 
 
 @triton.jit
-def _keeps_header(batch: Batch) -> tl.tensor:
-    return batch.place >= tl.minimum(batch.size, CHUNK) - 1
-
-
-@triton.jit
 def _has_work(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
     """Few requests of a large batch are prefills, and the lane's other programs would only slow theirs."""
-    has_work = _keeps_header(batch)
+    has_work = batch.place == 0
     for number in range(batch.place, batch.size, CHUNK):
         has_work |= load_requests(batch, number, PACKED, SCHEDULE).tokens > 0
     return has_work
@@ -69,16 +64,15 @@ def _write_header(
     batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
     spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
-    if _keeps_header(batch):
-        header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
-        tl.store(header + BUSY_PROGRAMS, programs)
-        tl.store(header + PROCESSORS, processors)
-        tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets))
-        tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size))
-        tl.store(header + TICKET, 0)
-        tl.store(header + SHARED_ITEMS, shared_items)
-        tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
-        store_tally(lane.queue, Tally(total.tokens, total.keys - spared_keys, total.pairs))
+    header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
+    tl.store(header + BUSY_PROGRAMS, programs)
+    tl.store(header + PROCESSORS, processors)
+    tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets))
+    tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size))
+    tl.store(header + TICKET, 0)
+    tl.store(header + SHARED_ITEMS, shared_items)
+    tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
+    store_tally(lane.queue, Tally(total.tokens, total.keys - spared_keys, total.pairs))
 
 
 @triton.jit
@@ -96,8 +90,9 @@ def _deal_prefill(
         fair = tl.minimum((time * fair / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair)
     cut = choose_cut(batch, band, load, fair, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
     items = deal_tiles(batch, lane, band, cut, PACKED, SCHEDULE)
-    processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
-    _write_header(batch, lane, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
+    if batch.place == 0:  # servers put prefills last, so this program has the least to do
+        processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
+        _write_header(batch, lane, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
 
 
 @triton.jit
@@ -112,7 +107,8 @@ def _deal_decode(
     shared_items, spared_keys = 0, 0.0
     if SCHEDULE.shared is not None:
         shared_items, spared_keys = deal_prefixes(batch, lane.findings, lane.sharing, SCHEDULE)
-    _write_header(batch, lane, band, programs, programs, shared_items, spared_keys, PACKED, SCHEDULE)
+    if batch.place >= tl.minimum(batch.size, CHUNK) - 1:  # the last leads no group
+        _write_header(batch, lane, band, programs, programs, shared_items, spared_keys, PACKED, SCHEDULE)
 
 
 @Launcher
