@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # reading the totals, as an API server does, needs neither to
     from weft_attn.kernels._timer import Timer
 
 _DRAIN_SECONDS = 0.05
+_MOST_BACKLOG = 1024  # launches: a quarter of a ring
 
 _log = logging.getLogger("weft_attn")
 _lock = threading.Lock()
@@ -93,11 +94,12 @@ def timer(device: "torch.device", kernel: str, tier: str = "portable") -> "Timer
 
 
 def drain(device: "torch.device") -> None:
-    """Every so often, take in the last copy of a device's rings and start the next. It never waits."""
+    """Every so often, start a copy of a device's rings. It never waits, and leaves adding up to readers if it can."""
     rings = _rings.get(device)
     if rings is not None and time.monotonic() - rings.copied_at > _DRAIN_SECONDS:
-        with _lock:
-            _harvest(rings)
+        if rings.backlog() > _MOST_BACKLOG:
+            with _lock:
+                _harvest(rings)
         rings.copy_out()
 
 

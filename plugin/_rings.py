@@ -64,6 +64,11 @@ class Rings:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
+    def backlog(self) -> int:
+        """The most launches of one series that the copies hold, and that were not taken yet."""
+        started = self._states[:, LAUNCHES.value].tolist()
+        return max(launches - taken for launches, (taken, _, _) in zip(started, self._taken, strict=True))
+
     def take(self) -> Iterator[tuple[Series, Launches]]:
         """The launches of each series that have finished and were not taken before."""
         for index, state in enumerate(self._states.tolist()):

@@ -27,6 +27,14 @@ class WeftMLAMetadata(MLACommonMetadata):
     latent: WeftMetadata | None = None  # the first `num_decodes` requests
 
 
+def _join_neighbours(slices: list[slice]) -> list[slice]:
+    joined: list[slice] = []
+    for rows in slices:
+        start = joined.pop().start if joined and joined[-1].stop == rows.start else rows.start
+        joined.append(slice(start, rows.stop))
+    return joined
+
+
 class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
     _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
     query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.VARLEN
@@ -58,6 +66,8 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         _warm_up.before_step()
         common = common_attn_metadata
         metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)
+        if context := metadata.prefill and metadata.prefill.chunked_context:  # each slice costs a layer two launches
+            context.empty_token_slices = _join_neighbours(context.empty_token_slices)
         if requests := metadata.num_decodes:
             if metadata.num_prefills:
                 longest = int(common.query_start_loc_cpu[: requests + 1].diff().max())

@@ -120,6 +120,19 @@ def test_saved_bytes_are_added_up_once(monkeypatch, tier):
         assert [telemetry.snapshot().activity[series].saved_bytes for _ in range(2)] == [saved, saved]
 
 
+def test_a_process_that_nobody_reads_loses_no_sample(monkeypatch):
+    device = torch.device("cpu")
+    monkeypatch.setattr(_recorder, "_rings", {device: Rings(device)})
+    monkeypatch.setattr(_recorder, "_ledgers", _recorder.defaultdict(Ledger))
+    monkeypatch.setattr(_recorder, "_DRAIN_SECONDS", -1)
+    state, _ = _recorder.timer(device, *SERIES)
+    for more in 1024, 3072, 1, 1023, 3072:
+        state[LAUNCHES.value] += more
+        _recorder.drain(device)
+    snapshot = telemetry.snapshot()
+    assert (snapshot.latencies[SERIES].count, snapshot.dropped) == (8192, 0)
+
+
 def test_peaks_are_known_only_for_one_model_of_gpu(monkeypatch):
     def peaks(*of_devices):
         devices = {index: Rings(torch.device("cpu")) for index in range(len(of_devices))}

@@ -40,6 +40,11 @@ def test_mixed_and_decode_steps(config):
     runner.step(DECODE)
 
 
+def test_neighbours_without_context_are_cleared_together(config):
+    metadata = MLARunner(config, make_mla_layer(config)).step([(5, 5), (6, 6), (7, 20), (8, 8)])
+    assert metadata.prefill.chunked_context.empty_token_slices == [slice(0, 11), slice(18, 26)]
+
+
 def test_no_built_in_prefill_runs(config, monkeypatch):
     """If every row of the output comes from our two calls, then with those giving zeros it is all zeros."""
     runner = MLARunner(config, make_mla_layer(config))
