@@ -43,5 +43,5 @@ def run_isolated(trial: Trial) -> Outcome:
 def _cause(log: str) -> str | None:
     """The first exception that one of vLLM's own processes logged, or else the one that ended ours."""
     logged = re.findall(rf"\bERROR [^\]\n]*\] ({_EXCEPTION})", log)
-    raised = re.findall(rf"^{_EXCEPTION}", log, re.MULTILINE)
+    raised = re.findall(rf"^(?:\[rank\d+\]: )?({_EXCEPTION})", log, re.MULTILINE)
     return next(iter(logged + raised[::-1]), None)

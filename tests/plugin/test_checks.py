@@ -8,6 +8,7 @@ import torch
 from batches import DEVICE, Batch, ints, nans
 
 import weft_attn
+from weft_attn import _chip
 from weft_attn._options import Keywords, Options
 
 
@@ -158,3 +159,11 @@ def test_signatures_list_every_option(name):
     for option in Keywords.__annotations__:
         assert parameters[option].kind is inspect.Parameter.KEYWORD_ONLY
         assert parameters[option].default == Options._field_defaults[option]
+
+
+def test_an_interpreter_that_numpy_breaks_is_refused(monkeypatch):
+    monkeypatch.setattr(_chip, "_INTERPRETED", True)
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    monkeypatch.setattr("numpy.__version__", "2.4.0")
+    with pytest.raises(RuntimeError, match=r"install Triton 3\.7 or later, or NumPy below 2\.4"):
+        _chip._describe.__wrapped__(torch.device("cpu"))

@@ -23,6 +23,7 @@ RuntimeError: Engine core initialization failed. See root cause above.
     [
         (FAILED_WORKER, "torch.OutOfMemoryError: CUDA out of memory."),
         ("KeyError: 'handled'\nTraceback (most recent call last):\nValueError: the last", "ValueError: the last"),
+        ("OSError: harmless\n[rank0]: Traceback:\n[rank0]: TypeError: the last", "TypeError: the last"),
         ("Loading", "its process ended with status 3"),
     ],
 )
