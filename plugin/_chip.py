@@ -3,10 +3,10 @@
 import functools
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 import triton
-from packaging.version import Version
+
+from weft_attn._interpreter import check_interpreter
 
 
 class Chip(NamedTuple):
@@ -52,11 +52,7 @@ def _describe(device: torch.device) -> Chip | None:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"Weft runs on CUDA, ROCm and CPU tensors; got device {device}")
     if _INTERPRETED:
-        if Version(triton.__version__).release < (3, 7) and Version(np.__version__).release >= (2, 4):
-            raise RuntimeError(
-                f"the interpreter of Triton {triton.__version__} fails with NumPy {np.__version__}: "
-                "install Triton 3.7 or later, or NumPy below 2.4"
-            )
+        check_interpreter(triton.__version__)
         return INTERPRETER
     if device.type == "cpu":
         return None

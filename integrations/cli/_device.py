@@ -4,8 +4,8 @@ import os
 from importlib.metadata import version
 
 import torch
-from packaging.version import Version
 
+from weft_attn._interpreter import check_interpreter
 from weft_attn.integrations.cli._output import CommandError
 
 
@@ -17,11 +17,9 @@ def choose_device() -> str:
     """Return "cuda", or "cpu" with Triton's interpreter switched on. Call it before anything imports Triton."""
     if has_gpu():
         return "cuda"
-    triton, numpy = Version(version("triton")), Version(version("numpy"))
-    if triton.release < (3, 7) and numpy.release >= (2, 4):
-        raise CommandError(
-            f"without a GPU the kernels run under Triton's interpreter, and that of Triton {triton} does not work "
-            f"with NumPy {numpy}: install 'numpy<2.4', or a newer torch and Triton"
-        )
+    try:
+        check_interpreter(version("triton"))
+    except RuntimeError as error:
+        raise CommandError(f"without a GPU the kernels are interpreted, and {error}") from error
     os.environ["TRITON_INTERPRET"] = "1"
     return "cpu"

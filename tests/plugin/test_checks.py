@@ -165,5 +165,5 @@ def test_an_interpreter_that_numpy_breaks_is_refused(monkeypatch):
     monkeypatch.setattr(_chip, "_INTERPRETED", True)
     monkeypatch.setattr("triton.__version__", "3.6.0")
     monkeypatch.setattr("numpy.__version__", "2.4.0")
-    with pytest.raises(RuntimeError, match=r"install Triton 3\.7 or later, or NumPy below 2\.4"):
+    with pytest.raises(RuntimeError, match=r"install 'numpy<2\.4'"):
         _chip._describe.__wrapped__(torch.device("cpu"))

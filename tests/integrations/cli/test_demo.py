@@ -103,6 +103,7 @@ def test_without_transformers(monkeypatch, capsys):
 
 def test_an_interpreter_that_numpy_breaks(monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(_device, "version", {"triton": "3.6.0", "numpy": "2.4.1"}.get)
+    monkeypatch.setattr(_device, "version", {"triton": "3.6.0"}.get)
+    monkeypatch.setattr("numpy.__version__", "2.4.1")
     assert main(["demo"]) == 2
     assert "numpy<2.4" in capsys.readouterr().err

@@ -149,8 +149,9 @@ def test_two_thousand_requests_in_a_cache_too_small_for_them(engines, models, na
     assert second["memory"] <= first["memory"] + (1 << 20)  # vLLM keeps its last step's tensors
 
 
-def test_warm_up_is_short(engines, models, tmp_path):
-    scenario = small(models["llama"]), "generate", PROMPTS[:1], 1
+@pytest.mark.parametrize("name", ["llama", "deepseek"])
+def test_warm_up_is_short(engines, models, name, tmp_path):
+    scenario = small(models[name]), "generate", PROMPTS[:1], 1
     cold, warm = (engines.run(*scenario, TRITON_CACHE_DIR=str(tmp_path)).compiling for _ in range(2))
     print(f"\nWeft's kernels took {cold:.1f} s to compile, and {warm:.1f} s to load")
     assert 0 < cold <= 60 and warm <= 5
