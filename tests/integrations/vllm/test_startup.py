@@ -104,10 +104,10 @@ def test_a_layer_that_skips_vllms_checks_is_refused(config, options, message):
 
 @pytest.fixture
 def log(monkeypatch):
-    """The lines that a worker logs as it starts."""
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
-    monkeypatch.setattr(logging.getLogger("vllm.weft"), "handlers", [handler])
+    """The lines that a worker logs as it starts. A filter takes them: vLLM's first configuration removes handlers."""
+    lines = []
+    filters = [lambda record: lines.append(f"{record.levelname} {record.getMessage()}")]
+    monkeypatch.setattr(logging.getLogger("vllm.weft"), "filters", filters)
     monkeypatch.setattr(_startup, "_started", False)
     return lines
 
