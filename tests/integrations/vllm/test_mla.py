@@ -26,8 +26,6 @@ def config(request, tmp_path, monkeypatch):
     size = staticmethod(lambda config: 4 * 32)
     monkeypatch.setattr(mla_attention.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", size)
     sizes = getattr(request, "param", {})
-    if sizes and DEVICE.type == "cuda":
-        pytest.skip("each width has kernels of its own, which are slow to compile")
     with configured(tmp_path, deepseek(**sizes), "bfloat16" if DEVICE.type == "cuda" else "float16") as config:
         yield config
 
