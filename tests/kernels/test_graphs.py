@@ -93,6 +93,7 @@ def test_new_batches_compile_nothing(spans, monkeypatch):
         batch.run(causal=True, key_spans=(ends // 2, ends) if spans else None)
 
     run([(1, 50), (30, 50)])
+    run([(1, 50)])  # too short to hold a prefill, so the planner has no parts of one to place
     run([(1, 9000)] * 3)  # large enough to look for shared prefixes
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
