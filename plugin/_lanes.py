@@ -8,6 +8,7 @@ from torch import Tensor
 from weft_attn import _problem, _recorder, _settings, _tiers
 from weft_attn._chip import Chip
 from weft_attn._dispatch import demands_of, launching, make_partials
+from weft_attn._limits import MAX_LENGTH
 from weft_attn._options import Options
 from weft_attn._schedules import LaneConfig, lane_configs, least_spared
 from weft_attn._shape import Shape
@@ -20,6 +21,7 @@ from weft_attn.kernels._walk import Problem
 from weft_attn.kernels._work import HEADER_SIZE, ITEM_SIZE, Queue
 
 _MEMBER_SCRATCH = 16 << 20  # bytes for one partial result of each token that shares in a step, which bounds them
+_ANY_BATCH = Capacity(MAX_LENGTH, MAX_LENGTH, MAX_LENGTH)
 
 
 def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -> bool:
@@ -52,9 +54,10 @@ class Lanes:
 
     def _allocate(self, config: LaneConfig, like: Tensor) -> Lane:
         empty, schedule = functools.partial(_empty, like), config.schedule
-        items, slots = max(1, schedule.items(self._capacity)), schedule.slots(self._capacity)
+        items, slots = max(1, schedule.items(self._capacity)), max(1, schedule.slots(self._capacity))
         queue = Queue(empty(HEADER_SIZE.value), empty(items, ITEM_SIZE.value))
-        partials = make_partials(empty(slots), config.launch, self._tier.shape) if slots else None
+        may_split = schedule.slots(_ANY_BATCH) > 0  # kernels are compiled for this, so no capacity may change it
+        partials = make_partials(empty(slots), config.launch, self._tier.shape) if may_split else None
         return Lane(queue, partials) if schedule.shared is None else Lane(queue, partials, *self._share(schedule, like))
 
     def _share(self, schedule: Schedule, like: Tensor) -> tuple[Findings, Sharing]:

@@ -85,19 +85,18 @@ def test_a_step_neither_allocates_nor_waits(monkeypatch):
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
 
 
-@pytest.mark.parametrize("spans", [False, True])
-def test_new_batches_compile_nothing(spans, monkeypatch):
+@pytest.mark.parametrize(("spans", "num_splits"), [(False, None), (True, None), (False, 3)])
+def test_new_batches_compile_nothing(spans, num_splits, monkeypatch):
     def run(lengths):
         batch = Batch("paged", lengths, **SHAPE)
         ends = torch.randint(1000, batch.q.shape[:1], device="cuda")
-        batch.run(causal=True, key_spans=(ends // 2, ends) if spans else None)
+        batch.run(causal=True, key_spans=(ends // 2, ends) if spans else None, num_splits=num_splits)
 
     run([(1, 50), (30, 50)])
-    run([(1, 50)])  # too short to hold a prefill, so the planner has no parts of one to place
-    run([(1, 9000)] * 3)  # large enough to look for shared prefixes
+    run([(1, 9000), (30, 9000), (1, 9000)])  # large enough to look for shared prefixes
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
     for requests in 1, 2, 16, 17:
-        for lengths in (1, 1), (1, 16), (16, 17), (100, 1000):
+        for lengths in (1, 1), (1, 16), (16, 17), (100, 1000), (1, 9000), (40, 9000):
             run([lengths] * requests)
     assert not compiled
