@@ -14,7 +14,7 @@ from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 from weft_attn.integrations.vllm._mla_builder import LATENT_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
-from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
+from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill, widest_word
 from weft_attn.integrations.vllm._refusals import argument_refusals, cache_refusal, refuse
 from weft_attn.integrations.vllm._scratch import Reservation
 
@@ -157,6 +157,13 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             scale=self.scale, key_spans=spans, k_scale=scale, v_scale=scale, return_lse=step.sharded,
         )  # fmt: skip
         return result if step.sharded else (result, None)
+
+    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
+        """vLLM's two copies, which join each head's key to the rotary one, take half as long in words of 16 bytes."""
+        k_pe = k_pe.to(k_nope.dtype)
+        word = k_nope.dtype if self._use_flashinfer_concat_mla_k else widest_word(k_nope, k_pe)
+        keys: Tensor = super()._concat_k_nope_k_pe(k_nope.view(word), k_pe.view(word))
+        return keys.view(k_nope.dtype)
 
     def _pages(self, kv_cache: Tensor) -> Tensor:
         """`[pages, page_size, width]`, with its one head."""

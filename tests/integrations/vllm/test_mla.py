@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import weft_attn
 from weft_attn.integrations.vllm import _mla_builder, _warm_up
-from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
+from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill, widest_word
 
 from .mla_runner import HEADS, VALUE, MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, MIXED, TOKENS, configured, kernel_variants
@@ -41,6 +41,24 @@ def test_mixed_and_decode_steps(config):
 def test_neighbours_without_context_are_cleared_together(config):
     metadata = MLARunner(config, make_mla_layer(config)).step([(5, 5), (6, 6), (7, 20), (8, 8)])
     assert metadata.prefill.chunked_context.empty_token_slices == [slice(0, 11), slice(18, 26)]
+
+
+@pytest.mark.parametrize(
+    ("nope", "value", "rank", "rope", "word"),
+    [(128, 128, 512, 64, 16), (32, 16, 512, 0, 16), (36, 16, 512, 64, 8), (32, 18, 512, 64, 4), (32, 16, 511, 64, 2)],
+)
+@pytest.mark.parametrize("tokens", [1, 500])
+def test_keys_are_joined_in_the_widest_words_with_every_bit_kept(config, tokens, nope, value, rank, rope, word):
+    """Random bits hold NaNs of every payload, in the keys' type and in the words'."""
+
+    def bits(*size):
+        return torch.randint(-(2**15), 2**15, size, dtype=torch.int16, device=DEVICE)
+
+    k_nope, k_pe = bits(tokens, HEADS, nope + value)[..., :nope], bits(tokens, 1, rank + rope)[..., rank:]
+    assert widest_word(k_nope, k_pe).itemsize == word
+    keys = make_mla_layer(config).impl._concat_k_nope_k_pe(k_nope.view(torch.float16), k_pe.view(torch.float16))
+    assert keys.dtype == torch.float16
+    assert torch.equal(keys.view(torch.int16), torch.cat([k_nope, k_pe.expand(-1, HEADS, -1)], dim=-1))
 
 
 def test_no_built_in_prefill_runs(config, monkeypatch):
