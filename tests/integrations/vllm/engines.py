@@ -92,10 +92,9 @@ def run(folder):
     job = json.loads((folder / "job.json").read_text())
     registry._run_in_subprocess = lambda inspect: inspect()  # or it imports vLLM anew for each architecture
     llm = vllm.LLM(**job["engine"], disable_log_stats=False)
-    compiling = sum(kernel.seconds for kernel in telemetry.snapshot().compilations.values())
     output = globals()[job["scenario"]](llm, *job["arguments"])
     counters = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
-    (folder / "result.json").write_text(json.dumps({"output": output, "counters": counters, "compiling": compiling}))
+    (folder / "result.json").write_text(json.dumps({"output": output, "counters": counters}))
     llm.llm_engine.engine_core.shutdown()
 
 

@@ -150,11 +150,14 @@ def test_two_thousand_requests_in_a_cache_too_small_for_them(engines, models, na
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek"])
-def test_warm_up_is_short(engines, models, name, tmp_path):
-    scenario = small(models[name]), "generate", PROMPTS[:1], 1
-    cold, warm = (engines.run(*scenario, TRITON_CACHE_DIR=str(tmp_path)).compiling for _ in range(2))
-    print(f"\nWeft's kernels took {cold:.1f} s to compile, and {warm:.1f} s to load")
-    assert 0 < cold <= 60 and warm <= 5
+def test_a_second_start_finds_every_kernel_in_tritons_cache(engines, models, name, tmp_path):
+    def start():
+        engines.run(small(models[name]), "generate", PROMPTS[:1], 1, TRITON_CACHE_DIR=str(tmp_path))
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+
+    compiled = start()
+    assert {"_plan", "_prefill", "_write_cache"} <= {path.stem for path in compiled}
+    assert start() == compiled
 
 
 @pytest.mark.parametrize("extensible", [None, False], ids=["default", "sized by profiling"])
