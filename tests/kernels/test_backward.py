@@ -109,8 +109,8 @@ def test_left_padding_hides_whole_rows_and_keys_of_nan():
 def test_rows_that_an_additive_mask_hides_whole_weigh_every_key_alike():
     bias = torch.zeros(20, 70, device=DEVICE)
     bias[:5] = bias[:, :9] = torch.finfo(torch.float32).min
-    # The interpreter sums in the order of each CPU's BLAS. On one request, the ratio of two such errors is chance.
-    check(Batch("dense", [(20, 70)] * (1 if DEVICE == "cuda" else 4), dtype=torch.float32), bias=bias)
+    # On one request, the ratio of two float32 errors is chance: it follows the order in which each side sums.
+    check(Batch("dense", [(20, 70)] * 4, dtype=torch.float32), bias=bias)
 
 
 @pytest.mark.parametrize("lengths", [(0, 5), (3, 0)])
