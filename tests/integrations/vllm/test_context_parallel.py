@@ -66,6 +66,7 @@ def latent(config, rank):
 def join(rank, folder, model, work):
     from .cpu_platform import weft_cpu_interpreter  # noqa: F401
 
+    torch.set_num_threads(1)  # a fork lacks its parent's OpenMP threads, and would wait for them forever
     with configured(folder / str(rank), model) as config:
         parallel = config.parallel_config
         parallel.tensor_parallel_size = parallel.decode_context_parallel_size = parallel.world_size = RANKS
