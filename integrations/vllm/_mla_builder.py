@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from weft_attn import _latent
 from weft_attn.integrations.vllm import _startup, _warm_up
 from weft_attn.integrations.vllm._metadata import WeftMetadata
+from weft_attn.integrations.vllm._mla_keys import WholeKeys, locate_keys
 
 # For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
 LATENT_QUERIES = min(170, _latent.MOST_QUERIES)
@@ -25,6 +26,7 @@ LATENT_QUERIES = min(170, _latent.MOST_QUERIES)
 @dataclass
 class WeftMLAMetadata(MLACommonMetadata):
     latent: WeftMetadata | None = None  # the first `num_decodes` requests
+    whole_keys: WholeKeys | None = None  # of the others, if they have a context and can take it in one pass
 
 
 def _join_neighbours(slices: list[slice]) -> list[slice]:
@@ -49,6 +51,7 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
         group = self._router.group
         never_expands = any(layer.impl.never_expands for layer in group.layers)
+        self._may_expand_whole = all(layer.impl.may_expand_whole(layer) for layer in group.layers)
         self.reorder_batch_threshold = group.max_tokens if never_expands else LATENT_QUERIES
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, WeftMLAMetadata, supports_dcp_with_varlen=True
@@ -66,8 +69,12 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         _warm_up.before_step()
         common = common_attn_metadata
         metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)
-        if context := metadata.prefill and metadata.prefill.chunked_context:  # each slice costs a layer two launches
-            context.empty_token_slices = _join_neighbours(context.empty_token_slices)
+        if context := metadata.prefill and metadata.prefill.chunked_context:
+            context.empty_token_slices = _join_neighbours(context.empty_token_slices)  # each costs a layer two launches
+            fits = sum(chunk.num_context_tokens for chunk in context.chunks) <= self.chunked_prefill_workspace_size
+            if fits and self._may_expand_whole:
+                lengths = common.seq_lens_cpu_upper_bound[metadata.num_decodes : common.num_reqs]  # exact for prefills
+                metadata.whole_keys = locate_keys(lengths.tolist(), metadata.prefill.block_table, self.page_size)
         if requests := metadata.num_decodes:
             if metadata.num_prefills:
                 longest = int(common.query_start_loc_cpu[: requests + 1].diff().max())

@@ -14,7 +14,8 @@ from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 from weft_attn.integrations.vllm._mla_builder import LATENT_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
-from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill, widest_word
+from weft_attn.integrations.vllm._mla_keys import widest_word
+from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
 from weft_attn.integrations.vllm._refusals import argument_refusals, cache_refusal, refuse
 from weft_attn.integrations.vllm._scratch import Reservation
 
@@ -90,6 +91,29 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         with _verify.layer(layer.layer_name):
             return self._attend(layer, q, kv_c_and_k_pe_cache, attn_metadata.latent)
 
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: WeftMLAMetadata,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        """vLLM attends to the new tokens and to the context apart, and merges. One pass spares half the launches."""
+        cache, keys = kv_c_and_k_pe_cache, attn_metadata.whole_keys
+        if keys is None:
+            super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
+            return
+        latent, k_pe = keys.gather(cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
+        expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
+        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
+        k, out = self._concat_k_nope_k_pe(k_nope, k_pe[:, None]), output.view(-1, self.num_heads, self.v_head_dim)
+        offsets = attn_metadata.prefill.query_start_loc
+        weft_attn.ragged_attention(q, k, v, offsets, keys.offsets, causal=True, scale=self.scale, out=out)
+
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, and holds room for the expanded context meanwhile."""
         if not self.reservation.due:
@@ -144,6 +168,11 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
     def other_prefill(self, layer: Layer) -> str | None:
         is_ours = self.never_expands or isinstance(layer.prefill_backend, WeftMLAPrefill)
         return None if is_ours else layer.prefill_backend.get_name()
+
+    def may_expand_whole(self, layer: Layer) -> bool:
+        """The cache has to hold every key, unrounded. LoRA picks a row's adapter by its place among the new tokens."""
+        is_exact = self._element is None and self.dcp_world_size == 1
+        return is_exact and self._config.lora_config is None and self.other_prefill(layer) is None
 
     def may_look_ahead(self, layer: Layer) -> bool:
         return getattr(layer, "non_causal_multi_token_decode", False)

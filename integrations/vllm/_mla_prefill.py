@@ -1,6 +1,5 @@
 """MLA's prefill. vLLM expands the latent into each head's keys and values, a chunk of the context at a time."""
 
-import math
 from typing import ClassVar
 
 import torch
@@ -12,8 +11,6 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import weft_attn
 from weft_attn.integrations.vllm._registration import NAME
-
-_WORDS = {dtype.itemsize: dtype for dtype in (torch.int8, torch.int16, torch.int32, torch.int64, torch.complex128)}
 
 
 class WeftMLAPrefill(MLAPrefillBackend):
@@ -58,12 +55,6 @@ class WeftMLAPrefill(MLAPrefillBackend):
             q, k, v, offsets, key_offsets, causal=causal, scale=self.scale, return_lse=True, out=out
         )
         return out, lse.T.contiguous()  # vLLM merges parts by [heads, tokens]
-
-
-def widest_word(*tensors: Tensor) -> torch.dtype:
-    """The largest type as which all their rows can be viewed. A strided copy moves one element at a time."""
-    spans = (math.gcd(x.shape[-1], x.storage_offset(), *x.stride()[:-1]) * x.itemsize for x in tensors)
-    return _WORDS[math.gcd(max(_WORDS), *spans)]
 
 
 def select_prefill(config: VllmConfig) -> None:

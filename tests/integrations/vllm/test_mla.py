@@ -1,28 +1,34 @@
 """vLLM's MLA layer with our builder, decode and prefill, against MLA written out in float64."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 pytest.importorskip("vllm")
 
+from vllm.config import LoRAConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
 import weft_attn
-from weft_attn.integrations.vllm import _mla_builder, _warm_up
-from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill, widest_word
+from weft_attn.integrations.vllm import _mla_builder, _mla_impl, _warm_up
+from weft_attn.integrations.vllm._mla_keys import locate_keys, widest_word
+from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
 
 from .mla_runner import HEADS, VALUE, MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, MIXED, TOKENS, configured, kernel_variants
 
 VERIFY = [(4, 60), (1, 18), (3, 33)]
+LONG_CONTEXTS = [(1, 70), (3, 33), (9, 90), (17, 17), (6, 20)]
 
 
 @pytest.fixture
 def config(request, tmp_path, monkeypatch):
     """Requests of over 4 tokens are prefills, and their context comes in chunks of 32."""
-    monkeypatch.setattr(_mla_builder, "LATENT_QUERIES", 4)
+    for module in _mla_builder, _mla_impl:
+        monkeypatch.setattr(module, "LATENT_QUERIES", 4)
     size = staticmethod(lambda config: 4 * 32)
     monkeypatch.setattr(mla_attention.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", size)
     sizes = getattr(request, "param", {})
@@ -33,13 +39,46 @@ def config(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("config", [{}, {"rank": 256}, {"rope": 0}], ids=["576", "320", "no rope"], indirect=True)
 def test_mixed_and_decode_steps(config):
     runner = MLARunner(config, make_mla_layer(config))
-    metadata = runner.step([(1, 70), (3, 33), (9, 90), (17, 17), (6, 20)])
+    metadata = runner.step(LONG_CONTEXTS)
     assert (metadata.num_decodes, len(metadata.prefill.chunked_context.chunks)) == (2, 4)
+    assert metadata.whole_keys is None
+    assert runner.step([(1, 70), (7, 20), (17, 17), (2, 9)]).whole_keys.offsets.tolist() == [0, 20, 37, 46]
     runner.step(DECODE)
 
 
+@pytest.mark.parametrize(("context", "keys"), [(32, [20 + 32 + 17]), (33, [20 + 17, 32, 1])])
+def test_a_context_that_fits_one_chunk_takes_one_pass(config, context, keys):
+    runner, attend = MLARunner(config, make_mla_layer(config)), weft_attn.ragged_attention
+    with mock.patch.object(weft_attn, "ragged_attention", wraps=attend) as spy:
+        runner.step([(1, 70), (20, 20 + context), (17, 17)])
+    assert [len(call.args[1]) for call in spy.call_args_list] == keys
+
+
+@pytest.mark.parametrize("obstacle", ["fp8", "lora", "another prefill"])
+def test_what_one_pass_would_change_stays_with_vllm(config, obstacle):
+    if obstacle == "fp8":
+        config.cache_config.cache_dtype = "fp8"
+    layer = make_mla_layer(config)
+    if obstacle == "lora":
+        config.lora_config = LoRAConfig()
+    if obstacle == "another prefill":
+        layer.prefill_backend = mock.Mock()
+    runner = MLARunner(config, layer)
+    metadata = runner.builder.build(0, runner.prepare(MIXED).common)
+    assert len(metadata.prefill.chunked_context.chunks) == 1 and metadata.whole_keys is None
+
+
+def test_keys_are_gathered_from_padded_pages_with_every_bit_kept():
+    cache = torch.randint(-(2**15), 2**15, (5, 2, 16, 24), dtype=torch.int16, device=DEVICE)[:, 1]
+    table = torch.tensor([[3, 1], [9, 9], [4, 9]], dtype=torch.int32, device=DEVICE)
+    keys = locate_keys([18, 0, 16], table, 16)
+    assert keys.offsets.tolist() == [0, 18, 18, 34]
+    expected = torch.cat([cache[3], cache[1, :2], cache[4]])
+    assert torch.equal(keys.gather(cache.view(torch.float16)).view(torch.int16), expected)
+
+
 def test_neighbours_without_context_are_cleared_together(config):
-    metadata = MLARunner(config, make_mla_layer(config)).step([(5, 5), (6, 6), (7, 20), (8, 8)])
+    metadata = MLARunner(config, make_mla_layer(config)).step([(5, 5), (6, 6), (7, 60), (8, 8)])
     assert metadata.prefill.chunked_context.empty_token_slices == [slice(0, 11), slice(18, 26)]
 
 
@@ -61,17 +100,18 @@ def test_keys_are_joined_in_the_widest_words_with_every_bit_kept(config, tokens,
     assert torch.equal(keys.view(torch.int16), torch.cat([k_nope, k_pe.expand(-1, HEADS, -1)], dim=-1))
 
 
-def test_no_built_in_prefill_runs(config, monkeypatch):
+@pytest.mark.parametrize("shapes", [MIXED, LONG_CONTEXTS], ids=["one pass", "chunks"])
+def test_no_built_in_prefill_runs(config, monkeypatch, shapes):
     """If every row of the output comes from our two calls, then with those giving zeros it is all zeros."""
     runner = MLARunner(config, make_mla_layer(config))
-    batch = runner.prepare(MIXED)
+    batch = runner.prepare(shapes)
     metadata = runner.builder.build(0, batch.common)
     assert type(runner.layers[0].prefill_backend) is type(metadata.prefill.prefill_backend) is WeftMLAPrefill
 
     for name in "ragged_attention", "paged_attention":
         attend = getattr(weft_attn, name)
         monkeypatch.setattr(weft_attn, name, lambda q, k, v, *rest, f=attend, **kw: f(q, k, v * 0, *rest, **kw))
-    assert not runner.forward(runner.layers[0], batch, metadata)[: sum(new for new, _ in MIXED)].any()
+    assert not runner.forward(runner.layers[0], batch, metadata)[: sum(new for new, _ in shapes)].any()
 
 
 def test_the_users_own_choice_of_prefill_stands(config):
@@ -116,7 +156,7 @@ def test_no_step_needs_a_kernel_that_warm_up_left_out(config):
     with kernel_variants() as warmed:
         _warm_up.before_step()
     with kernel_variants() as needed:
-        for shapes in DECODE, MIXED, [(17, 17)]:
+        for shapes in DECODE, MIXED, LONG_CONTEXTS, [(17, 17)]:
             runner.step(shapes)
     assert needed and needed <= warmed
 
