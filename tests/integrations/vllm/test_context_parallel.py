@@ -59,6 +59,7 @@ def dense(config, rank):
 
 def latent(config, rank):
     runner = LatentRunner(config, make_mla_layer(config), shard=(rank, RANKS, 1))
+    assert not runner.builder._may_expand_whole, "a rank's cache lacks the other ranks' keys"
     runner.step(DECODE)
     runner.step(MIXED)
 
