@@ -89,6 +89,13 @@ def test_logprobs_match_a_built_in_backend(engines, models, name, built_in, shar
     assert_as_close_as(built_in, engines, model, result.output, shared)
 
 
+def test_mla_contexts_that_outgrow_one_chunk(engines, models):
+    """Four prefills advance together. Halfway through, their contexts pass the 8k tokens that one pass takes here."""
+    model, together = models["deepseek"], {"max_num_batched_tokens": 1024, "long_prefill_token_threshold": 256}
+    result = engines.run(small(model, **together), "generate", random_prompts(3500, 3650, 3800, 4000), NEW_TOKENS)
+    assert_as_close_as("FLASH_ATTN_MLA", engines, model, result.output, {})
+
+
 def assert_as_close_as(built_in, engines, model, requests, arguments):
     answers = [request["tokens"] for request in requests]
     scored = engines.run(small(model, attention_backend=built_in, **arguments), "generate", answers, 1).output
