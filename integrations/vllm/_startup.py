@@ -22,7 +22,7 @@ from weft_attn.integrations.vllm._group import Group, Heads, Layer
 from weft_attn.integrations.vllm._registration import NAME
 from weft_attn.integrations.vllm._router import Router
 
-_MEASURED_GPU = "H100"
+_TUNED_GPU = "H100"
 _PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier
 
 _logger = init_logger("vllm.weft")  # under vLLM's logger, so that it has vLLM's level and format
@@ -63,8 +63,8 @@ def report(config: VllmConfig, device: torch.device) -> None:
     if others := Counter(backend for backend in backends if backend != NAME):
         _logger.warning("Some attention layers bypass Weft, by the model's choice or yours: %s.", _tally(others))
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
-    if _MEASURED_GPU not in chip:
-        _logger.warning("Weft's speed was measured on the %s, and never on %s.", _MEASURED_GPU, chip)
+    if _TUNED_GPU not in chip:
+        _logger.warning("Weft was tuned for the %s, and not for %s.", _TUNED_GPU, chip)
 
 
 def _tally(counts: Counter[str]) -> str:

@@ -132,7 +132,7 @@ def pretend_gpu(monkeypatch, name="NVIDIA H100 80GB HBM3", capability=90):
     ("name", "capability", "lines"),
     [
         ("NVIDIA H100 80GB HBM3", 90, ["1 on the Hopper kernel for prefill .*; 2 on the portable kernel"]),
-        ("NVIDIA A100-SXM4-80GB", 80, ["3 on the portable kernel", "WARNING .* never on NVIDIA A100"]),
+        ("NVIDIA A100-SXM4-80GB", 80, ["3 on the portable kernel", "WARNING .* not for NVIDIA A100"]),
     ],
 )
 def test_the_report_follows_the_chip(config, log, monkeypatch, name, capability, lines):
