@@ -4,22 +4,22 @@ import re
 
 from weft_attn._settings import flag
 
-SUPPORTED = (0, 35)
+OLDEST, NEWEST = (0, 35), (0, 36)
 
 
 def refusal(version: str) -> str | None:
     """Why Weft will not run on this vLLM, or None if it will."""
     found = re.match(r"(\d+)\.(\d+)", version)  # a source tree without tags calls itself "dev"
     release = (int(found[1]), int(found[2])) if found else None
-    if release == SUPPORTED:
+    if release is not None and OLDEST <= release <= NEWEST:
         return None
 
-    supported = "{}.{}".format(*SUPPORTED)
+    oldest, newest = ("{}.{}".format(*end) for end in (OLDEST, NEWEST))
     problem = (
-        f"The WEFT attention backend supports vLLM {supported}, but this is vLLM {version}. "
-        f"Install 'vllm=={supported}.*'"
+        f"The WEFT attention backend supports vLLM {oldest} to {newest}, but this is vLLM {version}. "
+        f"Install 'vllm=={newest}.*'"
     )
-    if release is not None and release < SUPPORTED:
+    if release is not None and release < OLDEST:
         return f"{problem}."
     try:
         allowed = flag("WEFT_ALLOW_UNTESTED", False)

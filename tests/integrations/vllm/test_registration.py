@@ -41,12 +41,12 @@ def python(script, folder):
     assert result.returncode == 0, result.stderr.decode()
 
 
-@pytest.mark.parametrize("version", ["0.35.0", "0.35.2rc1", "0.35.1.dev7+g1a2b3c4.cu129"])
+@pytest.mark.parametrize("version", ["0.35.0", "0.35.2rc1", "0.36.0", "0.35.1.dev7+g1a2b3c4.cu129"])
 def test_supported_versions(version):
     assert refusal(version) is None
 
 
-@pytest.mark.parametrize("version", ["0.36.0", "0.350.0", "1.0.0", "dev"])
+@pytest.mark.parametrize("version", ["0.37.0", "0.350.0", "1.0.0", "dev"])
 def test_newer_versions_can_be_tried(version, monkeypatch):
     assert version in refusal(version)
     assert "WEFT_ALLOW_UNTESTED=1" in refusal(version)
@@ -57,7 +57,7 @@ def test_newer_versions_can_be_tried(version, monkeypatch):
 @pytest.mark.parametrize("version", ["0.34.1", "0.9.2"])
 def test_older_versions_cannot(version, monkeypatch):
     monkeypatch.setenv("WEFT_ALLOW_UNTESTED", "1")
-    assert "vllm==0.35.*" in refusal(version)
+    assert "vllm==0.36.*" in refusal(version)
     assert "WEFT_ALLOW_UNTESTED" not in refusal(version)
 
 
@@ -76,7 +76,7 @@ def test_a_server_that_does_not_select_weft_starts(other_vllm, monkeypatch, vers
 )
 def test_selecting_weft_on_another_version_gives_one_message(other_vllm, caplog, flag):
     other_vllm("0.9.2", f"vllm serve model {flag} --port 1")
-    with pytest.raises(SystemExit, match=r"supports vLLM 0\.35, but this is vLLM 0\.9\.2"):
+    with pytest.raises(SystemExit, match=r"supports vLLM 0\.35 to 0\.36, but this is vLLM 0\.9\.2"):
         register()
     assert not caplog.records
 
