@@ -21,6 +21,10 @@ compile_listeners: list[Callable[[str, float], None]] = []
 diverted: ContextVar[Callable[[Any, int, tuple[Any, ...]], None] | None] = ContextVar("diverted", default=None)
 
 
+class CompileError(RuntimeError):
+    """This release of Triton cannot build a Gluon kernel."""
+
+
 class Launcher:
     """Launches a kernel, and goes straight to the compiled code when it has met such arguments before.
 
@@ -48,13 +52,25 @@ class Launcher:
         if compiled is not None:
             return compiled[programs, 1, 1](*arguments)
         start = time.perf_counter()
-        compiled = self._kernel[(programs,)](*arguments, **options, **({"launch_pdl": True} if dependent else {}))
+        options = {"enable_fp_fusion": True, **options, **({"launch_pdl": True} if dependent else {})}
+        if isinstance(self._kernel, triton.JITFunction) and self._kernel.is_gluon():
+            self._compile(arguments, options)
+        compiled = self._kernel[(programs,)](*arguments, **options)
         if not torch.version.hip:  # there Triton also looks at the size of each tensor's storage
             self._variants[key] = compiled
         if compiled not in self._met:
             self._met.add(compiled)
             for listener in compile_listeners:
                 listener(compiled.name.lstrip("_"), time.perf_counter() - start)
+
+    def _compile(self, arguments: tuple[Any, ...], options: dict[str, int]) -> None:
+        """Apart from the launch, since both fail with errors of any type, and only this failure is sure to recur."""
+        try:
+            self._kernel.run(*arguments, grid=None, warmup=True, **options)
+        except (OSError, MemoryError):  # of the machine, such as a full disk
+            raise
+        except Exception as error:
+            raise CompileError(repr(error)) from error
 
 
 def _with_configs_as_text(call_hook: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,11 +1,12 @@
 """Which kernel runs a launch. On Hopper, a prefill or MLA decode that leaves its Gluon kernel is logged and counted."""
 
+import functools
+import importlib
 import logging
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+from triton import OutOfResources
 
 from weft_attn import _hopper, _latent, _recorder, _settings
 from weft_attn._chip import Chip
@@ -15,8 +16,10 @@ from weft_attn._shape import Shape
 from weft_attn.kernels._attend import Work, attend
 from weft_attn.kernels._config import LaunchConfig
 from weft_attn.kernels._copier import suits_copy_engine
-from weft_attn.kernels._timer import Timer
+from weft_attn.kernels._launch import CompileError
 from weft_attn.kernels._walk import Problem
+
+_HOPPER_MODULES = {"prefill": "weft_attn.kernels.hopper._prefill", "decode": "weft_attn.kernels.hopper.latent._decode"}
 
 _log = logging.getLogger("weft_attn")
 _failures: dict[tuple[str, Shape], str] = {}  # the Gluon kernels that did not compile for a shape, with the error
@@ -81,16 +84,23 @@ def _run_portable(kernel: str, problem: Problem, work: Work, config: LaunchConfi
     attend(problem, work, config, _recorder.timer(problem.q.base.device, kernel))
 
 
-def _ran_on_hopper(kernel: str, launch: Callable[[Timer | None], None], problem: Problem, tier: Tier) -> bool:
+@functools.cache
+def _import_hopper(kernel: str) -> Any:
+    try:
+        return importlib.import_module(_HOPPER_MODULES[kernel])
+    except (ImportError, AttributeError, TypeError) as error:  # Gluon's names and signatures move between releases
+        raise CompileError(repr(error)) from error
+
+
+def _ran_on_hopper(kernel: str, tier: Tier, problem: Problem, *arguments: object) -> bool:
+    """Only a failure to import or compile turns a kernel off. Any other error is the caller's."""
     if (kernel, tier.shape) in _failures:
         return False
     timer = _recorder.timer(problem.q.base.device, kernel, "hopper")
     try:
-        launch(timer)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Gluon's API moves between releases, and fails with any kind of error
-        _failures[kernel, tier.shape] = repr(error)
+        getattr(_import_hopper(kernel), kernel)(problem, *arguments, timer)
+    except (CompileError, OutOfResources) as error:
+        _failures[kernel, tier.shape] = str(error)
         return False
     return True
 
@@ -103,14 +113,9 @@ def _report_fallback(kernel: str, obstacle: str | None, tier: Tier) -> None:
 
 
 def run_decode(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
-    def launch(timer: Timer | None) -> None:
-        from weft_attn.kernels.hopper.latent._decode import decode
-
-        decode(problem, work, config, timer)
-
     if tier.wants_latent:
         obstacle = tier.latent_obstacle or _latent.call_obstacle(problem)
-        if obstacle is None and _ran_on_hopper("decode", launch, problem, tier):
+        if obstacle is None and _ran_on_hopper("decode", tier, problem, work, config):
             return
         _report_fallback("decode", obstacle, tier)
         config = fit(config, tier.shape, tier.chip)
@@ -118,13 +123,8 @@ def run_decode(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -
 
 
 def run_prefill(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
-    def launch(timer: Timer | None) -> None:
-        from weft_attn.kernels.hopper._prefill import prefill
-
-        prefill(problem, work, config.tiling, tier.chip.processors, timer)
-
     if tier.wants_hopper:
-        if tier.obstacle is None and _ran_on_hopper("prefill", launch, problem, tier):
+        if tier.obstacle is None and _ran_on_hopper("prefill", tier, problem, work, config.tiling, tier.chip.processors):
             return
         _report_fallback("prefill", tier.obstacle, tier)
     _run_portable("prefill", problem, work, config, tier)

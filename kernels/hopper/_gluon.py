@@ -28,9 +28,13 @@ __all__ = [
 ]
 
 Shared: TypeAlias = gl.shared_memory_descriptor
-tma_load = tma.async_copy_global_to_shared
-tma_store = tma.async_copy_shared_to_global
+
+# The newest name comes first: Triton 3.9 keeps some of the old ones, as stubs that raise.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of the caller's partition
+_reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 
 
 @constexpr_function
@@ -53,13 +57,13 @@ def _stacked(count: int, shape: list[int]) -> list[int]:
 @jit
 def as_box(smem: Shared, descriptor: tma.tensor_descriptor) -> Shared:
     """View shared memory as the box of a copy, which has the same elements in the same order."""
-    return smem._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    return _reinterpret(smem, descriptor.dtype, descriptor.block_shape, descriptor.layout)
 
 
 @jit
 def as_boxes(smem: Shared, COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> Shared:
     """View shared memory as an array of boxes."""
-    return smem._reinterpret(descriptor.dtype, _stacked(COUNT, descriptor.block_shape), descriptor.layout)
+    return _reinterpret(smem, descriptor.dtype, _stacked(COUNT, descriptor.block_shape), descriptor.layout)
 
 
 @jit

@@ -1,4 +1,4 @@
-"""Compiles the kernels that public calls would launch on a chip, without that chip, and checks their shared memory.
+"""Compiles the kernels that public calls would launch on a chip, without that chip, and checks that they fit.
 
     python ahead_of_time.py [--chips CHIP ...] [--cases CASE ...]
 
@@ -29,6 +29,7 @@ CHIPS = {
     "sm_120": (GPUTarget("cuda", 120, 32), Chip("cuda", 120, 170, 101376)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Chip("hip", 0, 304, 65536)),
 }
+TENSOR_MEMORY = 512  # columns, on sm_100. Triton checks this only when it loads a kernel
 
 
 class AbsentDriver:
@@ -50,7 +51,13 @@ def pretend(name):
     target, chip = CHIPS[name]
     kernels, run = [], JITFunction.run
     triton.runtime.driver.set_active(AbsentDriver(target))
-    JITFunction.run = lambda self, *args, warmup, **options: kernels.append(run(self, *args, warmup=True, **options))
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        if not warmup:
+            kernels.append(kernel)
+
+    JITFunction.run = compile_only
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: None  # as vLLM has one
     _chip._describe = lambda device: chip
     return kernels
@@ -125,7 +132,7 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
 
 
 def too_large(chip, cases):
-    """Compile the cases, and return those that need more shared memory than the chip has, or than we said."""
+    """Compile the cases, and return those that need more memory than the chip has, or than we said."""
     kernels, found, run_portable, run_prefill = pretend(chip), [], _tiers._run_portable, _tiers.run_prefill
 
     def run_and_compare(name, problem, work, config, tier):
@@ -148,6 +155,8 @@ def too_large(chip, cases):
         print(chip, case, *(f"{kernel.name}={kernel.metadata.shared}" for kernel in kernels), flush=True)
         if any(kernel.metadata.shared > CHIPS[chip][1].shared_memory for kernel in kernels):
             found.append(f"{case} on {chip}")
+        if any((getattr(kernel.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY for kernel in kernels):
+            found.append(f"{case} on {chip}, in tensor memory")
     return found
 
 
@@ -158,4 +167,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with ProcessPoolExecutor(max_tasks_per_child=1) as pool:  # Triton keeps a process's first target
         found = list(itertools.chain(*pool.map(partial(too_large, cases=arguments.cases), arguments.chips)))
-    sys.exit(f"too much shared memory: {', '.join(found)}" if found else 0)
+    sys.exit(f"too much on-chip memory: {', '.join(found)}" if found else 0)

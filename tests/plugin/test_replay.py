@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.nvidia.compiler import CUDABackend
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITFunction, KernelInterface
 
 import weft_attn
 from weft_attn import Chip, _api, _checks, _chip, _contents, _record, _recorder, _replay, _tiers
@@ -76,6 +76,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(_chip, "_describe", lambda device: Chip("cuda", 90, 132, 232448))
     monkeypatch.setattr(_contents, "should_check", lambda tensor: False)
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda k, grid: lambda *a, **o: seen.compile(k, grid, *a, **o))
+    monkeypatch.setattr(JITFunction, "run", lambda *arguments, warmup, **options: None)
     active = SimpleNamespace(get_current_stream=lambda index: seen.stream, get_current_device=lambda: seen.device)
     monkeypatch.setattr(_record, "driver", SimpleNamespace(active=active))
     monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())

@@ -8,6 +8,7 @@ from weft_attn.kernels._views import View
 from weft_attn.kernels._work import Item, Rows, at_rows, item_rows
 from weft_attn.kernels.hopper._gluon import (
     async_copy,
+    async_load,
     fence_async_shared,
     gl,
     jit,
@@ -40,8 +41,8 @@ def _load_query(query: Query, q: View, rows: Rows) -> None:
     latent = gl.arange(0, HALF, gl.SliceLayout(0, _COPIES))[None, :]
     rotary = gl.arange(LATENT, LATENT + ROTARY, gl.SliceLayout(0, _COPIES))[None, :]
     for side in gl.static_range(2):
-        async_copy.async_copy_global_to_shared(query.latent.index(side), starts + side * HALF + latent, live)
-    async_copy.async_copy_global_to_shared(query.rotary, starts + rotary, live)
+        async_load(query.latent.index(side), starts + side * HALF + latent, live)
+    async_load(query.rotary, starts + rotary, live)
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
