@@ -56,13 +56,23 @@ class Rings:
     def copy_out(self) -> None:
         """Start a copy in the current stream, unless a graph is capturing it."""
         if not capturing(self._device):
-            self.copied_at = time.monotonic()
-            for copy, live in zip(self._copies, self._live, strict=True):
-                copy.copy_(live, non_blocking=True)
+            self._copy()
 
-    def synchronize(self) -> None:
+    def copy_out_aside(self) -> None:
+        """Start a copy from any thread, in the default stream.
+
+        No graph can capture that stream, and CUDA lets it run beside a capture in one of PyTorch's other streams.
+        """
+        if self._device.type == "cuda" and not torch.version.hip:
+            with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.default_stream(self._device)):
+                self._copy()
+
+    def flush(self) -> None:
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+            with torch.cuda.device(self._device):
+                torch.cuda.synchronize()
+                self.copy_out()
+                torch.cuda.synchronize()
 
     def backlog(self) -> int:
         """The most launches of one series that the copies hold, and that were not taken yet."""
@@ -85,3 +95,8 @@ class Rings:
                 nanoseconds, moved, flops = (entries[:, field.value] for field in (NANOSECONDS, BYTES, FLOPS))
                 samples = np.array([nanoseconds / 1e9, moved, flops]).compress(nanoseconds >= 0, axis=1)
                 yield _SERIES[index], Launches(finished - taken, parts - parts_taken, saved - saved_taken, samples)
+
+    def _copy(self) -> None:
+        self.copied_at = time.monotonic()
+        for copy, live in zip(self._copies, self._live, strict=True):
+            copy.copy_(live, non_blocking=True)

@@ -9,6 +9,7 @@ BUCKETS = (*(float(f"{step}e{power}") for power in range(-6, 0) for step in (1, 
 """Upper bounds of the latency histograms, in seconds: five a decade, from 2 µs to 1 s."""
 
 Phase = Literal["warmup", "serving"]
+Outcome = Literal["match", "mismatch", "skipped"]
 
 
 class Series(NamedTuple):
@@ -66,3 +67,4 @@ class Snapshot:
     layers: Layers | None = None  # known only to a host
     scratch_bytes: int = 0
     peaks: Peaks | None = None  # of one GPU, if all that were used are of one known model
+    verifications: dict[Outcome, int] = field(default_factory=dict)  # calls that were due under WEFT_VERIFY

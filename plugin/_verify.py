@@ -13,7 +13,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from weft_attn import _reference
+from weft_attn import _recorder, _reference
 from weft_attn._options import Options
 from weft_attn._settings import verify_period
 from weft_attn._shape import product_dtype
@@ -43,27 +43,37 @@ def layer(name: str) -> contextlib.AbstractContextManager[None]:
 
 def check(arguments: tuple[Tensor, ...], options: Options, reference: Reference, out: Tensor) -> None:
     """Compare what the kernels wrote with the reference, if it is this call's turn."""
-    if not _can_repeat(arguments[0], options, out) or not _is_due(_layer.get()):
+    capturing = out.is_cuda and torch.cuda.is_current_stream_capturing()
+    if capturing or not out.numel() or not _is_due(_layer.get()):
         return
+    if obstacle := _obstacle(arguments[0], options, out):
+        return _skip(obstacle)
     try:
         with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
             fault = find_fault(arguments, options, reference, out)
     except torch.OutOfMemoryError:
-        _report(logging.WARNING, "was not checked: the reference ran out of memory")
-        return
+        return _skip("the reference ran out of memory")
+    except Exception as error:
+        return _skip(f"the reference raised {error!r}")
+    _recorder.count_verification("mismatch" if fault else "match")
     if fault:
         _report(logging.ERROR, f"differs from the reference: {fault}. {_describe(arguments, options)}")
 
 
 def find_fault(arguments: tuple[Tensor, ...], options: Options, reference: Reference, out: Tensor) -> str | None:
     """Say where `out` is further from the reference than rounding explains, if it is anywhere."""
-    real, _ = reference(*arguments, options, torch.float32)
+    real, lse = reference(*arguments, options, torch.float32)
     step = torch.as_tensor(1.0 if options.out_scale is None else options.out_scale, device=out.device)[..., None]
     expected = _reference.stored(real, options.out_scale, out.dtype).float()
     error = (out.float() - expected).abs()
-    allowed = _rounding(real, arguments[0], arguments[1], options) / step + _spacing(expected, out.dtype)
+    rounding = functools.partial(_rounding, q=arguments[0], k=arguments[1], options=options)
+    allowed = rounding(_token_peaks(real)) / step + _spacing(expected, out.dtype)
     comparable = real.isfinite() & expected.isfinite()
     wrong = comparable & ~(error <= allowed)
+    if wrong.any():  # Values that cancel leave a small result, and the rounding errors of large terms.
+        terms = real.nan_to_num(0, 0, 0).abs().mean() * _weight_norms(arguments, options, reference, lse)
+        allowed = allowed.maximum(rounding(terms) / step + _spacing(expected, out.dtype))
+        wrong &= ~(error <= allowed)
     if wrong.any():  # With huge scores, float32 itself is off, in the reference as in the kernels.
         exact, _ = reference(*arguments, options, torch.float64)
         wrong &= ~(error <= allowed + 8 * _token_peaks(real - exact) / step)
@@ -86,11 +96,16 @@ def _named(name: str) -> Iterator[None]:
         _layer.reset(token)
 
 
-def _can_repeat(q: Tensor, options: Options, out: Tensor) -> bool:
-    """Not if nothing has run yet, if the dropout's seed is gone, or if the output has overwritten q."""
-    capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    unseeded = options.dropout_p > 0 and options.dropout_seed is None
-    return out.numel() > 0 and not (capturing or unseeded or out.data_ptr() == q.data_ptr())
+def _obstacle(q: Tensor, options: Options, out: Tensor) -> str | None:
+    """What keeps the reference from repeating the call, if anything."""
+    if options.dropout_p > 0 and options.dropout_seed is None:
+        return "its dropout has no dropout_seed"
+    return "its output has overwritten q" if out.data_ptr() == q.data_ptr() else None
+
+
+def _skip(reason: str) -> None:
+    _recorder.count_verification("skipped")
+    _report(logging.WARNING, f"was not checked: {reason}")
 
 
 def _is_due(name: str) -> bool:
@@ -109,11 +124,20 @@ def _token_peaks(values: Tensor) -> Tensor:
     return values.abs().nan_to_num(0, 0).amax((-2, -1), keepdim=True)
 
 
-def _rounding(real: Tensor, q: Tensor, k: Tensor, options: Options) -> Tensor:
-    """What the kernels may lose by rounding weights and partial results. A token with many keys has small values."""
+def _weight_norms(arguments: tuple[Tensor, ...], options: Options, reference: Reference, lse: Tensor) -> Tensor:
+    """Each token's largest Euclidean norm of a head's weights, which many keys make small.
+
+    Doubled scores give the sum of the weights' squares: exactly, but for a bias or a softcap.
+    """
+    doubled = options._replace(scale=2 * options.scale_for(arguments[0].shape[-1]))
+    norms = (reference(*arguments, doubled, torch.float32)[1] / 2 - lse).exp()
+    return _token_peaks(norms.clamp(max=1)[..., None])
+
+
+def _rounding(size: Tensor, q: Tensor, k: Tensor, options: Options) -> Tensor:
+    """What the kernels may lose by rounding weights and partial results, in values of that size."""
     formats = torch.finfo(product_dtype(q.dtype, k.dtype)), torch.finfo(options.partial_dtype)
     epsilon = max(_FINEST_EPSILON, *(info.eps for info in formats))
-    size = _token_peaks(real).clamp(min=real.nan_to_num(0, 0, 0).abs().mean())
     return _ROUNDINGS * epsilon * size + max(info.tiny for info in formats)
 
 

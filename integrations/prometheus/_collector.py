@@ -1,17 +1,19 @@
 """Exports the telemetry of this process."""
 
-import threading
 from collections.abc import Mapping
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from prometheus_client import REGISTRY, CollectorRegistry, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from weft_attn import telemetry
+from weft_attn import _recorder, telemetry
+from weft_attn._contained import contained
+from weft_attn.integrations.prometheus import _folder
 from weft_attn.integrations.prometheus._families import families
+from weft_attn.integrations.prometheus._publisher import start_publisher
 
-_registries: WeakSet[CollectorRegistry] = WeakSet()
-_lock = threading.Lock()
+_collectors: WeakKeyDictionary[CollectorRegistry, Collector] = WeakKeyDictionary()
 
 
 class ProcessCollector(Collector):
@@ -19,12 +21,40 @@ class ProcessCollector(Collector):
         self._labels = labels
 
     def collect(self) -> list[Metric]:
-        return families(telemetry.snapshot(), self._labels) if telemetry.enabled() else []
+        with contained("collect its metrics"):
+            if telemetry.enabled():
+                _recorder.catch_up()
+                return families(telemetry.snapshot(), self._labels)
+        return []
+
+
+class _HostedCollector(ProcessCollector):
+    """It gives way to a reader of the shared folder in the same registry, which shows this process too."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        super().__init__(labels={})
+        self._neighbours = registry._collector_to_names
+
+    def describe(self) -> list[Metric]:
+        return [] if _folder.hosts_folder() else self.collect()
+
+    def collect(self) -> list[Metric]:
+        shared = any(isinstance(neighbour, MultiProcessCollector) for neighbour in list(self._neighbours))
+        return [] if shared else super().collect()
 
 
 def register(registry: CollectorRegistry = REGISTRY) -> None:
-    """Show this process's Weft metrics in `registry`. A second call with the same registry does nothing."""
-    with _lock:
-        if registry not in _registries:
-            registry.register(ProcessCollector(labels={}))
-            _registries.add(registry)
+    """Show this process's Weft metrics in `registry`. A second call with the same registry does nothing.
+
+    Under `PROMETHEUS_MULTIPROC_DIR`, this process and those forked from it also keep their metrics in that folder.
+    """
+    with contained("register its metrics"):
+        collector = _HostedCollector(registry)
+        if _collectors.setdefault(registry, collector) is collector:
+            registry.register(collector)
+    _recorder.at_first_call(_share)
+
+
+def _share() -> None:
+    if _folder.hosts_folder():
+        start_publisher(labels={})

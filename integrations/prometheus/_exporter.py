@@ -11,36 +11,32 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from weft_attn import _settings, telemetry
+from weft_attn import _recorder, _settings, telemetry
+from weft_attn._contained import contained
 from weft_attn.integrations.prometheus._collector import ProcessCollector
 
 _PATIENCE_SECONDS = 10.0
 
 _logger = logging.getLogger(__name__)
 _lock = threading.Lock()
-_ports: dict[int, int] = {}  # by process, since a forked child inherits no thread
+_server: "_Server | None" = None
+_labels: Mapping[str, str] = {}
 
 
 def start_exporter(labels: Mapping[str, str] | None = None) -> int | None:
     """Serve this process's metrics if WEFT_METRICS_PORT is set, with `labels` on every series. Returns the port.
 
     Of a range, it takes the first free port. If it can listen on none, it logs a warning and returns None. Once it
-    listens, further calls only return the port.
+    listens, further calls only return the port. A forked child looks for a port of its own when it first calls Weft.
     """
+    global _server, _labels
     ports, host = _settings.metrics_ports(), _settings.metrics_host()
     with _lock:
-        if ports and telemetry.enabled() and os.getpid() not in _ports:
-            registry = CollectorRegistry(auto_describe=True)  # a scraper may then ask for metrics by name
-            registry.register(ProcessCollector(dict(labels or {})))
-            try:
-                server = _listen(host, ports, registry)
-            except (OSError, UnicodeError) as error:
-                setting = os.environ["WEFT_METRICS_PORT"]
-                _logger.warning("Weft cannot export metrics on %s, WEFT_METRICS_PORT=%s: %s", host, setting, error)
-            else:
-                threading.Thread(target=server.serve_forever, name="weft-exporter", daemon=True).start()
-                _ports[os.getpid()] = server.server_address[1]
-        return _ports.get(os.getpid())
+        if ports and telemetry.enabled() and _server is None:
+            _labels = dict(labels or {})
+            with contained(f"export metrics on {host}, WEFT_METRICS_PORT={os.environ['WEFT_METRICS_PORT']}"):
+                _server = _serve(host, ports, _labels)
+        return _server.server_address[1] if _server else None
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -70,3 +66,28 @@ def _listen(host: str, ports: range, registry: CollectorRegistry) -> _Server:
             if error.errno != errno.EADDRINUSE:
                 raise
     return _Server(host, ports[-1], registry)
+
+
+def _serve(host: str, ports: range, labels: Mapping[str, str]) -> _Server:
+    registry = CollectorRegistry(auto_describe=True)  # a scraper may then ask for metrics by name
+    registry.register(ProcessCollector(labels))
+    server = _listen(host, ports, registry)
+    threading.Thread(target=server.serve_forever, name="weft-exporter", daemon=True).start()
+    return server
+
+
+def _leave_the_port() -> None:
+    """A forked child has the socket but not its thread. It would hold the port, unanswered, once the parent is gone."""
+    global _lock, _server
+    _lock = threading.Lock()
+    if _server:
+        _server.socket.close()
+        _server = None
+        _recorder.at_first_call(_start_again)
+
+
+def _start_again() -> None:
+    start_exporter(_labels)
+
+
+os.register_at_fork(after_in_child=_leave_the_port)

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Mapping
 from importlib import metadata
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
+from weft_attn._totals import Outcome
 from weft_attn.telemetry import BUCKETS, Histogram, Snapshot
 
 _Values = Mapping[tuple[str, ...], Any]  # by the values of the labels
@@ -124,6 +125,13 @@ _DEFINITIONS = (
         ("reason",),
         "Calls that took the portable kernel in place of a Hopper kernel.",
         lambda snapshot: {(reason,): count for reason, count in snapshot.fallbacks.items()},
+    ),
+    _Definition(
+        CounterMetricFamily,
+        "weft_verifications_total",
+        ("outcome",),
+        "Calls that were due for a check against the reference, under WEFT_VERIFY.",
+        lambda snapshot: {(outcome,): snapshot.verifications.get(outcome, 0) for outcome in get_args(Outcome)},
     ),
     _Definition(
         CounterMetricFamily,

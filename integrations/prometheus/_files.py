@@ -2,7 +2,6 @@
 
 import functools
 import os
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -16,11 +15,16 @@ _PREFIXES = {"histogram": "histogram", "counter": "counter", "gauge": "gauge_mos
 _ENTRY_OVERHEAD_BYTES = 32  # a key's length, padding, value and timestamp; the file's header fits in one too
 
 
-def write(folder: Path, writer: str, families: Sequence[Metric]) -> None:
-    """Replace the files of `writer`, a name without underscores."""
-    for kind, prefix in _PREFIXES.items():
+def write(folder: Path, writer: str, families: Sequence[Metric], *, private: bool) -> list[Path]:
+    """Replace the files of `writer`, a name without underscores, and return them.
+
+    Unless `private`, they get the mode of prometheus-client's own, whose reader fails on a file that it may not open.
+    """
+    files = {kind: folder / f"{prefix}_{writer}.db" for kind, prefix in _PREFIXES.items()}
+    for kind, file in files.items():
         entries = dict(entry for family in families if family.type == kind for entry in _entries(family))
-        _replace(folder / f"{prefix}_{writer}.db", entries)
+        _replace(file, entries, mode=0o600 if private else 0o666)
+    return list(files.values())
 
 
 def _entries(family: Metric) -> Iterator[tuple[str, float]]:
@@ -38,13 +42,13 @@ def _entries(family: Metric) -> Iterator[tuple[str, float]]:
 _key = functools.cache(mmap_key)  # the labels' values are few
 
 
-def _replace(path: Path, entries: Mapping[str, float]) -> None:
+def _replace(path: Path, entries: Mapping[str, float], mode: int) -> None:
     """Replace the file in one step, so that a scrape never sees half a histogram."""
     size = _ENTRY_OVERHEAD_BYTES + sum(len(key.encode()) + _ENTRY_OVERHEAD_BYTES for key in entries)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.stem}.", suffix=".tmp")
+    draft = path.with_suffix(".tmp")
     try:
         # Claim the space first: on a full disk a write raises, where a store to a sparse mapping kills the process.
-        with open(descriptor, "wb") as file:
+        with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             file.write(bytes(size))
         now = time.time()
         with closing(MmapedDict(draft)) as values:
@@ -52,4 +56,4 @@ def _replace(path: Path, entries: Mapping[str, float]) -> None:
                 values.write_value(key, value, now)
         os.replace(draft, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)

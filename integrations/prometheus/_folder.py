@@ -2,6 +2,9 @@
 
 It is `PROMETHEUS_MULTIPROC_DIR` if the host has set that, and otherwise a private one, whose name workers inherit.
 Each worker holds a shared lock on it. So files in a folder that nobody has locked are those of a server that is gone.
+
+Each process that collects adds a token to the lineage that its children inherit. A worker's lineage is in its files'
+names, so that API servers which share a folder each find their own workers.
 """
 
 import atexit
@@ -17,30 +20,44 @@ from pathlib import Path
 
 _HOSTS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _OUR_VARIABLE = "_WEFT_METRICS_FOLDER"
+_LINEAGE_VARIABLE = "_WEFT_METRICS_LINEAGE"
 _PREFIX = "weft-metrics-"
 _ANY_TOKEN = "[0-9a-f]" * 32
 
 
-def unique_name() -> str:
-    """For a server's folder, or for the end of a worker's files' names."""
-    return _PREFIX + uuid.uuid4().hex
+def hosts_folder() -> str | None:
+    return os.environ.get(_HOSTS_VARIABLE)
 
 
 def is_named() -> bool:
     return _OUR_VARIABLE in os.environ
 
 
-def name_for_workers() -> Path:
+def name_for_workers() -> None:
     """Name a private folder, which the first worker creates, and which goes when this process exits."""
-    folder = Path(tempfile.gettempdir(), unique_name())
+    folder = Path(tempfile.gettempdir(), _unique_name())
     os.environ[_OUR_VARIABLE] = str(folder)
+    os.environ.pop(_LINEAGE_VARIABLE, None)
     atexit.register(_remove, folder, owner=os.getpid())
-    return folder
 
 
-def is_private(folder: Path) -> bool:
+def extend_lineage() -> None:
+    os.environ[_LINEAGE_VARIABLE] = f"{_lineage()}.{uuid.uuid4().hex[:8]}"
+
+
+def name_for_files() -> str:
+    return _unique_name() + _lineage()
+
+
+def files_from_here() -> tuple[Path, str]:
+    """The private folder, and a pattern for the files of this process and those started from it."""
+    return Path(os.environ[_OUR_VARIABLE]), f"*{_lineage()}*.db" if _lineage() else "*.db"
+
+
+def require_private(folder: Path) -> None:
     status = folder.lstat()
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not a folder private to this user")
 
 
 def remove_leftovers() -> None:
@@ -48,9 +65,9 @@ def remove_leftovers() -> None:
     with suppress(OSError):
         for folder in Path(tempfile.gettempdir()).glob(_PREFIX + _ANY_TOKEN):
             with suppress(OSError), _exclusively(folder):
-                if is_private(folder):
-                    shutil.rmtree(folder)
-    if hosts := os.environ.get(_HOSTS_VARIABLE):
+                require_private(folder)
+                shutil.rmtree(folder)
+    if hosts := hosts_folder():
         with suppress(OSError), _exclusively(Path(hosts)):
             for file in Path(hosts).glob(f"*_{_PREFIX}{_ANY_TOKEN}.*"):
                 file.unlink()
@@ -60,24 +77,31 @@ class Lease:
     """A worker's hold on its server's folder."""
 
     def __init__(self) -> None:
-        hosts, ours = os.environ.get(_HOSTS_VARIABLE), os.environ.get(_OUR_VARIABLE)
+        hosts, ours = hosts_folder(), os.environ.get(_OUR_VARIABLE)
         if not (folder := hosts or ours):
             raise FileNotFoundError("no process collects from this worker; set WEFT_METRICS_PORT to scrape it")
-        self._folder, self._ours = Path(folder), not hosts
+        self._folder, self.private = Path(folder), not hosts
         self._descriptor: int | None = None
 
     def renew(self) -> Path:
         """The folder, locked, and made again if something has removed it."""
-        if self._ours:
+        if self.private:
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            if not is_private(self._folder):
-                raise PermissionError(f"{self._folder} is not a folder private to this user")
+            require_private(self._folder)
         earlier, self._descriptor = self._descriptor, os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
         with suppress(OSError):  # a file system without locks refuses `remove_leftovers` too
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         if earlier is not None:
             os.close(earlier)
         return self._folder
+
+
+def _unique_name() -> str:
+    return _PREFIX + uuid.uuid4().hex
+
+
+def _lineage() -> str:
+    return os.environ.get(_LINEAGE_VARIABLE, "")
 
 
 @contextmanager

@@ -1,9 +1,12 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
 from batches import DEVICE, Batch, launches
 
-from weft_attn import _recorder, telemetry
+import weft_attn
+from weft_attn import _contained, _recorder, telemetry
 from weft_attn._ledger import Launches, Ledger
 from weft_attn._rings import Rings
 from weft_attn.kernels import _launch
@@ -131,6 +134,41 @@ def test_a_process_that_nobody_reads_loses_no_sample(monkeypatch):
         _recorder.drain(device)
     snapshot = telemetry.snapshot()
     assert (snapshot.latencies[SERIES].count, snapshot.dropped) == (8192, 0)
+
+
+@pytest.mark.parametrize("part", ["__init__", "backlog", "copy_out"])
+def test_a_fault_in_the_rings_costs_one_warning_and_no_call(monkeypatch, caplog, part):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError("planted")
+
+    for name, fresh in {"_rings": {}, "_untimed": set(), "_DRAIN_SECONDS": -1}.items():
+        monkeypatch.setattr(_recorder, name, fresh)
+    monkeypatch.setattr(_contained, "_said", set())
+    monkeypatch.setattr(Rings, part, fail)
+    for _ in range(2):
+        Batch("dense", [(1, 20)], heads=1, kv_heads=1).check()
+    (message,) = caplog.messages
+    assert message.startswith("Weft cannot") and message.endswith("OutOfMemoryError: planted")
+
+
+@pytest.mark.gpu
+def test_a_reader_fetches_the_last_launches_and_disturbs_no_capture(monkeypatch):
+    arguments = Batch("dense", [(1, 20)]).arguments
+    weft_attn.attention(*arguments)
+    before = launches("decode")
+    monkeypatch.setattr(_recorder, "_DRAIN_SECONDS", np.inf)
+    monkeypatch.setattr(_recorder, "_IDLE_SECONDS", -1)
+    for _ in range(3):
+        weft_attn.attention(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = weft_attn.attention(*arguments)
+        reader = threading.Thread(target=_recorder.catch_up)
+        reader.start()
+        reader.join()
+    torch.cuda.synchronize()
+    assert telemetry.snapshot().activity[SERIES].launches == before + 3
+    graph.replay()
+    assert torch.equal(out, weft_attn.attention(*arguments))
 
 
 def test_peaks_are_known_only_for_one_model_of_gpu(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from batches import DEVICE, DTYPES, EIGHT_BIT, LAYOUTS, Batch, nans
 
 import weft_attn
-from weft_attn import _problem, _reference, _verify
+from weft_attn import _problem, _recorder, _reference, _verify, telemetry
 from weft_attn._options import Options
 
 MIXED = [(20, 20), (1, 300)]
@@ -26,6 +26,7 @@ def verify(monkeypatch, caplog):
 
     monkeypatch.setattr(_verify, "_calls", Counter())
     monkeypatch.setattr(_verify, "_reports", Counter())
+    monkeypatch.setattr(_recorder, "_verifications", Counter())
     yield start
     _verify._period.cache_clear()
 
@@ -63,6 +64,7 @@ def test_each_layer_has_its_turn_and_reports_thin_out(verify, broken_kernels):
             with _verify.layer(name):
                 batch.run()
     assert [error.split()[2:5:2] for error in errors()] == [[call, name] for call in "137" for name in "ab"]
+    assert telemetry.snapshot().verifications == {"mismatch": 8}
 
 
 def test_it_is_off_by_default(verify, broken_kernels, caplog):
@@ -91,24 +93,28 @@ def test_eight_bit_results_may_round_the_other_way_but_no_further(dtype, verify,
     assert len(errors()) == 1
 
 
-def test_calls_that_cannot_be_repeated_are_left_alone(verify):
+def test_calls_that_cannot_be_repeated_say_so(verify, caplog):
     errors, batch = verify(1), small()
     batch.run(dropout_p=0.5)
     batch.run(out=batch.q)
-    assert not _verify._calls
     batch.run(dropout_p=0.5, dropout_seed=3)
-    assert _verify._calls.total() == 1 and not errors()
+    assert telemetry.snapshot().verifications == {"skipped": 2, "match": 1} and not errors()
+    assert "no dropout_seed" in caplog.text and "overwritten q" in caplog.text
 
 
-def test_running_out_of_memory_costs_only_the_check(verify, monkeypatch, caplog):
-    def exhausted(*arguments):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize(
+    ("error", "reason"), [(torch.OutOfMemoryError, "ran out of memory"), (RuntimeError, "raised RuntimeError()")]
+)
+def test_a_reference_that_fails_costs_only_the_check(verify, monkeypatch, caplog, error, reason):
+    def fail(*arguments):
+        raise error
 
     verify(1)
     batch = small()
-    monkeypatch.setattr(_reference, "attention", exhausted)
+    monkeypatch.setattr(_reference, "attention", fail)
     assert batch.run()[0].isfinite().all()
-    assert "was not checked: the reference ran out of memory" in caplog.text
+    assert f"was not checked: the reference {reason}" in caplog.text
+    assert telemetry.snapshot().verifications == {"skipped": 1}
 
 
 def in_bfloat16(batch):
@@ -135,6 +141,23 @@ def test_one_lost_tile_of_a_long_decode_shows_in_bfloat16():
     batch = Batch("dense", [(1, 4096)], heads=4, kv_heads=4, dim=64, dtype=torch.bfloat16)
     shorter, _ = _reference.attention(batch.q, batch.k[:, 64:], batch.v[:, 64:], Options(), torch.float32)
     assert "values are wrong" in fault(batch, shorter.bfloat16())
+
+
+def test_a_prefill_does_not_hide_the_fault_of_a_long_decode_beside_it():
+    batch = Batch("ragged", [(1, 40_000), (30, 30)], heads=2, kv_heads=2, dim=64, dtype=torch.bfloat16)
+    right, skewed = (
+        _reference.ragged_attention(*batch.arguments, Options(scale=scale), torch.float32)[0].bfloat16()
+        for scale in (1 / 8, 1.1 / 8)
+    )
+    assert _verify.find_fault(batch.arguments, Options(), _reference.ragged_attention, right) is None
+    right[0] = skewed[0]
+    assert "out[0, " in _verify.find_fault(batch.arguments, Options(), _reference.ragged_attention, right)
+
+
+def test_values_that_cancel_pass():
+    batch = Batch("dense", [(512, 2)], heads=1, kv_heads=1, dim=16, dtype=torch.bfloat16)
+    batch.v[:, 0], batch.v[:, 1] = 1, -1
+    assert fault(batch, in_bfloat16(batch)) is None
 
 
 def test_nan_is_a_fault_unless_it_was_in_the_input():

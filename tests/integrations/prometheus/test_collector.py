@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 import torch
 from deploy.kit import ROOT, needs, run
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 import weft_attn
 from weft_attn import _hopper, _latent, telemetry
@@ -35,6 +35,7 @@ def registry(monkeypatch):
         layers=telemetry.Layers(30, 32),
         scratch_bytes=14,
         peaks=telemetry.Peaks(15, 16),
+        verifications={"match": 18, "mismatch": 19},
     )
     monkeypatch.setattr(telemetry, "snapshot", lambda: snapshot)
     registry = CollectorRegistry()
@@ -79,6 +80,9 @@ def test_names_and_values(registry):
         ("weft_shared_prefix_saved_bytes_total", "decode", "portable"): 17,
         ("weft_dropped_samples_total",): 4,
         ("weft_fallbacks_total", "dtype"): 9,
+        ("weft_verifications_total", "match"): 18,
+        ("weft_verifications_total", "mismatch"): 19,
+        ("weft_verifications_total", "skipped"): 0,
         ("weft_compilations_total", "warmup"): 3,
         ("weft_compilations_total", "serving"): 0,
         ("weft_compilation_seconds_total", "warmup"): 1.75,
@@ -118,6 +122,15 @@ def test_the_reference_lists_the_labels_values_and_the_gpus():
 def test_the_reference_explains_each_fallback_reason():
     section = PAGE.partition("## Fallback reasons")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == {"reason", *_hopper.REASONS, *_latent.REASONS}
+
+
+def test_a_collector_that_fails_costs_one_warning_and_not_the_hosts_page(monkeypatch, caplog):
+    monkeypatch.setattr(telemetry, "snapshot", lambda: 1 / 0)
+    registry = CollectorRegistry(auto_describe=True)
+    register(registry)
+    Counter("requests", "The host's own", registry=registry).inc()
+    assert all(b"requests_total 1.0" in generate_latest(registry) for _ in range(2))
+    assert caplog.messages == ["Weft cannot collect its metrics: ZeroDivisionError: division by zero"]
 
 
 def test_nothing_shows_with_metrics_off(monkeypatch):

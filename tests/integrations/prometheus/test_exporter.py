@@ -14,7 +14,7 @@ LABELS = {"model_name": 'org/mödel "1"\\\n'}
 def servers(monkeypatch):
     """Each test is a fresh process, whose exporters stop after it."""
     started, listen = [], _exporter._listen
-    monkeypatch.setattr(_exporter, "_ports", {})
+    monkeypatch.setattr(_exporter, "_server", None)
     monkeypatch.setattr(_exporter, "_listen", lambda *where: started.append(listen(*where)) or started[-1])
     for name in "WEFT_METRICS_PORT", "WEFT_METRICS_HOST":
         monkeypatch.delenv(name, raising=False)
@@ -74,7 +74,8 @@ def test_it_takes_a_free_port_of_a_range(taken, monkeypatch):
 
 def test_a_taken_port_costs_a_warning(taken, monkeypatch, caplog):
     monkeypatch.setenv("WEFT_METRICS_PORT", str(taken))
-    assert start_exporter() is None
+    assert start_exporter() is start_exporter() is None
+    assert len(caplog.records) == 1
     assert f"WEFT_METRICS_PORT={taken}" in caplog.text and "in use" in caplog.text
 
 
@@ -94,7 +95,6 @@ def test_a_stuck_scraper_holds_up_nobody_and_is_cut_off(port, monkeypatch):
 
 
 def test_a_worker_on_another_machine_exports_by_itself(port, monkeypatch, caplog):
-    monkeypatch.setattr(_relay, "_publishing_process", None)
     monkeypatch.delenv(_folder._OUR_VARIABLE, raising=False)
     _relay.publish_in_background({"rank": "8"})
     assert scrape(port)["weft_ready"].labels == {"rank": "8"}

@@ -18,9 +18,9 @@ from weft_attn.integrations.prometheus._relay import collect_from_workers
 WORKER = """
 import sys
 from weft_attn import _recorder
-from weft_attn.integrations.prometheus import _relay
+from weft_attn.integrations.prometheus import _publisher, _relay
 
-_relay._PERIOD_SECONDS = 0.01
+_publisher._PERIOD_SECONDS = 0.01
 _relay.publish_in_background({"rank": sys.argv[1]})
 for request in sys.stdin:
     with _recorder.time_reference():

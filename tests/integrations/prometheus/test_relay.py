@@ -4,15 +4,17 @@ import shutil
 import stat
 import tempfile
 import threading
+from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from weft_attn import telemetry
-from weft_attn.integrations.prometheus import _relay
+from weft_attn.integrations.prometheus import _publisher
 from weft_attn.integrations.prometheus._families import families
-from weft_attn.integrations.prometheus._relay import Publisher, collect_from_workers, publish_in_background
+from weft_attn.integrations.prometheus._publisher import Publisher
+from weft_attn.integrations.prometheus._relay import collect_from_workers, publish_in_background
 
 
 def snapshot(launches):
@@ -39,7 +41,7 @@ def dropped(registry, rank="0"):
 def fresh_process(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(_relay, "_publishing_process", None)
+    monkeypatch.setattr(_publisher, "_publishers", {})
 
 
 @pytest.fixture
@@ -128,6 +130,58 @@ def test_a_folder_that_a_cleaner_removed_comes_back(registry, tmp_path):
     assert dropped(registry) == 2
 
 
+DAMAGE = {
+    "overwritten": lambda file: file.write_bytes(b"\xff\x00\x00\x00" + b"damaged" * 5),
+    "truncated": lambda file: os.truncate(file, 100),
+    "cut to a byte": lambda file: os.truncate(file, 1),
+    "not JSON": lambda file: file.write_bytes(file.read_bytes().replace(b"[", b"(")),
+    "unreadable": lambda file: (file.unlink(), file.mkdir()),
+    "gone once listed": lambda file: (file.unlink(), file.symlink_to("absent")),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_file_is_named_once_and_hides_no_other(registry, tmp_path, caplog, damage):
+    Publisher({"rank": "0"}).publish(snapshot(1))
+    (file,) = tmp_path.glob("*/counter*")
+    Publisher({"rank": "1"}).publish(snapshot(2))
+    DAMAGE[damage](file)
+    assert [dropped(registry, "0"), dropped(registry, "1")] == [None, 2]
+    assert len(caplog.records) == 1 and str(file) in caplog.text
+
+
+@pytest.mark.parametrize("damage", [DAMAGE["truncated"], Path.unlink])
+def test_an_idle_worker_mends_its_files(registry, tmp_path, caplog, damage):
+    publisher = Publisher({"rank": "0"})
+    publisher.publish(snapshot(1))
+    (file,) = tmp_path.glob("*/counter*")
+    damage(file)
+    publisher.publish(snapshot(1))
+    assert dropped(registry) == 1
+    assert len(caplog.records) == 1 and str(file) in caplog.text
+
+
+def test_whoever_may_read_the_hosts_files_may_read_ours(tmp_path):
+    os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(tmp_path)
+    (tmp_path / "counter_1.db").touch()
+    Publisher({}).publish(snapshot(1))
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_the_thread_outlives_an_exception(registry, monkeypatch, caplog):
+    snapshots, publisher = [snapshot(3), None, None], Publisher({"rank": "0"})
+
+    def take():
+        if len(snapshots) == 1:
+            publisher._exiting.set()
+        return snapshots.pop()
+
+    monkeypatch.setattr(_publisher, "_PERIOD_SECONDS", 0)
+    monkeypatch.setattr(telemetry, "snapshot", take)
+    publisher._run()
+    assert (dropped(registry), len(caplog.records)) == (3, 1)
+
+
 def test_a_worker_that_nobody_collects_from_names_the_remedy(caplog):
     publish_in_background({})
     assert "set WEFT_METRICS_PORT" in caplog.text
@@ -137,6 +191,7 @@ def test_a_worker_that_nobody_collects_from_names_the_remedy(caplog):
 def test_one_thread_publishes_unless_metrics_are_off(registry, monkeypatch, enabled, threads):
     started = []
     monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread.daemon))
+    monkeypatch.setattr(Publisher, "_finish", lambda publisher: None)
     monkeypatch.setattr(telemetry, "enabled", lambda: enabled)
     publish_in_background({})
     publish_in_background({})

@@ -22,7 +22,7 @@ import torch
 import yaml
 from deploy.kit import DASHBOARD, DEPLOY, ROOT, RULES, dashboard_queries, interpolate, needs, run
 
-from weft_attn.integrations.prometheus._relay import _PERIOD_SECONDS
+from weft_attn.integrations.prometheus._publisher import _PERIOD_SECONDS
 
 pytestmark = [pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"), needs("prometheus", "promtool")]
 
