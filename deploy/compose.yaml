@@ -9,7 +9,9 @@ services:
       dockerfile: deploy/Dockerfile
     command:
       - ${MODEL:?set it to the model to serve}
-      - --attention-backend=${ATTENTION_BACKEND:-WEFT}
+      - --attention-backend=${ATTENTION_BACKEND:-WEFT} # auto leaves the choice to vLLM
+      - --shutdown-timeout=120 # without it, vLLM aborts the requests that it is running
+    stop_grace_period: 135s
     environment:
       - HF_TOKEN
       - VLLM_API_KEY

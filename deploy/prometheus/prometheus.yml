@@ -11,4 +11,4 @@ scrape_configs:
       - targets: ["server:8000"]
         labels:
           attention: weft # this target should have Weft's metrics, and WeftMetricsMissing fires if it has none
-          track: baseline # or canary: the dashboard compares the two
+          track: baseline # or canary: the dashboard and WeftCanarySlower compare the two

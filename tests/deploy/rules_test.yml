@@ -196,10 +196,122 @@ tests:
           - exp_labels: { severity: warning, instance: stuck }
             exp_annotations: { summary: "stuck is serving, but reports no launches of Weft's kernels." }
 
+  - name: wrong results
+    interval: 1m
+    input_series:
+      # One wrong result at minute 10, and a restart at minute 100.
+      - series: weft_verifications_total{instance="late", outcome="mismatch"}
+        values: 0x9 1x89 0x10
+      - series: weft_verifications_total{instance="before-first-scrape", outcome="mismatch"}
+        values: _x10 3x89 0x10
+      # Silent.
+      - series: weft_verifications_total{instance="right", outcome="mismatch"}
+        values: 0x110
+      - series: weft_verifications_total{instance="right", outcome="match"}
+        values: 0+5x110
+      - series: weft_verifications_total{instance="right", outcome="skipped"}
+        values: 0+1x110
+    alert_rule_test:
+      - { alertname: WeftVerifyMismatch, eval_time: 9m }
+      - alertname: WeftVerifyMismatch
+        eval_time: 10m
+        exp_alerts: &wrong
+          - exp_labels: { severity: critical, instance: late }
+            exp_annotations: { summary: Attention on late gave a result that differs from the reference. }
+          - exp_labels: { severity: critical, instance: before-first-scrape }
+            exp_annotations: { summary: Attention on before-first-scrape gave a result that differs from the reference. }
+      - { alertname: WeftVerifyMismatch, eval_time: 99m, exp_alerts: *wrong }
+      - { alertname: WeftVerifyMismatch, eval_time: 101m }
+
+  - name: layers that bypass Weft
+    interval: 1m
+    input_series:
+      - series: weft_layers{instance="some", rank="0", backend="other"}
+        values: 2x10
+      - series: weft_layers{instance="some", rank="1", backend="other"}
+        values: 2x10
+      # Silent.
+      - series: weft_layers{instance="none", rank="0", backend="other"}
+        values: 0x10
+      - series: weft_layers{instance="none", rank="0", backend="weft"}
+        values: 32x10
+    alert_rule_test:
+      - { alertname: WeftLayersBypassed, eval_time: 4m }
+      - alertname: WeftLayersBypassed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: some }
+            exp_annotations: { summary: "Attention layers on some bypass Weft: 2 in one worker." }
+
+  - name: canaries, beside baselines that take 0.1 s to a first token and 0.01 s between tokens
+    interval: 1m
+    input_series:
+      # Slower in both, and removed at minute 40.
+      - series: vllm:time_to_first_token_seconds_sum{job="slow", track="baseline"}
+        values: 0+18x60
+      - series: vllm:time_to_first_token_seconds_count{job="slow", track="baseline"}
+        values: 0+180x60
+      - series: vllm:inter_token_latency_seconds_sum{job="slow", track="baseline"}
+        values: 0+180x60
+      - series: vllm:inter_token_latency_seconds_count{job="slow", track="baseline"}
+        values: 0+18000x60
+      - series: vllm:time_to_first_token_seconds_sum{job="slow", track="canary"}
+        values: 0+7.8x39 stale
+      - series: vllm:time_to_first_token_seconds_count{job="slow", track="canary"}
+        values: 0+60x39 stale
+      - series: vllm:inter_token_latency_seconds_sum{job="slow", track="canary"}
+        values: 0+69x39 stale
+      - series: vllm:inter_token_latency_seconds_count{job="slow", track="canary"}
+        values: 0+6000x39 stale
+      # Silent: within both margins.
+      - series: vllm:time_to_first_token_seconds_sum{job="close", track="baseline"}
+        values: 0+18x60
+      - series: vllm:time_to_first_token_seconds_count{job="close", track="baseline"}
+        values: 0+180x60
+      - series: vllm:inter_token_latency_seconds_sum{job="close", track="baseline"}
+        values: 0+180x60
+      - series: vllm:inter_token_latency_seconds_count{job="close", track="baseline"}
+        values: 0+18000x60
+      - series: vllm:time_to_first_token_seconds_sum{job="close", track="canary"}
+        values: 0+7.2x60
+      - series: vllm:time_to_first_token_seconds_count{job="close", track="canary"}
+        values: 0+60x60
+      - series: vllm:inter_token_latency_seconds_sum{job="close", track="canary"}
+        values: 0+63x60
+      - series: vllm:inter_token_latency_seconds_count{job="close", track="canary"}
+        values: 0+6000x60
+      # Silent: one request a minute says too little.
+      - series: vllm:time_to_first_token_seconds_sum{job="quiet", track="baseline"}
+        values: 0+18x60
+      - series: vllm:time_to_first_token_seconds_count{job="quiet", track="baseline"}
+        values: 0+180x60
+      - series: vllm:inter_token_latency_seconds_sum{job="quiet", track="baseline"}
+        values: 0+180x60
+      - series: vllm:inter_token_latency_seconds_count{job="quiet", track="baseline"}
+        values: 0+18000x60
+      - series: vllm:time_to_first_token_seconds_sum{job="quiet", track="canary"}
+        values: 0+1x60
+      - series: vllm:time_to_first_token_seconds_count{job="quiet", track="canary"}
+        values: 0+1x60
+      - series: vllm:inter_token_latency_seconds_sum{job="quiet", track="canary"}
+        values: 0+10x60
+      - series: vllm:inter_token_latency_seconds_count{job="quiet", track="canary"}
+        values: 0+100x60
+    alert_rule_test:
+      - { alertname: WeftCanarySlower, eval_time: 14m }
+      - alertname: WeftCanarySlower
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: slow, track: canary, latency: first_token }
+            exp_annotations: { summary: "The canary of slow is slower than its baseline: first_token." }
+          - exp_labels: { severity: warning, job: slow, track: canary, latency: between_tokens }
+            exp_annotations: { summary: "The canary of slow is slower than its baseline: between_tokens." }
+      - { alertname: WeftCanarySlower, eval_time: 42m }
+
   - name: a server that has gone idle, and busy ones without Weft, raise nothing
     interval: 1m
     input_series:
-      - series: vllm:iteration_tokens_total_sum{instance="other", engine="0", attention="flash-attn"}
+      - series: vllm:iteration_tokens_total_sum{instance="other", engine="0", attention="auto"}
         values: 0+100x120
       - series: vllm:iteration_tokens_total_sum{instance="unlabelled", engine="0"}
         values: 0+100x120

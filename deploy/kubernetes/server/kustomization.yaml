@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [stateful-set.yaml]
+resources: [deployment.yaml]
 images:
   - name: weft-vllm
     newName: registry.example.com/weft-vllm # where you pushed it

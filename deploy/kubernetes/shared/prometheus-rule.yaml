@@ -62,6 +62,53 @@ spec:
             reason: cpu_tensors
           expr: sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="reference"}[5m]))
 
+        # From vLLM's own metrics, so that the baseline needs no Weft. A mean of few samples is left out.
+        - record: track:weft_latency_seconds:mean30m
+          labels:
+            latency: first_token
+          expr: |
+            sum by (job, model_name, track) (rate(vllm:time_to_first_token_seconds_sum{track!=""}[30m]))
+            / (sum by (job, model_name, track) (rate(vllm:time_to_first_token_seconds_count[30m])) > 100 / 1800)
+
+        - record: track:weft_latency_seconds:mean30m
+          labels:
+            latency: between_tokens
+          expr: |
+            sum by (job, model_name, track) (rate(vllm:inter_token_latency_seconds_sum{track!=""}[30m]))
+            / (sum by (job, model_name, track) (rate(vllm:inter_token_latency_seconds_count[30m])) > 10000 / 1800)
+
+        # No range: a server that has given a wrong result is in doubt until it restarts.
+        - alert: WeftVerifyMismatch
+          expr: sum without (outcome) (weft_verifications_total{outcome="mismatch"}) > 0
+          labels:
+            severity: critical
+          annotations:
+            summary: "Attention on {{ $labels.instance }} gave a result that differs from the reference."
+
+        - alert: WeftLayersBypassed
+          expr: max without (backend, engine, rank) (weft_layers{backend="other"}) > 0
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: "Attention layers on {{ $labels.instance }} bypass Weft: {{ $value }} in one worker."
+
+        # The time to a first token includes the queue and varies with the prompts, so it has the wider margin.
+        # The last term ends the alert when the canary is removed, which its mean outlasts.
+        - alert: WeftCanarySlower
+          expr: |
+            track:weft_latency_seconds:mean30m{track="canary"}
+            > ignoring (track) group_left () (
+              1.25 * track:weft_latency_seconds:mean30m{track="baseline", latency="first_token"}
+              or 1.1 * track:weft_latency_seconds:mean30m{track="baseline", latency="between_tokens"}
+            )
+            and on (job, model_name) vllm:inter_token_latency_seconds_count{track="canary"}
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: "The canary of {{ $labels.job }} is slower than its baseline: {{ $labels.latency }}."
+
         - alert: WeftSlowPath
           expr: reason:weft_slow_launches:rate5m > 0
           for: 10m

@@ -69,6 +69,7 @@ def server(start_server, make_llama, cpu_environment, exporter_port, tmp_path_fa
         "--kv-cache-memory-bytes=1000000",
         "--no-enable-prefix-caching",
         PROMETHEUS_MULTIPROC_DIR=str(tmp_path_factory.mktemp("metrics")),
+        WEFT_VERIFY="1000",
         WEFT_METRICS_PORT=str(exporter_port),
         **cpu_environment,
     )
@@ -131,6 +132,11 @@ def test_every_dashboard_query_returns_data(query):
     assert eventually(all_answered), empty
 
 
+def test_vllm_has_each_metric_that_the_rules_name(query):
+    names = set(re.findall(r"vllm:\w+", RULES.read_text()))
+    assert names and all(map(query, names))
+
+
 def test_every_dashboard_variable_has_values(query):
     for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", interpolate(variable["query"])).groups()
@@ -145,6 +151,7 @@ def test_the_references_queries_return_data(query):
 def test_the_worker_reports_its_state(server, query):
     assert server.total("weft_ready") == server.total("weft_layers", backend="weft") == 1
     assert server.total("weft_scratch_bytes") > 0
+    assert server.total("weft_verifications_total", outcome="match") == server.total("weft_verifications_total") > 0
     assert server.total("weft_kernel_flops_total", kernel="prefill") > 0
 
 

@@ -1,16 +1,18 @@
-# A StatefulSet, so that each replica keeps a cache volume of its own across restarts and upgrades.
+# It has no `replicas`, so that applying it keeps the number that `kubectl scale` or an autoscaler has set.
 apiVersion: apps/v1
-kind: StatefulSet
+kind: Deployment
 metadata:
-  name: llm-weft
+  name: llm
 spec:
-  replicas: 1
-  serviceName: llm
-  podManagementPolicy: Parallel
+  strategy: # a pod stops only once its successor is ready, which takes a spare GPU
+    type: RollingUpdate
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 25% }
+  minReadySeconds: 30
+  progressDeadlineSeconds: 3600
   selector:
     matchLabels:
       app.kubernetes.io/name: llm
-      attention: weft
+      track: baseline
   template:
     metadata:
       labels:
@@ -20,13 +22,14 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # a Service named vllm would set VLLM_PORT
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: 150
       containers:
         - name: server
           image: weft-vllm
           args:
             - Qwen/Qwen3-0.6B
             - --attention-backend=WEFT
+            - --shutdown-timeout=120 # without it, vLLM aborts the requests that it is running
           envFrom:
             - secretRef: { name: llm, optional: true } # HF_TOKEN, VLLM_API_KEY
           ports:
@@ -47,6 +50,9 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
+          lifecycle:
+            preStop: # requests keep coming until every node has learnt that the pod is leaving
+              exec: { command: [sleep, "15"] }
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
@@ -57,11 +63,11 @@ spec:
       volumes:
         - name: shared-memory
           emptyDir: { medium: Memory, sizeLimit: 8Gi }
-  volumeClaimTemplates:
-    - metadata:
-        name: cache # Triton's kernels, vLLM's compiled graphs and the model's weights
-      spec:
-        accessModes: [ReadWriteOnce]
-        resources:
-          requests:
-            storage: 100Gi
+        - name: cache # Triton's kernels, vLLM's compiled graphs and the model's weights
+          ephemeral:
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                resources:
+                  requests:
+                    storage: 100Gi
