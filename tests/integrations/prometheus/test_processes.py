@@ -178,6 +178,7 @@ if __name__ == "__main__":
 @pytest.mark.gpu
 def test_a_gpus_last_launches_reach_the_shared_page_at_exit(run, shared):
     program = """
+signal.alarm(300)  # for Triton to compile
 import torch, weft_attn
 
 prometheus.register()
