@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
 from weft_attn.integrations.vllm._builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
+from weft_attn.integrations.vllm._contract import selector_refusals
 from weft_attn.integrations.vllm._impl import WeftImpl
 from weft_attn.integrations.vllm._mla_builder import WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla_impl import WeftMLAImpl
@@ -52,7 +53,7 @@ class _Backend(AttentionBackend):
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
         """Our own reasons say what to do instead. vLLM's, which do not, catch the rest."""
-        reasons = [refusal(*FEATURES[flag]) for flag in FEATURES if wanted.get(flag)]
+        reasons = [refusal(*FEATURES[flag]) for flag in FEATURES if wanted.get(flag)] + selector_refusals(wanted)
         if reason := cache_refusal(wanted["kv_cache_dtype"], wanted["dtype"], wanted["head_size"], cls.is_mla()):
             reasons.append(reason)
         if not cls.supports_block_size(wanted["block_size"]):
@@ -125,20 +126,32 @@ class WeftMLABackend(_Backend, MLACommonBackend):
         return MLA_HEAD_SIZES
 
 
-class WeftBackend(WeftDenseBackend):
-    """The class behind the name WEFT, which stands for two.
+class _Either(_Backend):
+    """The name WEFT stands for two backends, so it validates each layer as the one that suits it.
 
-    vLLM validates a layer against it, and straight afterwards asks it which class to load. A model that takes it
-    without validation gets the dense backend.
+    Straight afterwards, the CUDA platform asks this class which one to load. The others look the name up again.
     """
 
-    _validated: ClassVar[type[_Backend]] = WeftDenseBackend
+    validated: ClassVar[type[_Backend]] = WeftDenseBackend
 
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
-        cls._validated = WeftMLABackend if wanted["use_mla"] else WeftDenseBackend
-        return cls._validated.validate_configuration(**wanted)
+        _Either.validated = WeftMLABackend if wanted["use_mla"] else WeftDenseBackend
+        return _Either.validated.validate_configuration(**wanted)
 
     @classmethod
     def full_cls_name(cls) -> tuple[str, str]:
-        return cls._validated.full_cls_name() if cls is WeftBackend else super().full_cls_name()
+        return _Either.validated.full_cls_name() if _Either in cls.__bases__ else super().full_cls_name()
+
+
+class WeftBackend(_Either, WeftDenseBackend):
+    pass
+
+
+class WeftBackendAfterMLA(_Either, WeftMLABackend):
+    pass
+
+
+def registered_class() -> type[_Backend]:
+    """What the name resolves to: the dense backend, unless the last layer to be validated was an MLA layer."""
+    return WeftBackendAfterMLA if _Either.validated is WeftMLABackend else WeftBackend

@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from weft_attn.integrations.vllm import _startup, _warm_up
+from weft_attn.integrations.vllm import _contract, _startup, _warm_up
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 from weft_attn.integrations.vllm._router import describe
 
@@ -21,6 +21,7 @@ class WeftMetadataBuilder(AttentionMetadataBuilder[WeftMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         _startup.start_worker(vllm_config, device)
+        _startup.check_layers(layer_names, vllm_config)
         self._router = None
         if vllm_config.compilation_config.static_forward_context[layer_names[0]].impl.has_cache:
             self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
@@ -28,6 +29,7 @@ class WeftMetadataBuilder(AttentionMetadataBuilder[WeftMetadata]):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> WeftMetadata:
+        _contract.check_step(common_attn_metadata)
         _warm_up.before_step()
         return describe(common_attn_metadata) if self._router is None else self._router.plan(common_attn_metadata)
 

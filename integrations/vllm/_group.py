@@ -8,7 +8,7 @@ import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
-from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backend import AttentionType, max_decode_query_len
 
 import weft_attn
 from weft_attn.integrations.vllm._shards import Shard
@@ -48,9 +48,9 @@ class Group:
         self.heads: Heads = impl.cache_heads(layers[0])
         self.heads["heads"] *= self.shard.ranks
         self.windows = list(dict.fromkeys(layer.impl.sliding_window for layer in layers))
-        self.clamps_images = any(getattr(layer, "mm_prefix_clamp_sliding_window", False) for layer in layers)
+        self.takes_images: bool = config.model_config.is_mm_prefix_lm
         self.batch_invariant: bool = envs.VLLM_BATCH_INVARIANT
-        self.decode_length: int = 1 + config.num_speculative_tokens
+        self.decode_length: int = max(max_decode_query_len(config), 1 + config.num_speculative_tokens)  # or a canvas
         limits = [layer.impl.longest_query for layer in layers]
         self.longest_query: int | None = None if None in limits else max(self.decode_length, *limits)
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
@@ -76,13 +76,13 @@ class Group:
     def _masks(self, layer: Layer, config: VllmConfig) -> list[Mask]:
         """Those that the layer's steps are known to bring."""
         if config.model_config.is_diffusion:
-            return [Mask.SPANS]
-        if layer.impl.attn_type == AttentionType.ENCODER_DECODER or isinstance(layer, PrefillPrefixLMAttention):
+            masks = [Mask.SPANS]
+        elif layer.impl.attn_type == AttentionType.ENCODER_DECODER or isinstance(layer, PrefillPrefixLMAttention):
             masks = [Mask.BIDIRECTIONAL]
         else:
             masks = [Mask.CAUSAL, Mask.BIDIRECTIONAL] if layer.impl.may_look_ahead(layer) else [Mask.CAUSAL]
         if self.shard.ranks > 1:
             masks.append(Mask.SPANS)
-        if getattr(layer, "use_mm_prefix", False):
+        if self.takes_images and getattr(layer, "use_mm_prefix", False):
             masks.append(Mask.IMAGES)
         return masks

@@ -13,10 +13,10 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import weft_attn
 from weft_attn import _hopper, _verify
-from weft_attn.integrations.vllm import _cache, _shards
+from weft_attn.integrations.vllm import _cache, _contract, _shards
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
-from weft_attn.integrations.vllm._refusals import argument_refusals, cache_refusal, refusal, refuse
+from weft_attn.integrations.vllm._refusals import cache_refusal, refusal, refuse
 from weft_attn.integrations.vllm._router import empty_step
 from weft_attn.integrations.vllm._scratch import Reservation
 
@@ -51,6 +51,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         use_alibi_sqrt: bool = False,
         **unknown: object,
     ) -> None:
+        _contract.check_arguments(unknown)
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
@@ -66,7 +67,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         self.reservation = Reservation()
         self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
         # Some models name their backend themselves, and so skip vLLM's checks.
-        refuse(*argument_refusals(unknown), cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=False))
+        refuse(cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=False))
         if self.dcp_world_size > 1 and (alibi_slopes is not None or attn_type == AttentionType.ENCODER_DECODER):
             feature = "cross attention" if alibi_slopes is None else "ALiBi"
             refuse(f"WEFT does not support {feature} with decode context parallelism: use tensor parallelism alone")
@@ -79,13 +80,16 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         self._output_scale: Tensor | None = None  # if vLLM has fused the next layer's quantisation into this one
         self._verifies = _verify.enabled()
         self._views: tuple[weakref.ref[Tensor], _cache.Views] | None = None
+        self._attributes = _contract.attributes(self)
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
         return quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1 and current_platform.fp8_dtype() == _FP8
 
     def do_kv_cache_update(
-        self, layer: Layer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+        self, layer: Layer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor, **unknown: object
     ) -> None:
+        if unknown:
+            _contract.check_arguments(unknown)
         if not self.has_cache:
             return
         tokens = slot_mapping.shape[0]
@@ -105,13 +109,18 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
+        **unknown: object,
     ) -> Tensor:
+        if unknown:
+            _contract.check_arguments(unknown)
         if output_block_scale is not None:
             refuse(refusal("output quantisation by blocks", "FLASHINFER"))
         self._output_scale = output_scale
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
             if not self.has_cache:  # an empty batch compiles the kernels, and gives zeros
                 return self._encode(query, key, value, empty_step(0, query.device), output)
+            if query.dtype.itemsize == 1 and not self.supports_quant_query_input:
+                refuse(refusal("the layer argument 'query_pre_quantized' with this GPU, cache and parallelism"))
             if self.reservation.due:
                 self.reservation.make(self, self._config, query.device)
             return output.zero_()
@@ -157,10 +166,11 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
     def _run(
         self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, kv_cache: Tensor, step: WeftMetadata, out: Tensor
     ) -> Tensor:
-        if (route := step.mm_prefix_range or step.route) is None:
+        route = step.mm_prefix_range if step.mm_prefix_range and layer.use_mm_prefix else step.route
+        if route is None:
             return self._encode(q, k, v, step, out)
         k_cache, v_cache, k_scale, v_scale = self._open(layer, kv_cache)
-        plan, spans = route.select(self.sliding_window, q)
+        plan, spans = route.select(layer, q)
         batch = k_cache, v_cache, step.query_start_loc, step.key_lengths, step.block_table, plan
         options = self._options()
         if spans is not None:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 from vllm.v1.attention.backend import AttentionMetadata
 
+from weft_attn.integrations.vllm._contract import Sealed
+
 if TYPE_CHECKING:
     from weft_attn.integrations.vllm._routes import Route
 
@@ -13,8 +15,13 @@ Images: TypeAlias = list[tuple[int, int, int]]  # (request, first position, last
 
 
 @dataclass
-class WeftMetadata(AttentionMetadata):
+class WeftMetadata(Sealed, AttentionMetadata):
     """One step. vLLM subclasses this, and reads and assigns fields by the names that its own backends use."""
+
+    assignable = frozenset(
+        {"key_lengths", "sharded", "images", "route", "mm_prefix_range"}  # by the router
+        | {"slot_mapping", "make_virtual_batches_block_table", "logits_indices_padded", "num_logits_indices"}  # by vLLM
+    )
 
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
@@ -26,5 +33,5 @@ class WeftMetadata(AttentionMetadata):
     sharded: bool = False
     images: Images | None = None
     route: "Route | None" = None  # encoders have none
-    # If set, it replaces `route`. Gemma 4 clears it by this name, for the layers in which images stay causal.
+    # If set, it replaces `route` in layers with `use_mm_prefix`. vLLM 0.35's Gemma 4 opts out by clearing this name.
     mm_prefix_range: "Route | None" = None

@@ -11,20 +11,23 @@ from vllm.model_executor.layers.attention.mla_attention import (
     QueryLenSupport,
     align_mla_chunked_context_workspace_size,
 )
-from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata, max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import _latent
-from weft_attn.integrations.vllm import _startup, _warm_up
+from weft_attn.integrations.vllm import _contract, _startup, _warm_up
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 from weft_attn.integrations.vllm._mla_keys import WholeKeys, locate_keys
+from weft_attn.integrations.vllm._refusals import fp8_prefill_refusal, refusal, refuse
 
 # For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
 LATENT_QUERIES = min(170, _latent.MOST_QUERIES)
 
 
 @dataclass
-class WeftMLAMetadata(MLACommonMetadata):
+class WeftMLAMetadata(_contract.Sealed, MLACommonMetadata):
+    assignable = frozenset({"latent", "whole_keys"})
+
     latent: WeftMetadata | None = None  # the first `num_decodes` requests
     whole_keys: WholeKeys | None = None  # of the others, if they have a context and can take it in one pass
 
@@ -48,6 +51,7 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         _startup.start_worker(vllm_config, device)
+        _startup.check_layers(layer_names, vllm_config)
         self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
         group = self._router.group
         never_expands = any(layer.impl.never_expands for layer in group.layers)
@@ -56,6 +60,15 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, WeftMLAMetadata, supports_dcp_with_varlen=True
         )
+        if group.takes_images and not all(layer.is_draft_layer for layer in group.layers):
+            refuse(refusal("bidirectional images (is_mm_prefix_lm) with MLA"))
+        if not never_expands:
+            refuse(*{fp8_prefill_refusal(layer, self.q_data_type) for layer in group.layers})
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: AttentionSpec) -> int:
+        """Plans read the offsets on the device, so a decode graph replays uneven lengths too."""
+        return max_decode_query_len(vllm_config)
 
     @staticmethod
     def determine_chunked_prefill_workspace_size(vllm_config: VllmConfig) -> int:
@@ -66,6 +79,7 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> WeftMLAMetadata:
+        _contract.check_step(common_attn_metadata)
         _warm_up.before_step()
         common = common_attn_metadata
         metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)

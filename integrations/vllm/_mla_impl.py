@@ -7,16 +7,18 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
+from vllm.v1.attention.backend import AttentionType
 
 import weft_attn
 from weft_attn import _verify
+from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 from weft_attn.integrations.vllm._mla_builder import LATENT_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla_keys import widest_word
 from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
-from weft_attn.integrations.vllm._refusals import argument_refusals, cache_refusal, refuse
+from weft_attn.integrations.vllm._refusals import cache_refusal, refusal, refuse
 from weft_attn.integrations.vllm._scratch import Reservation
 
 _SIZES = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"
@@ -42,7 +44,10 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
     ) -> None:
         sizes = {name: arguments.pop(name) for name in _SIZES}
         self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
-        refuse(*argument_refusals(arguments), cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=True))
+        _contract.check_arguments(arguments)
+        refuse(cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=True))
+        if attn_type != AttentionType.DECODER:
+            refuse(refusal(f"the attn_type {attn_type} with MLA"))
         unset = dict.fromkeys(("alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name"))
         super().__init__(
             num_heads, head_size, scale, num_kv_heads,
@@ -56,6 +61,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         self.longest_query = None if self.never_expands else LATENT_QUERIES  # of a request that attends to the latent
         self.reservation = Reservation()
         self._element = FORMATS[kv_cache_dtype].element
+        self._attributes = _contract.attributes(self)
         select_prefill(self._config)
 
     def do_kv_cache_update(
@@ -66,8 +72,11 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
-        skip_scale: bool = False,
+        skip_scale: bool = False,  # says that k_scale is 1
+        **unknown: object,
     ) -> None:
+        if unknown:
+            _contract.check_arguments(unknown)
         if not kv_cache.numel():
             return
         slots = slot_mapping.flatten()
@@ -84,7 +93,10 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         kv_c_and_k_pe_cache: Tensor,
         attn_metadata: WeftMLAMetadata,
         layer: Layer,
+        **unknown: object,
     ) -> tuple[Tensor, Tensor | None]:
+        if unknown:
+            _contract.check_arguments(unknown)
         if isinstance(q, tuple):
             q = torch.cat(q, dim=-1) if self.qk_rope_head_dim else q[0]
         assert attn_metadata.latent is not None
@@ -101,10 +113,13 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         k_scale: Tensor,
         output: Tensor,
         output_scale: Tensor | None = None,
+        **unknown: object,
     ) -> None:
         """vLLM attends to the new tokens and to the context apart, and merges. One pass spares half the launches."""
+        if unknown:
+            _contract.check_arguments(unknown)
         cache, keys = kv_c_and_k_pe_cache, attn_metadata.whole_keys
-        if keys is None:
+        if keys is None or output_scale is not None:
             super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
             return
         latent, k_pe = keys.gather(cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
@@ -179,7 +194,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
 
     def _attend(self, layer: Layer, q: Tensor, kv_cache: Tensor, step: WeftMetadata) -> tuple[Tensor, Tensor | None]:
         assert step.route is not None
-        plan, spans = step.route.select(self.sliding_window, q)
+        plan, spans = step.route.select(layer, q)
         pages, scale = self._pages(kv_cache), None if self._element is None else layer._k_scale
         result: Any = weft_attn.paged_attention(
             q, pages, pages[..., : self.kv_lora_rank], step.query_start_loc, step.key_lengths, step.block_table, plan,

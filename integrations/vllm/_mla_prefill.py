@@ -10,6 +10,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
 
 import weft_attn
+from weft_attn.integrations.vllm._contract import check_arguments
 from weft_attn.integrations.vllm._registration import NAME
 
 
@@ -31,16 +32,26 @@ class WeftMLAPrefill(MLAPrefillBackend):
         return_softmax_lse: bool,
         out: Tensor | None = None,
         output_scale: Tensor | None = None,
+        **unknown: object,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        assert output_scale is None, "vLLM quantises the output itself, since supports_quant_output is false"
+        if unknown or output_scale is not None:  # vLLM quantises the output itself, as supports_quant_output is false
+            check_arguments({**unknown, "output_scale": output_scale})
         offsets = self._prefill_metadata.query_start_loc
         if return_softmax_lse:
             return self._attend_part(q, k, v, offsets, offsets, True, out)
         return weft_attn.ragged_attention(q, k, v, offsets, causal=True, scale=self.scale, out=out)
 
     def run_prefill_context_chunk(
-        self, chunk: MLACommonPrefillMetadata.ContextChunk, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
+        self,
+        chunk: MLACommonPrefillMetadata.ContextChunk,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor | None = None,
+        **unknown: object,
     ) -> tuple[Tensor, Tensor]:
+        if unknown:
+            check_arguments(unknown)
         return self._attend_part(q, k, v, chunk.query_start_loc, chunk.cu_seq_lens, False, out)
 
     def warm_up(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> None:
@@ -60,8 +71,10 @@ class WeftMLAPrefill(MLAPrefillBackend):
 def select_prefill(config: VllmConfig) -> None:
     """vLLM chooses MLA's prefill by a setting of its own. Choose ours, unless the user has chosen.
 
-    It takes the slot that vLLM keeps for plugins: a new member of the enum would not survive pickling.
+    To ask for FP8 prefill queries is a choice too, since vLLM gives them to its own backends alone. Ours takes the slot
+    that vLLM keeps for plugins: a new member of the enum would not survive pickling.
     """
-    if config.attention_config.mla_prefill_backend is None:
+    attention = config.attention_config
+    if attention.mla_prefill_backend is None and not attention.use_prefill_query_quantization:
         register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM, f"{__name__}.{WeftMLAPrefill.__name__}")
-        config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
+        attention.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM

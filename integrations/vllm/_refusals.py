@@ -1,5 +1,7 @@
 """What Weft does not serve, each with a backend that does."""
 
+from typing import Any
+
 import torch
 from vllm.platforms import current_platform
 
@@ -27,7 +29,6 @@ CACHE_BACKENDS = {
     "octave": "ROCM_OCTAVE",
     "ultraquant": "ULTRAQUANT",
 }
-_ARGUMENT_BACKENDS = {"chunk_lookback": "TRITON_ATTN"}
 
 
 def refusal(feature: str, backend: str | None = None) -> str:
@@ -50,10 +51,16 @@ def cache_refusal(cache_dtype: str | None, dtype: torch.dtype, head_size: int, m
     return None
 
 
-def argument_refusals(arguments: dict[str, object]) -> list[str]:
-    """For a layer's arguments that Weft does not know. Any of them might change the result."""
-    given = (name for name, value in arguments.items() if value is not None)
-    return [refusal(f"the layer argument {name!r}", _ARGUMENT_BACKENDS.get(name)) for name in given]
+def fp8_prefill_refusal(layer: Any, query_dtype: torch.dtype) -> str | None:
+    """Kimi K3's own layer asserts, at its first long prompt, that an FP8 cache comes with FP8 prefill queries."""
+    classes = {kind.__name__ for kind in type(layer).__mro__}
+    demands_fp8 = "MultiHeadLatentAttention" in classes and "K3DSparkAttention" not in classes  # that has no prefill
+    if not demands_fp8 or not layer.kv_cache_dtype.startswith("fp8") or query_dtype.itemsize == 1:
+        return None
+    return (
+        "WEFT does not support Kimi K3's layers with an FP8 KV cache, since they demand FP8 prefill queries: "
+        "use --kv-cache-dtype auto, or on sm_100 set use_prefill_query_quantization in --attention-config"
+    )
 
 
 def refuse(*reasons: str | None) -> None:

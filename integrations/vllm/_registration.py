@@ -9,6 +9,7 @@ import re
 import sys
 from typing import Any
 
+from weft_attn.integrations.vllm._bypasses import warn_when_selected
 from weft_attn.integrations.vllm._versions import refusal
 
 NAME = "WEFT"
@@ -24,11 +25,12 @@ def register() -> None:
     if reason and _SELECTING_FLAG.search(" ".join(sys.argv[1:])):
         raise SystemExit(reason)
     try:
-        _enum_member()
+        member = _enum_member()
         if not reason:
             from weft_attn.integrations.prometheus._relay import collect_from_workers
 
             collect_from_workers()
+            warn_when_selected(member)
     except Exception as error:  # other releases keep their registry elsewhere, or take no new names
         _logger.warning("%s", reason or f"Weft could not register with vLLM: {error!r}")
 
@@ -39,9 +41,9 @@ def __getattr__(name: str) -> type:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if reason := _refusal():
         raise RuntimeError(reason)
-    from weft_attn.integrations.vllm._backend import WeftBackend
+    from weft_attn.integrations.vllm._backend import registered_class
 
-    return WeftBackend
+    return registered_class()
 
 
 def _refusal() -> str | None:

@@ -7,6 +7,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from weft_attn.integrations.vllm._group import Group, Mask
 from weft_attn.integrations.vllm._metadata import WeftMetadata
+from weft_attn.integrations.vllm._refusals import refusal, refuse
 from weft_attn.integrations.vllm._routes import Route, make_route
 from weft_attn.integrations.vllm._spans import images_in
 
@@ -42,6 +43,8 @@ class Router:
             step.images = images_in(common)
             if step.images or self.group.batch_invariant:  # there, another request's image must not change the kernel
                 step.mm_prefix_range = self._route(Mask.IMAGES, decoding)
+        elif common.mm_req_doc_ranges and not self.group.takes_images and any(common.mm_req_doc_ranges.values()):
+            refuse(refusal("the metadata field 'mm_req_doc_ranges' in a model without is_mm_prefix_lm", "TRITON_ATTN"))
         self.update(step)
         for route in self._captured:
             if route is not step.route and route is not step.mm_prefix_range and (decoding or not route.decoding):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import weft_attn
 from weft_attn.integrations.vllm import _spans
-from weft_attn.integrations.vllm._group import Group, Mask
+from weft_attn.integrations.vllm._group import Group, Layer, Mask
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 
 
@@ -20,7 +20,7 @@ class Route(ABC):
         """Plan a step. Unless it has images, a graph can capture this."""
 
     @abstractmethod
-    def select(self, window: int | None, query: Tensor) -> tuple[weft_attn.Plan, tuple[Tensor, Tensor] | None]:
+    def select(self, layer: Layer, query: Tensor) -> tuple[weft_attn.Plan, tuple[Tensor, Tensor] | None]:
         """A layer's plan, and its key spans."""
 
 
@@ -39,8 +39,8 @@ class _BandRoute(Route):
         for plan in self._plans.values():
             plan.update(step.query_start_loc, step.key_lengths, step.block_table)
 
-    def select(self, window: int | None, query: Tensor) -> tuple[weft_attn.Plan, None]:
-        return self._plans[window], None
+    def select(self, layer: Layer, query: Tensor) -> tuple[weft_attn.Plan, None]:
+        return self._plans[layer.impl.sliding_window], None
 
 
 class _SpanRoute(Route):
@@ -52,21 +52,26 @@ class _SpanRoute(Route):
         self._plan = group.plan(False, None, decoding)
         self._spans = {
             window: tuple(torch.zeros(group.max_tokens, dtype=torch.int32, device=group.device) for _ in range(2))
-            for window in group.windows
+            for window in dict.fromkeys(map(_window, group.layers))
         }
 
     def update(self, step: WeftMetadata) -> None:
         self._plan.update(step.query_start_loc, step.key_lengths, step.block_table)
         rows = _spans.locate_rows(step)
         images = _spans.image_spans(rows, step.images) if self._sees_images and step.images else None
-        for window, buffers in self._spans.items():
+        for (window, clamps_images), buffers in self._spans.items():
             starts, ends = _spans.band_spans(rows, step.causal, window)
             if images is not None:
-                starts = starts if self._group.clamps_images else starts.minimum(images[0])
+                starts = starts if clamps_images else starts.minimum(images[0])
                 ends = ends.maximum(images[1])
             for buffer, positions in zip(buffers, (starts, ends), strict=True):
                 buffer[: len(positions)] = self._group.shard.keys_before(positions)
 
-    def select(self, window: int | None, query: Tensor) -> tuple[weft_attn.Plan, tuple[Tensor, Tensor]]:
-        starts, ends = self._spans[window]
+    def select(self, layer: Layer, query: Tensor) -> tuple[weft_attn.Plan, tuple[Tensor, Tensor]]:
+        starts, ends = self._spans[_window(layer)]
         return self._plan, (starts[: len(query)], ends[: len(query)])
+
+
+def _window(layer: Layer) -> tuple[int | None, bool]:
+    """Its size, and whether it hides the start of a row's own image too."""
+    return layer.impl.sliding_window, getattr(layer, "mm_prefix_clamp_sliding_window", False)

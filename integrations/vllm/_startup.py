@@ -17,7 +17,7 @@ from weft_attn._settings import check_settings, num_splits
 from weft_attn._shape import make_shape
 from weft_attn._tiers import tier_for_shape
 from weft_attn.integrations.prometheus._relay import publish_in_background
-from weft_attn.integrations.vllm import _warm_up
+from weft_attn.integrations.vllm import _contract, _warm_up
 from weft_attn.integrations.vllm._group import Group, Heads, Layer
 from weft_attn.integrations.vllm._registration import NAME
 from weft_attn.integrations.vllm._router import Router
@@ -37,6 +37,11 @@ def start_worker(config: VllmConfig, device: torch.device) -> None:
         check_settings()
         report(config, device)
         publish_in_background(_worker_labels(config))
+
+
+def check_layers(layer_names: list[str], config: VllmConfig) -> None:
+    for name in layer_names:
+        _contract.check_layer(config.compilation_config.static_forward_context[name], config)
 
 
 def make_router(spec: AttentionSpec, layer_names: list[str], config: VllmConfig, device: torch.device) -> Router:
@@ -62,6 +67,9 @@ def report(config: VllmConfig, device: torch.device) -> None:
     _logger.info("Weft serves %d of %d attention layers: %s.", len(served), len(layers), _tally(kernels))
     if others := Counter(backend for backend in backends if backend != NAME):
         _logger.warning("Some attention layers bypass Weft, by the model's choice or yours: %s.", _tally(others))
+        drafts_bypass = any(layer.is_draft_layer for layer in layers if layer not in served)
+        if drafts_bypass and config.speculative_config.attention_backend is None:
+            _logger.warning('For the draft model, add "attention_backend": "%s" to --speculative-config.', NAME)
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
     if _TUNED_GPU not in chip:
         _logger.warning("Weft was tuned for the %s, and not for %s.", _TUNED_GPU, chip)

@@ -47,7 +47,7 @@ def make_mla_layer(config, **options):
         )  # fmt: skip
     expand.quant_method.process_weights_after_loading(expand)
     layer.process_weights_after_loading()
-    layer.options = {"per_layer_sliding_window": options.get("sliding_window", math.inf)}
+    layer._options = {"per_layer_sliding_window": options.get("sliding_window", math.inf)}
     return layer
 
 

@@ -11,6 +11,8 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm
+from packaging.version import Version
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
@@ -87,10 +89,14 @@ def configured(folder, model=LLAMA, dtype="float16"):
         yield config
 
 
+def needs_vllm(version):
+    return pytest.mark.skipif(Version(vllm.__version__) < Version(version), reason=f"needs vLLM {version}")
+
+
 def make_layer(name="layers.0.attn", dtype=torch.float32, kind=Attention, heads=(HEADS, KV_HEADS, DIM), **options):
     with DEVICE, set_default_torch_dtype(dtype):
         layer = kind(heads[0], heads[2], SCALE, num_kv_heads=heads[1], prefix=name, **options)
-    layer.options = options
+    layer._options = options
     return layer
 
 
@@ -108,7 +114,7 @@ class Request:
 
 def textbook_attention(layer, request):
     """In the tensors' own precision, with vLLM's meaning of each of the layer's options."""
-    options, q, heads = layer.options, request.q, request.q.shape[1]
+    options, q, heads = layer._options, request.q, request.q.shape[1]
     k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (request.k, request.v))
     keys = torch.arange(len(k), device=DEVICE)
     queries = torch.arange(len(k) - len(q), len(k), device=DEVICE)[:, None]
@@ -124,7 +130,7 @@ def textbook_attention(layer, request):
     visible = (behind.abs() < window) & ((behind >= 0) | (not request.causal))
     if chunk := options.get("attention_chunk_size"):
         visible &= keys // chunk == queries // chunk
-    for first, last in request.images:
+    for first, last in request.images if options.get("use_mm_prefix", True) else ():
         together = (first <= queries) & (queries <= last) & (first <= keys) & (keys <= last)
         visible |= together & (behind < window) if options.get("mm_prefix_clamp_sliding_window") else together
 

@@ -1,6 +1,8 @@
 """vLLM's own attention layers and our builder, against attention written out in float64: models and masks."""
 
+import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,10 +11,14 @@ import torch
 pytest.importorskip("vllm")
 
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention.attention import unified_kv_cache_update
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention.cross_attention import CrossAttention
 from vllm.model_executor.layers.attention.encoder_only_attention import EncoderOnlyAttention
 from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
+from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
+
+from weft_attn.integrations.vllm._group import Mask
 
 from .runner import (
     DECODE,
@@ -29,6 +35,7 @@ from .runner import (
     Runner,
     assert_textbook,
     make_layer,
+    needs_vllm,
 )
 
 SLOPES = [0.5, 0.25, 0.125, 0.0625]
@@ -116,9 +123,67 @@ def test_a_graph_captured_without_images_replays_with_and_without(config, multim
     runner.replay(captured, MIXED[::-1])
 
 
-def test_gemma_4_keeps_images_causal_in_its_full_layers(config, multimodal):
+def test_a_text_model_plans_no_images(config):
+    assert Runner(config, make_layer()).builder._router.group.masks == [Mask.CAUSAL]
+
+
+@needs_vllm("0.36")
+def test_a_layer_that_opts_out_keeps_images_causal(config, multimodal):
+    layers = make_layer(), make_layer("layers.1.attn", use_mm_prefix=False)
+    runner = Runner(config, *layers)
+    runner.step(MIXED, images=IMAGES)
+    assert Runner(config, layers[1]).builder._router.group.masks == [Mask.CAUSAL]
+
+
+def test_one_group_may_clamp_images_in_some_layers(config, multimodal):
+    clamped = make_layer("layers.1.attn", per_layer_sliding_window=5, mm_prefix_clamp_sliding_window=True)
+    Runner(config, make_layer(per_layer_sliding_window=5), clamped).step(MIXED, images=IMAGES)
+
+
+def test_a_diffusion_model_sees_its_images_whole(config, multimodal, monkeypatch):
+    monkeypatch.setattr(type(config.model_config), "is_diffusion", True)
+    Runner(config, make_layer()).step(MIXED, causal=[False, True, True, True], images=IMAGES)
+
+
+@needs_vllm("0.36")
+def test_gemma_4s_fast_prefill_attends_through_the_layer_that_shares_the_cache(config):
+    from vllm.model_executor.models.gemma4 import _forward_with_kv_reader
+
+    writer = make_layer()
+    reader = make_layer("layers.1.attn", kv_sharing_target_layer_name=writer.layer_name)
+    writer.impl.forward = functools.partial(_forward_with_kv_reader, reader.layer_name)
+    runner = Runner(config, writer, reader)
+    builder = create_fast_prefill_custom_backend("FastPrefill", reader.get_attn_backend()).get_builder_cls()
+    batch = runner.prepare(MIXED)
+    last_rows = runner.offsets[1 : len(MIXED) + 1].long() - 1
+    gathered = batch.common.replace(logits_indices_padded=last_rows, num_logits_indices=4, max_logits_per_req=1)
+    metadata = {
+        writer.layer_name: runner.builder.build(0, batch.common),
+        reader.layer_name: builder(runner.spec, [reader.layer_name], config, DEVICE).build(0, gathered),
+    }
+    q, k, v = batch.inputs
+    with set_forward_context(metadata, config, slot_mapping={writer.layer_name: runner.slots}):
+        unified_kv_cache_update(k.unflatten(1, (KV_HEADS, DIM)), v.unflatten(1, (KV_HEADS, DIM)), writer.layer_name)
+        output = writer(q[last_rows], None, None).unflatten(1, (HEADS, DIM))
+    assert_textbook(output, writer, [replace(request, q=request.q[-1:]) for request in batch.requests])
+
+
+@needs_vllm("0.36")
+def test_windowed_layers_may_have_a_cache_type_of_their_own(config):
+    config.cache_config.sliding_window_cache_dtype = "fp8_e5m2"
+    full = make_layer(cache_config=config.cache_config)
+    windowed = make_layer("layers.1.attn", cache_config=config.cache_config, per_layer_sliding_window=9)
+    for layer, itemsize in (full, 4), (windowed, 1):
+        runner = Runner(config, layer)
+        assert runner.cache.itemsize == itemsize
+        runner.step(DECODE)
+
+
+def test_gemma_4_may_clear_the_images_from_a_full_layers_metadata(config, multimodal):
     from vllm.model_executor.models.gemma4_mm import Gemma4ForConditionalGeneration as Gemma4
 
+    if not hasattr(Gemma4, "_clear_mm_prefix_for_full_attn_layers"):
+        pytest.skip("from vLLM 0.36 on, the layer opts out instead")
     runner = Runner(config, make_layer("model.layers.5.attn"))
     batch = runner.prepare(MIXED)
     metadata = runner.builder.build(0, batch.common.replace(mm_req_doc_ranges=IMAGES))

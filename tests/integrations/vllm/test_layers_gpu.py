@@ -5,7 +5,8 @@ import torch
 
 pytest.importorskip("vllm")
 
-from .runner import DECODE, MIXED, TOKENS, Runner, assert_textbook, make_layer
+from .mla_runner import MLARunner, deepseek, make_mla_layer, textbook_mla
+from .runner import DECODE, MIXED, REQUESTS, TOKENS, Runner, assert_textbook, configured, make_layer
 
 pytestmark = pytest.mark.gpu
 
@@ -28,6 +29,28 @@ def test_one_graph_replays_any_batch_with_or_without_images(config, multimodal):
         runner.builder.build(0, batch.common)
         graph.replay()
         assert not assert_textbook(output, layer, batch.requests).any()
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_an_mla_decode_graph_replays_uneven_lengths(tmp_path, monkeypatch, cache):
+    """As adaptive verification needs: any request may have from one token up to the graph's bound."""
+    with configured(tmp_path, deepseek(), "bfloat16") as config:
+        monkeypatch.setattr(type(config), "num_speculative_tokens", 3)
+        config.cache_config.cache_dtype = cache
+        layer = make_mla_layer(config)
+        runner = MLARunner(config, layer, warm_up=True)
+        static, graph = runner.prepare([(4, 20)] * REQUESTS), torch.cuda.CUDAGraph()
+        metadata = runner.builder.build_for_cudagraph_capture(static.common)
+        runner.check(static, metadata)  # as in vLLM, an eager run comes first
+        with torch.cuda.graph(graph):
+            output = runner.forward(layer, static, metadata)
+        for shapes in [(4, 60), (1, 18), (3, 33)], DECODE, [(2, 2), (4, 96), (1, 17), (3, 65), (1, 1), (4, 16)]:
+            batch = runner.prepare(shapes, max_query_len=4)
+            for buffer, values in zip(static.inputs, batch.inputs, strict=True):
+                buffer.copy_(values)
+            runner.builder.build(0, batch.common)
+            graph.replay()
+            assert_textbook(output, layer, batch.requests, textbook_mla)
 
 
 def test_a_step_never_waits_for_the_gpu(config, multimodal):

@@ -1,5 +1,8 @@
 """vLLM's MLA layer with our builder, decode and prefill, against MLA written out in float64."""
 
+import re
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,10 +10,13 @@ import torch
 
 pytest.importorskip("vllm")
 
+import vllm
 from vllm.config import LoRAConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+from vllm.v1.worker.gpu.attn_utils import get_varlen_cudagraph_unsupported_backend
+from vllm.v1.worker.utils import AttentionGroup
 
 import weft_attn
 from weft_attn.integrations.vllm import _mla_builder, _mla_impl, _warm_up
@@ -118,6 +124,43 @@ def test_the_users_own_choice_of_prefill_stands(config):
     config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum.FLASHINFER
     select_prefill(config)
     assert config.attention_config.mla_prefill_backend is MLAPrefillBackendEnum.FLASHINFER
+
+
+def test_fp8_prefill_queries_are_left_to_vllms_own_backends(config):
+    config.attention_config.use_prefill_query_quantization = True
+    select_prefill(config)
+    assert config.attention_config.mla_prefill_backend is None
+
+
+def test_kimi_k3_with_an_fp8_cache_is_refused_before_its_first_prefill(config, monkeypatch):
+    source = Path(vllm.__file__).with_name("models") / "kimi_k3/nvidia/mla.py"
+    assert re.search(r"class MultiHeadLatentAttention\(.*assert fp8_prefill", source.read_text(), re.DOTALL)
+    config.cache_config.cache_dtype = "fp8"
+    layer = make_mla_layer(config)
+    layer.__class__ = type("MultiHeadLatentAttention", (type(layer),), {})
+    with pytest.raises(NotImplementedError, match=r"Kimi K3's layers with an FP8 KV cache.*--kv-cache-dtype auto"):
+        MLARunner(config, layer)
+    fp8 = staticmethod(lambda *arguments: torch.float8_e4m3fn)
+    monkeypatch.setattr(mla_attention.MLACommonMetadataBuilder, "determine_prefill_query_data_type", fp8)
+    MLARunner(config, layer)
+
+
+def test_bidirectional_images_are_refused(config, multimodal):
+    with pytest.raises(NotImplementedError, match="is_mm_prefix_lm"):
+        MLARunner(config, make_mla_layer(config))
+
+
+def test_adaptive_verification_may_trim_requests_on_the_device(config):
+    layer = make_mla_layer(config)
+    config.speculative_config = SimpleNamespace(num_speculative_tokens=3, max_num_new_slots_for_drafting=0)
+    runner = MLARunner(config, layer)
+    group = AttentionGroup(layer.get_attn_backend(), [layer.layer_name], runner.spec, 0)
+    group.metadata_builders = [runner.builder]
+    assert get_varlen_cudagraph_unsupported_backend([[group]], config, 4) is None
+    for shapes in VERIFY, [*VERIFY, (9, 40)]:
+        batch = runner.prepare(shapes)
+        batch.common.query_start_loc_cpu[1:3] = torch.tensor([3, 6])  # the host spreads the drafts evenly
+        runner.check(batch, runner.builder.build(0, batch.common))
 
 
 def test_an_fp8_cache(config):

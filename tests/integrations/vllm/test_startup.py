@@ -4,12 +4,16 @@ import logging
 import re
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("vllm")
 
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models import config as model_checks
+from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils import jit_monitor
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -18,7 +22,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn.integrations.vllm import _refusals, _startup, _warm_up
+from weft_attn.integrations.vllm import _bypasses, _contract, _refusals, _registration, _startup, _warm_up
 from weft_attn.integrations.vllm._backend import WeftBackend, WeftDenseBackend, WeftMLABackend
 
 from .mla_runner import deepseek, make_mla_layer
@@ -55,6 +59,28 @@ def test_one_name_gives_each_layer_its_own_backend(config):
         assert backend.get_name() == "WEFT"
 
 
+def test_a_platform_may_look_the_name_up_again_instead(config, monkeypatch):
+    """As ROCm's does."""
+
+    def select(selected_backend, attn_selector_config, num_heads=None):
+        wanted = attn_selector_config._asdict()
+        assert not selected_backend.get_class().validate_configuration(device_capability=None, **wanted)
+        return selected_backend.get_path()
+
+    monkeypatch.setattr(current_platform, "get_attn_backend_cls", select)
+    for size, mla in [(576, True), (64, False), (320, True), (512, True), (80, False)]:
+        backend = get_attn_backend(size, torch.float16, "auto", use_mla=mla, num_heads=7)  # not in vLLM's cache
+        expected = WeftMLABackend if mla else WeftDenseBackend
+        assert backend.is_mla() == mla and backend.get_impl_cls() is expected.get_impl_cls()
+        assert backend.get_builder_cls() is expected.get_builder_cls()
+
+
+def test_an_unknown_flag_is_refused(config):
+    wanted = AttentionSelectorConfig(head_size=128, dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None)
+    (reason,) = WeftBackend.validate_configuration(**wanted._asdict(), use_tree=True, use_ring=False)
+    assert "the feature 'use_tree'" in reason
+
+
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [
@@ -80,7 +106,7 @@ def test_the_rest_is_refused_by_name(config, wanted, message):
 
 def test_the_backends_that_refusals_name_exist():
     named = {backend for _, backend in _refusals.FEATURES.values()} | {*_refusals.CACHE_BACKENDS.values()}
-    assert named <= AttentionBackendEnum.__members__.keys()
+    assert named | {*_contract.UNSUPPORTED.values()} <= AttentionBackendEnum.__members__.keys()
 
 
 def test_a_refusal_stops_the_layer_from_being_built(config):
@@ -121,6 +147,33 @@ def test_layers_that_bypass_weft_are_counted_and_named_once(config, log):
     assert re.fullmatch("WARNING Some attention layers bypass Weft.*: 1 on TRITON_ATTN.", log[1])
     assert sum("Weft serves" in line for line in log) == 1
     assert telemetry.snapshot().layers == (2, 3)
+
+
+@pytest.mark.parametrize("chosen", [None, AttentionBackendEnum.TRITON_ATTN])
+def test_a_draft_that_did_not_inherit_weft_is_told_how_to(config, log, chosen):
+    make_layer()
+    make_layer("draft.layers.0.attn", attn_backend=TritonAttentionBackend).is_draft_layer = True
+    config.speculative_config = SimpleNamespace(attention_backend=chosen)
+    _startup.report(config, torch.device("cpu"))
+    assert any('"attention_backend": "WEFT" to --speculative-config' in line for line in log) == (chosen is None)
+
+
+@pytest.mark.parametrize("selected", [True, False])
+def test_a_model_that_never_asks_for_weft_is_warned_of(config, log, monkeypatch, selected):
+    assert _bypasses.ARCHITECTURES.keys() <= set(ModelRegistry.get_supported_archs())
+    check = mock.Mock()
+    checks = {"DeepseekV41ForCausalLM": type("Check", (), {"verify_and_update_config": check})}
+    monkeypatch.setattr(model_checks, "MODELS_CONFIG_MAP", checks)
+    monkeypatch.setattr("weft_attn.integrations.prometheus._relay.collect_from_workers", lambda: None)
+    _registration.register()
+    _registration.register()
+    monkeypatch.setattr(type(config.model_config), "architecture", "DeepseekV41ForCausalLM")
+    config.model_config.config_updated = False
+    config.attention_config.backend = config.attention_config.backend if selected else None
+    config.try_verify_and_update_config()
+    check.assert_called_once_with(config)
+    assert len(log) == selected
+    assert all(re.search("no layer of DeepseekV41ForCausalLM.*omit --attention-backend.*Hopper", line) for line in log)
 
 
 def pretend_gpu(monkeypatch, name="NVIDIA H100 80GB HBM3", capability=90):

@@ -2,6 +2,7 @@
 
 import gc
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.attention.encoder_only_attention import EncoderO
 import weft_attn
 from weft_attn import telemetry
 from weft_attn.integrations.vllm import _warm_up
+from weft_attn.integrations.vllm._backend import WeftDenseBackend
 from weft_attn.integrations.vllm._group import Group
 from weft_attn.integrations.vllm._router import Router
 
@@ -39,6 +41,14 @@ def test_a_speculative_step_launches_no_prefill_kernel(config, speculation):
     decode, verify, longer = (runner.step([(length, 60), (1, 18), (length, 33)]).route for length in (1, 4, 5))
     assert verify is decode
     assert verify.decoding and not longer.decoding
+
+
+def test_a_draft_models_first_pass_is_a_decode(config):
+    """It keeps one token more than the target verifies."""
+    config.speculative_config = SimpleNamespace(num_speculative_tokens=3, max_num_new_slots_for_drafting=1)
+    runner = Runner(config, make_layer(attn_backend=WeftDenseBackend))
+    assert runner.step([(5, 60), (1, 18)]).route.decoding
+    assert not runner.builder.build(0, runner.prepare([(6, 60)]).common).route.decoding
 
 
 @pytest.mark.parametrize(

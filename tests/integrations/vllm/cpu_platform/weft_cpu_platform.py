@@ -9,14 +9,14 @@ class Platform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-        """Validate and use the selected backend, as the CUDA platform does. The CPU platform ignores it."""
+        """Validate and use the selected backend, as the ROCm platform does. The CPU platform ignores it."""
         backend = selected_backend.get_class()
         reasons = backend.validate_configuration(
             device_capability=DeviceCapability(9, 0), **attn_selector_config._asdict()
         )
         if reasons:
             raise ValueError(reasons)
-        return ".".join(backend.full_cls_name())
+        return selected_backend.get_path()
 
     @classmethod
     def get_mla_prefill_backend_cls(cls, mla_selector_config):
