@@ -4,13 +4,18 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from weft_attn._settings import check_settings
 from weft_attn.integrations import prometheus
+from weft_attn.integrations.transformers._arguments import ignore_arguments
 from weft_attn.integrations.transformers._attention import attention_forward
+from weft_attn.integrations.transformers._documents import hand_positions_to_masks
 from weft_attn.integrations.transformers._make_mask import make_mask
+from weft_attn.integrations.transformers._releases import watch_for_sparse_layers
 
-__all__: list[str] = []
+__all__ = ["ignore_arguments"]
 
 check_settings()
 AttentionInterface.register("weft", attention_forward)
 AttentionMaskInterface.register("weft", make_mask)
+hand_positions_to_masks()
+watch_for_sparse_layers()
 prometheus.register()
 prometheus.start_exporter()

@@ -8,14 +8,15 @@ from torch import Tensor
 import weft_attn
 from weft_attn import _verify
 from weft_attn._replay import Replays
-from weft_attn.integrations.transformers._compact_mask import CompactMask, visibility_of
+from weft_attn.integrations.transformers._arguments import check_attributes, check_keywords
+from weft_attn.integrations.transformers._documents import are_positions, number_documents
+from weft_attn.integrations.transformers._empty_rows import fill_empty_rows
 from weft_attn.integrations.transformers._packing import Packing, read_packing
-from weft_attn.integrations.transformers._selection import chosen_blocks, chosen_keys
+from weft_attn.integrations.transformers._read_mask import read_mask, without_mask
+from weft_attn.integrations.transformers._releases import LayerInputs, kept_padding
+from weft_attn.integrations.transformers._selection import check_choices, chosen_blocks, chosen_keys
 from weft_attn.integrations.transformers._visibility import Visibility
-from weft_attn.integrations.transformers._warn import warn
-
-# They would change the result. Any other argument that reaches us, such as use_cache, is the model's own business.
-_CONTINUOUS_BATCHING = ("block_table", "read_index", "write_index")
+from weft_attn.integrations.transformers._warn import announce_reference
 
 _dense_calls = Replays()
 
@@ -37,30 +38,50 @@ def attention_forward(
     block_indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
-    **kwargs: Any,
+    position_ids: Tensor | None = None,
+    cache_position: Tensor | None = None,
+    weft_layer_inputs: LayerInputs | None = None,
+    batch_invariant: bool | None = None,
+    **unread: Any,
 ) -> tuple[Tensor, None]:
     """Attend over `[batch, heads, tokens, dim]` tensors; return `[batch, queries, heads, value_dim]` and no weights.
 
     The mask decides what is seen, as it does for eager: not every model with a window sends `sliding_window`.
     `s_aux` has a sink for each head, and `sinks` one for each query: `[batch, heads, queries, 1]`.
     """
-    _check_arguments(module, kwargs)
+    check_keywords(type(module).__name__, unread)
+    check_attributes(module, s_aux if sinks is None else sinks, scaling)
+    if query.is_cpu:
+        announce_reference()
     q, k, v = _operands(query, key, value)
     queries, keys = q.shape[2], k.shape[2]
     packing = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         packing = read_packing(cu_seq_lens_q, cu_seq_lens_k, q, k)
 
+    if position_ids is None and weft_layer_inputs is not None:
+        position_ids = weft_layer_inputs.position_ids
+    if queries == 1 or queries != keys or not are_positions(position_ids, q.shape[0], queries):
+        position_ids = None
+    marks = position_ids if packing is None else None  # offsets overrule them
+
     if attention_mask is not None:
-        seen, bias = _read_mask(attention_mask, position_bias, queries, keys)
-    elif queries > 1 and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
-        seen, bias = Visibility(True if queries == keys or packing is not None else "top_left"), position_bias
+        seen, bias = read_mask(attention_mask, position_bias, marks, queries, keys)
     else:
-        seen, bias = Visibility(), position_bias
+        seen, bias = without_mask(module, is_causal, cache_position, queries, keys, packing is not None), position_bias
+        if (real := kept_padding(module, weft_layer_inputs, keys)) is not None:
+            seen = seen.among(real)
+        elif marks is not None and not seen.hides_nothing():  # only a causal layer surely attends to its own tokens
+            seen = seen.in_each(number_documents(marks.to(q.device), None))
+    empty_rows = seen.empty_rows
+    if position_ids is not None and (indices is not None or block_indices is not None):
+        check_choices(position_ids.to(q.device), seen, bias, indices)
     if indices is not None:
         seen = seen.among(chosen_keys(indices, keys))
     if block_indices is not None:
         seen = seen.among(chosen_blocks(module, block_indices, q.shape[1], keys))
+        if attention_mask is not None:  # an indexer that is not given the mask scores padded rows' keys too
+            empty_rows = ~seen.table(queries, keys, q.device).any(3, keepdim=True).transpose(1, 2)
 
     options: dict[str, Any] = {"scale": scaling}
     if bias is not None:
@@ -71,6 +92,8 @@ def attention_forward(
         options["sinks"] = s_aux
     if dropout and module.training:
         options["dropout_p"] = dropout
+    if batch_invariant:
+        options["batch_invariant"] = True
     if sinks is not None:
         options["return_lse"] = True
 
@@ -79,8 +102,8 @@ def attention_forward(
     else:
         with _verify.layer(f"{type(module).__name__} {getattr(module, 'layer_idx', '')}".rstrip()):
             result = _attend(q, k, v, seen, packing, options)
-    if sinks is None:
-        return result, None
+    if sinks is None:  # a sink takes all the weight of an empty row, in eager attention too
+        return result if empty_rows is None or s_aux is not None else fill_empty_rows(result, v, empty_rows), None
     out, lse = result
     return (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid()).to(out.dtype), None
 
@@ -112,17 +135,6 @@ def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> A
     return weft_attn.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
 
 
-def _check_arguments(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
-    for name in _CONTINUOUS_BATCHING:
-        if arguments.get(name) is not None:
-            raise NotImplementedError(
-                f"{type(module).__name__} passed `{name}`, but attn_implementation='weft' does not support "
-                "continuous batching"
-            )
-    if arguments.get("output_attentions"):
-        warn("Weft returns no attention weights: output_attentions needs 'eager'.")
-
-
 def _operands(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Cast and broadcast as eager's matrix products would have them."""
     operands, device = [query, key, value], query.device.type
@@ -132,18 +144,3 @@ def _operands(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         batch = max(query.shape[0], key.shape[0])
         operands = [operand.expand(batch, -1, -1, -1) for operand in operands]
     return operands
-
-
-def _read_mask(mask: Tensor, bias: Tensor | None, queries: int, keys: int) -> tuple[Visibility, Tensor | None]:
-    """What the mask hides, and what it and `bias` add to the scores."""
-    if torch.compiler.is_compiling():  # of a graph's input, attributes would tell how it came in and not how it is now
-        mask = torch.ops.aten.alias(mask)
-    if isinstance(mask, CompactMask):
-        seen = visibility_of(mask)
-        # Where eager gets no mask at all, models do not trouble to size it.
-        if seen is not None and ((mask.shape[2] == queries and mask.shape[3] == keys) or seen.hides_nothing()):
-            return seen, bias
-        mask = mask.expand(mask.shape)  # any operation gives the plain tensor
-    if mask.dtype == torch.bool:
-        return Visibility(mask=mask), bias
-    return Visibility(), mask if bias is None else bias + mask

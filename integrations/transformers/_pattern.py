@@ -46,6 +46,14 @@ class Pattern:
         left, right = _tighter(self.left, other.left), _tighter(self.right, other.right)
         return Pattern(left, right, self.chunks + other.chunks, self.documents + other.documents)
 
+    def in_each(self, documents: Tensor) -> "Pattern":
+        """The pattern that each document would have alone: its chunks count from its own first token."""
+        chunks = []
+        for size, origins, _ in self.chunks:
+            shift = (torch.searchsorted(documents, documents) - origins[:, None]).clamp(min=0)
+            chunks.append(Chunks(size, origins, torch.arange(documents.shape[1], device=documents.device) - shift))
+        return Pattern(self.left, self.right, tuple(chunks), (*self.documents, documents))
+
     def __bool__(self) -> NoReturn:
         raise TypeError("a pattern holds for some keys and not for others")
 

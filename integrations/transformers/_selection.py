@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from weft_attn.integrations.transformers._documents import number_documents
+from weft_attn.integrations.transformers._visibility import Visibility
+
 
 def chosen_keys(indices: Tensor, keys: int) -> Tensor:
     """From `[batch, queries, choices]` key numbers to `[batch, 1, queries, keys]`."""
@@ -18,6 +21,20 @@ def chosen_blocks(module: torch.nn.Module, indices: Tensor, heads: int, keys: in
         )
     blocks = _marked(indices, (keys + size - 1) // size).repeat_interleave(heads // indices.shape[1], 1)
     return blocks.repeat_interleave(size, 3)[..., :keys]
+
+
+def check_choices(position_ids: Tensor, seen: Visibility, bias: Tensor | None, indices: Tensor | None) -> None:
+    """Refuse packed documents unless the indexer kept to each. Blocks never do: they count from the row's start."""
+    tokens = position_ids.shape[1]
+    visible = seen.table(tokens, tokens, position_ids.device)
+    visible = visible[(None,) * (4 - visible.ndim)]
+    if bias is not None:
+        visible = visible & (bias > torch.finfo(bias.dtype).min)
+    documents = number_documents(position_ids, visible.any(2).any(1))
+    mixed = documents > 0
+    if indices is not None:
+        mixed = visible & chosen_keys(indices, tokens) & (documents[:, None, :, None] != documents[:, None, None])
+    torch._assert_async(~mixed.any(), "`position_ids` restart, but this model's indexer chooses keys across documents")
 
 
 def _marked(indices: Tensor, count: int) -> Tensor:

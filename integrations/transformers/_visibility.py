@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from weft_attn.integrations.transformers._pattern import Pattern
 
 # Up to here a call is a decode, which is bound by memory: copying its keys would cost more than masking them.
-_FEW_QUERIES = 16
+FEW_QUERIES = 16
 
 
 class Visibility(NamedTuple):
@@ -18,11 +18,13 @@ class Visibility(NamedTuple):
     causal: bool | Literal["top_left"] = False
     window: tuple[int | None, int | None] | None = None
     packed: bool = False  # all that the spans add to the flags is the bounds of documents
+    knows_positions: bool = False  # `position_ids` have nothing to add
     spans: Tensor | None = None
     mask: Tensor | None = None  # true attends; for padding it is [batch, 1, 1, keys]
     # The same again without a mask, which slows every tile of a prefill: spans over keys whose padding was moved last.
     unpadded_order: Tensor | None = None  # [batch, keys]
     unpadded_spans: Tensor | None = None
+    empty_rows: Tensor | None = None  # [batch, queries, 1, 1], true where no key is seen; if the model needs them
 
     def hides_nothing(self) -> bool:
         return not self.causal and self.window is None and self.spans is None and self.mask is None
@@ -40,6 +42,16 @@ class Visibility(NamedTuple):
 
     def within(self, spans: Tensor) -> "Visibility":
         return Visibility(self.causal, self.window, spans=_as_table(_overlap(self.spans, spans)), mask=self.mask)
+
+    def in_each(self, documents: Tensor) -> "Visibility":
+        """Keep each token to its own document, where queries and keys are the same tokens."""
+        bounds = _bounds(documents, documents)
+        unpadded = None
+        if self.unpadded_spans is not None and self.mask is not None:
+            unpadded = _as_table(_overlap(self.unpadded_spans, _count_real(self.mask[:, 0, 0], bounds)))
+        spans = _as_table(_overlap(self.spans, bounds))
+        order = self.unpadded_order
+        return Visibility(self.causal, self.window, False, True, spans, self.mask, order, unpadded, self.empty_rows)
 
     def among(self, mask: Tensor) -> "Visibility":
         mask = mask if self.mask is None else mask & self.mask
@@ -77,31 +89,40 @@ class Step(NamedTuple):
     device: torch.device | str
 
 
-def visibility(pattern: Pattern, step: Step, padding: Tensor | None) -> Visibility:
+def visibility(
+    pattern: Pattern, step: Step, padding: Tensor | None, knows_positions: bool, find_empty_rows: bool
+) -> Visibility:
     """`padding` is `[batch, positions]`, false at padding. Positions past its end are padding too."""
     flags = _flags(pattern, step)
     exact = flags is not None and len(pattern.chunks) == 0
     flags = flags or Visibility()
-    spans = None if exact and len(pattern.documents) == 0 else _spans(pattern, step)
+    spans = _document_spans(pattern, step) if exact else _spans(pattern, step)
     if padding is None:
-        return Visibility(flags.causal, flags.window, exact and spans is not None, _as_table(spans))
+        return Visibility(flags.causal, flags.window, exact and spans is not None, knows_positions, _as_table(spans))
 
     real = padding.bool()
-    if not (flags.causal is True and flags.window is None and _is_one_row(real, step)):
+    if flags.causal is True and flags.window is None and _is_one_row(real, step):
+        real = real.clone()  # the caller may go on to change its own
+    else:
         real = _as_table(real, step.first_key, step.keys)
-    order = unpadded = None
-    if step.queries > _FEW_QUERIES:
+    order = unpadded = empty = None
+    find_empty_rows = find_empty_rows and not (pattern.left is None and pattern.right is None)  # as in an encoder
+    if step.queries > FEW_QUERIES or find_empty_rows:
+        counts = _count_real(real, _overlap(spans, _spans(Pattern(pattern.left, pattern.right), step)))
+        empty = (counts[0] >= counts[1])[..., None, None] if find_empty_rows else None
+    if step.queries > FEW_QUERIES:
         used = step.keys if flags.causal is True else min(step.keys, padding.shape[1] - step.first_key)
         order = real[:, :used].byte().argsort(dim=1, descending=True, stable=True)
-        unpadded = _as_table(_count_real(real, _spans(pattern, step) if spans is None else spans))
+        unpadded = _as_table(counts)
     # One sequence is seldom padded, and its decode is bound by the host's time.
-    if step.queries > _FEW_QUERIES or real.shape[0] > 1:
+    if step.queries > FEW_QUERIES or real.shape[0] > 1:
         spans = _overlap(spans, _extent(real))
-    return Visibility(flags.causal, flags.window, False, _as_table(spans), real[:, None, None], order, unpadded)
+    spans, mask = _as_table(spans), real[:, None, None]
+    return Visibility(flags.causal, flags.window, False, knows_positions, spans, mask, order, unpadded, empty)
 
 
 def _is_one_row(padding: Tensor, step: Step) -> bool:
-    """Of just the step's keys. It has no stride that matters, so an eager step can do without a copy."""
+    """Of just the step's keys. It has no stride that matters, so an eager step can do without a table."""
     return not torch.compiler.is_compiling() and step.first_key == 0 and padding.shape == (1, step.keys)
 
 
@@ -127,10 +148,19 @@ def _spans(pattern: Pattern, step: Step) -> Tensor:
     for size, origins, positions in pattern.chunks:
         starts = own - ((own if positions is None else positions[:, own]) - origins[:, None]) % size
         spans = _overlap(spans, torch.stack((starts, starts + size)))
+    return _overlap(_document_spans(pattern, step), (spans - step.first_key).clamp(0, step.keys))
+
+
+def _document_spans(pattern: Pattern, step: Step) -> Tensor | None:
+    spans = None
     for documents in pattern.documents:
-        bounds = [torch.searchsorted(documents, documents[:, own], right=right) for right in (False, True)]
-        spans = _overlap(spans, torch.stack(bounds))
-    return (spans - step.first_key).clamp(0, step.keys)
+        own = documents[:, torch.arange(step.queries, device=step.device) + step.first_query]
+        spans = _overlap(spans, (_bounds(documents, own) - step.first_key).clamp(0, step.keys))
+    return spans
+
+
+def _bounds(documents: Tensor, own: Tensor) -> Tensor:
+    return torch.stack([torch.searchsorted(documents, own, right=right) for right in (False, True)])
 
 
 def _overlap(a: Tensor | None, b: Tensor) -> Tensor:

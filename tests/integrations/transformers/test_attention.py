@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import bidirectional_mask_function, sliding_window_causal_mask_function
 
 import weft_attn
@@ -90,6 +90,15 @@ def test_padding_rows_give_zero(qkv):
     assert out[:, 2:].ne(0).all()
 
 
+def test_padding_rows_give_the_mean_of_the_values_in_a_model_that_may_read_them():
+    q, k, v = noise(2, 4, KEYS, 16), noise(2, 2, KEYS, 16), noise(2, 2, KEYS, 32).requires_grad_()
+    real = torch.arange(KEYS, device=DEVICE) >= torch.tensor([[3], [0]], device=DEVICE)
+    mask = make_mask(2, KEYS, KEYS, attention_mask=real, device=DEVICE, config=PreTrainedConfig())
+    out, _ = attend(layer(), q, k, v, mask)
+    torch.testing.assert_close(out[0, :3], v[0].mean(1).repeat_interleave(2, 0).expand(3, -1, -1))
+    torch.testing.assert_close(torch.autograd.grad(out[0, 0].sum(), v)[0][0], torch.full_like(v[0], 2 / KEYS))
+
+
 def test_queries_shared_by_the_batch(qkv):
     query, key, value = qkv
     assert_attends(attend(layer(), query[:1], key, value), (query[:1].expand_as(query), key, value))
@@ -97,6 +106,13 @@ def test_queries_shared_by_the_batch(qkv):
 
 def test_arguments_meant_for_the_model_are_ignored(qkv):
     assert_attends(attend(layer(), *qkv, None, use_cache=True, position_ids=noise(2, QUERIES), indices=None), qkv)
+
+
+@pytest.mark.parametrize("first", [0, 1, 4])
+def test_without_a_mask_a_query_sees_keys_up_to_its_cache_position(first):
+    qkv = noise(2, 2, 3, 16), noise(2, 2, KEYS, 16), noise(2, 2, KEYS, 32)
+    result = attend(layer(is_causal=True), *qkv, None, cache_position=torch.arange(3, device=DEVICE) + first)
+    assert_attends(result, qkv, torch.ones(3, KEYS, dtype=torch.bool, device=DEVICE).tril(first))
 
 
 @pytest.mark.parametrize("name", ["block_table", "read_index", "write_index", "block_indices"])

@@ -81,11 +81,29 @@ def test_training_on_packed_documents(offsets):
     assert_matches_eager("mistral", run, **ONE_LAYER)
 
 
+@pytest.mark.parametrize("family", ["mistral", "eurobert"])
+def test_one_graph_serves_rows_with_and_without_documents(family):
+    def run(model):
+        compiled(model)
+        ids, outputs = tokens(1, 9), []
+        for lengths, stance in ([4, 5], "default"), ([9], "fail_on_recompile"):
+            if model.config._attn_implementation == "eager":
+                outputs += [model(document)[0] for document in ids.split(lengths, 1)]
+                continue
+            positions = torch.cat([torch.arange(length, device=DEVICE) for length in lengths])[None]
+            with torch.compiler.set_stance(stance):
+                outputs.append(model(ids, position_ids=positions, attention_mask=torch.ones_like(ids))[0].clone())
+        return torch.cat(outputs, 1)
+
+    assert_matches_eager(family, run, **ONE_LAYER)
+
+
+@pytest.mark.parametrize("aliased", [False, True])
 @pytest.mark.parametrize("made_outside", [False, True])
-def test_a_write_to_the_mask_reaches_the_layer(made_outside):
+def test_a_write_to_the_mask_reaches_the_layer(made_outside, aliased):
     def attend(q, mask):
         mask = make_mask(1, 4, 4, device=DEVICE) if mask is None else mask
-        mask[..., -1] = 0
+        (mask.detach() if aliased else mask)[..., -1] = 0
         return attention_forward(None, q, q, q, mask)[0]
 
     q = torch.randn(1, 1, 4, 16, device=DEVICE)

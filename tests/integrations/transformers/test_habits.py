@@ -1,5 +1,7 @@
 """The ways in which users load, switch and place a model."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ from prometheus_client import REGISTRY
 
 from weft_attn import _checks, telemetry
 from weft_attn._replay import Replays
-from weft_attn.integrations.transformers import _attention
+from weft_attn.integrations.transformers import _attention, _warn
 from weft_attn.kernels import _launch
 
 from .tiny_models import DEVICE, build, error, generated_logits, padded, tokens
@@ -34,6 +36,18 @@ def test_switching_a_loaded_model_runs_the_kernels_and_fills_the_metrics():
     model.set_attn_implementation("eager")
     assert torch.equal(model(tokens(1, 9)).logits, expected)
     assert launches() == after
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_a_model_on_the_reference_says_so_once(reference, request, monkeypatch):
+    monkeypatch.setattr(_warn, "_reference_announced", False)
+    model, ids = build("llama", "weft"), tokens(1, 3)
+    if reference:
+        request.getfixturevalue("no_interpreter")
+        model, ids = model.cpu(), ids.cpu()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model(ids), model(ids)
+    assert sum("none of its kernels" in str(warning.message) for warning in caught) == reference
 
 
 def test_a_pipeline_pads_a_batch(tmp_path):

@@ -1,5 +1,7 @@
 """The mask function against the mask that transformers builds for eager attention."""
 
+import copy
+
 import pytest
 import torch
 from accelerate.utils import send_to_device
@@ -196,3 +198,57 @@ def test_writes_to_a_mask_are_kept():
         target.clamp_(min=-100)
     assert visibility_of(mask) is None
     assert torch.equal(mask.clone(), expected)
+
+
+ALIASES = {
+    "data": lambda mask: mask.data,
+    "detach": lambda mask: mask.detach(),
+    "ellipsis": lambda mask: mask[...],
+    "alias of an alias": lambda mask: mask.detach().data[...],
+    "slice": lambda mask: mask[:, :, 2:],
+    "view": lambda mask: mask.view(-1),
+    "to": lambda mask: mask.to("cpu", torch.float32).contiguous(),
+    "shallow copy": copy.copy,
+    "numpy": lambda mask: torch.from_numpy(mask.numpy()),
+    "dlpack": torch.from_dlpack,
+    "subclass": lambda mask: mask.as_subclass(torch.Tensor),
+    # These are copies, which share nothing.
+    "cast": lambda mask: mask.to(torch.float64),
+    "copying to": lambda mask: mask.to(copy=True),
+    "deep copy": copy.deepcopy,
+}
+EDITS = [
+    torch.Tensor.zero_,
+    lambda mask: mask[..., -1].fill_(-3),
+    lambda mask: torch.clamp(mask, min=-2, out=mask),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("alias", ALIASES)
+def test_an_edit_shows_in_a_masks_aliases_as_in_eagers(alias, mode):
+    for edit in EDITS:
+        for edited in 0, 1:
+            with mode():
+                ours, eagers = ((mask, ALIASES[alias](mask)) for mask in (make_mask(2, 9, 9), hf.eager_mask(2, 9, 9)))
+                edit(ours[edited]), edit(eagers[edited])
+                for mask, expected in zip(ours, eagers, strict=True):
+                    if isinstance(mask, CompactMask) and visibility_of(mask) is not None:  # a layer would see no edit
+                        assert torch.equal(expected.float(), hf.eager_mask(2, 9, 9))
+                    assert torch.equal(mask.clamp(min=-9), expected.clamp(min=-9))
+
+
+def test_new_data_reach_a_mask_and_not_its_aliases():
+    mask = make_mask(2, 9, 9)
+    alias = mask.detach()
+    mask.data = torch.ones(2, 1, 9, 9)
+    assert visibility_of(mask) is None
+    assert mask.eq(1).all()
+    assert_equals_eager(alias, batch_size=2, q_length=9, kv_length=9)
+
+
+def test_the_callers_padding_may_change_afterwards():
+    padding = PADDING[:1].clone()
+    mask = make_mask(1, attention_mask=padding, **STEPS["decode"])
+    padding.fill_(True)
+    assert_equals_eager(mask, batch_size=1, attention_mask=PADDING[:1], **STEPS["decode"])

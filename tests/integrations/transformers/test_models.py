@@ -5,8 +5,20 @@ import torch
 import transformers
 
 import weft_attn
+from weft_attn.integrations.transformers._empty_rows import ATTENTION_ONLY
 
-from .tiny_models import DEVICE, DTYPES, VOCAB, assert_matches_eager, build, error, generated_logits, padded, tokens
+from .tiny_models import (
+    CONFIGS,
+    DEVICE,
+    DTYPES,
+    VOCAB,
+    assert_matches_eager,
+    build,
+    error,
+    generated_logits,
+    padded,
+    tokens,
+)
 
 LENGTH = 9
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss", "llama4_text", "deepseek_v3"]
@@ -46,22 +58,58 @@ def test_a_long_prompt_and_one_step(family, dtype):
     assert_matches_eager(family, lambda model: generated_logits(model, steps=2, length=18), dtype)
 
 
-def test_a_model_that_chooses_its_keys():
-    with pytest.warns(UserWarning, match="computes with its attention mask"):
-        assert_matches_eager("deepseek_v32", unpadded_batch)
+@pytest.mark.parametrize("run", [unpadded_batch, padded_batch])
+def test_a_model_that_chooses_its_keys(run, mask_may_expand):
+    assert_matches_eager("deepseek_v32", run)
 
 
-def test_a_model_that_chooses_blocks_of_keys():
-    assert_matches_eager("minimax_m3_vl_text", unpadded_batch)
+def in_chunks(model):
+    ids, mask = tokens(3, LENGTH), padded(LENGTH)
+    cache = model(ids[:, :5], attention_mask=mask[:, :5], use_cache=True).past_key_values
+    return model(ids[:, 5:], attention_mask=mask, past_key_values=cache).logits[mask[:, 5:].bool()]
+
+
+def with_a_static_cache(model):
+    return generated_logits(model, cache_implementation="static", disable_compile=True)
+
+
+@pytest.mark.parametrize("run", [unpadded_batch, padded_batch, in_chunks, generated_logits, with_a_static_cache])
+def test_a_model_that_chooses_blocks_of_keys(run):
+    assert_matches_eager("minimax_m3_vl_text", run)
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.masking_utils, "create_compression_mask"), reason="the layer passes a mask"
+)
+def test_a_layer_that_keeps_its_mask_is_refused_if_built_before_the_import():
+    model = build("minimax_m3_vl_text", "weft")
+    model.model.layers[0].self_attn._forward_pre_hooks.clear()
+    with pytest.raises(NotImplementedError, match="before loading the model"):
+        padded_batch(model)
+
+
+@pytest.mark.parametrize("length", [LENGTH, 18])
+def test_padded_rows_that_reach_real_tokens_are_eagers(length):
+    def run(model):
+        return model(tokens(3, length), attention_mask=padded(length), use_cache=False).logits
+
+    assert_matches_eager("recurrent_gemma", run)
+
+
+@pytest.mark.parametrize("family", ATTENTION_ONLY)
+def test_models_whose_padded_rows_stay_zero_keep_them_from_real_tokens(family, monkeypatch):
+    if family not in CONFIGS:
+        monkeypatch.setitem(CONFIGS, family, CONFIGS["llama"] | {"num_local_experts": 2, "num_experts_per_tok": 2})
+    model, mask = build(family, "eager"), padded(LENGTH)
+    embeddings = model.get_input_embeddings()(tokens(3, LENGTH)).requires_grad_()
+    model(inputs_embeds=embeddings, attention_mask=mask).logits[mask.bool()].square().sum().backward()
+    assert torch.equal(embeddings.grad.ne(0).any(2), mask.bool())
 
 
 @each_dtype
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_generate_with_a_static_cache(family, dtype):
-    def run(model):
-        return generated_logits(model, cache_implementation="static", disable_compile=True)
-
-    assert_matches_eager(family, run, dtype)
+    assert_matches_eager(family, with_a_static_cache, dtype)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -43,6 +43,11 @@ CONFIGS = {
     "minimax_m3_vl_text": _GQA  # chooses blocks of keys
     | {"layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32}
     | {"rotary_dim": 8, "index_n_heads": 1, "index_head_dim": 16, "index_block_size": 2, "index_topk_blocks": 2},
+    "recurrent_gemma": _MHA  # its convolution reads padded rows
+    | {"lru_width": HIDDEN, "attention_window_size": WINDOW, "block_types": ["attention", "recurrent"]},
+    "gpt_bigcode": _TOKENS | {"n_embd": HIDDEN, "n_layer": 2, "n_head": 2},  # only its mask gets position_ids
+    "eurobert": _GQA | {"mask_token_id": 3},  # only its layers get position_ids
+    "qwen2_vl_text": _GQA | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
     "falcon": _TOKENS | {"hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2},
     "whisper": _TOKENS
     | {"d_model": HIDDEN, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
@@ -57,7 +62,7 @@ CONFIGS = {
     "t5": _TOKENS  # position bias and cross attention
     | {"d_model": HIDDEN, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
 }
-_CLASSES = dict.fromkeys(["bert", "modernbert", "vit"], "AutoModel") | {
+_CLASSES = dict.fromkeys(["bert", "modernbert", "vit", "eurobert", "qwen2_vl_text"], "AutoModel") | {
     "gemma3": "AutoModelForImageTextToText",
     "t5": "AutoModelForSeq2SeqLM",
     "whisper": "AutoModelForSpeechSeq2Seq",
@@ -68,7 +73,9 @@ def build(family, implementation, dtype=torch.float32, **overrides):
     """The same weights on every call, exact in bfloat16."""
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(CONFIGS[family] | overrides))
     auto = getattr(transformers, _CLASSES.get(family, "AutoModelForCausalLM"))
-    model = auto.from_config(config, attn_implementation=implementation, dtype=dtype)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = auto.from_config(config, attn_implementation=implementation, dtype=dtype)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)

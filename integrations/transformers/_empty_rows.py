@@ -1,0 +1,35 @@
+"""Queries that see no key, such as left padding in a decoder.
+
+The kernels give them zero, and eager attention the mean of all values. Recurrent, convolution and pooling layers can
+carry such rows into real tokens, so they get eager's mean unless the model is known to have no such layer.
+"""
+
+import torch
+from torch import Tensor
+
+# Only attention mixes these models' tokens, so they are spared a pass over each prefill's output.
+ATTENTION_ONLY = (
+    "deepseek_v3",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gpt_oss",
+    "llama",
+    "llama4_text",
+    "mistral",
+    "mixtral",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
+
+
+def may_read_empty_rows(config: object) -> bool:
+    return config is not None and getattr(config, "model_type", None) not in ATTENTION_ONLY
+
+
+def fill_empty_rows(out: Tensor, v: Tensor, empty: Tensor) -> Tensor:
+    """`out` is `[batch, queries, heads, dim]`, `empty` broadcasts to it, and `v` is `[batch, kv_heads, keys, dim]`."""
+    means = v.mean(2, dtype=out.dtype).repeat_interleave(out.shape[2] // v.shape[1], 1)
+    return torch.where(empty, means[:, None], out).contiguous()
