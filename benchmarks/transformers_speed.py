@@ -127,6 +127,10 @@ def short_generate(sizes: Sizes, implementation: str) -> Run:
     return generate(llama(sizes, implementation), prompts(32), sizes.new_tokens)
 
 
+def padded_generate(sizes: Sizes, implementation: str) -> Run:
+    return generate(llama(sizes, implementation), padded_batch(sizes), sizes.new_tokens)
+
+
 def attention_with_backward(sizes: Sizes, implementation: str) -> Run:
     heads, kv_heads, dim = (sizes.llama[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     torch.manual_seed(0)
@@ -150,6 +154,7 @@ WORK = {
     "Prefill, one 8k prompt": long_prefill,
     "Prefill, one 8k prompt with a mask of ones": long_masked_prefill,
     "`generate`, static cache of 32k, that padded batch": static_generate,
+    "`generate`, default cache, that padded batch": padded_generate,
     "`generate`, default cache, one short prompt": short_generate,
     "Attention forward plus backward, 4 x 4k causal, over SDPA's flash kernel": attention_with_backward,
 }
