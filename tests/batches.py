@@ -140,7 +140,10 @@ class Batch:
 
 
 def assert_accurate(results, exact, plain):
-    """Allow twice the error of plain PyTorch at the same precision, plus the rounding of the result itself."""
+    """Allow twice the error of plain PyTorch at the same precision, plus the rounding of the result itself.
+
+    The output has to pass token by token too, each against its own size: one with many keys is small.
+    """
     for name, got, want, peer in zip(("output", "lse"), results, exact, plain, strict=True):
         assert got.shape == want.shape, name
         finite = want.isfinite()
@@ -149,6 +152,11 @@ def assert_accurate(results, exact, plain):
             error, peer_error = ((x.double() - want)[finite].abs().max().item() for x in (got, peer))
             rounding = 2 * torch.finfo(got.dtype).eps * max(want[finite].abs().max().item(), name == "lse")
             assert error <= 2 * peer_error + rounding, f"{name} is off by {error:.3g}, PyTorch by {peer_error:.3g}"
+            if name == "output":
+                sizes = want.abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(got.dtype).tiny)
+                error, peer_error = (((x.double() - want) / sizes)[finite].abs().max().item() for x in (got, peer))
+                message = f"a token is off by {error:.3g} of its size, PyTorch's by {peer_error:.3g}"
+                assert error <= 2 * peer_error + 2 * torch.finfo(got.dtype).eps, message
 
 
 def launches(kernel, tier="portable"):
