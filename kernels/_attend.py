@@ -61,7 +61,7 @@ def _attend_shared(
         shared = load_shared_item(sharing, index)
         item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
         pages = page_table + shared.request.to(tl.int64) * table_stride
-        finish_shared(sharing, place, rows, sweep(problem, pages, None, item, rows, CONFIG))
+        finish_shared(sharing, place, rows, sweep(problem, pages, None, item, rows, CONFIG), TILING)
         index, goal = draw_item(sharing, count)
     return goal
 

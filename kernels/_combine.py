@@ -6,7 +6,7 @@ import triton.language as tl
 
 from weft_attn.kernels._launch import Launcher
 from weft_attn.kernels._result import Result, clear_unowned, finish
-from weft_attn.kernels._softmax import LOG2_E, add_parts, empty_softmax
+from weft_attn.kernels._softmax import Part, add_parts, empty_softmax, to_base_2
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels._views import View, row_starts, view
 from weft_attn.kernels._work import Rows
@@ -43,7 +43,7 @@ def _combine(
         live = rows.live[None, :] & (part < parts)
         lse = tl.load(first_lse + part * part_strides[1], live, -float("inf"))
         out = tl.load(first_output + part[:, :, None] * part_strides[0], live[:, :, None] & (column < outputs.width), 0)
-        softmax = add_parts(softmax, lse.to(tl.float32) * LOG2_E, out.to(tl.float32))
+        softmax = add_parts(softmax, Part(out.to(tl.float32), to_base_2(lse), 1.0))
     finish(result, rows, softmax)
     stop_timer(timer)
 

@@ -20,6 +20,7 @@ class Tiling:
     keys: int
     aligned: bool = False  # shift the tiles so that the causal diagonal crosses one key tile of each
     segment: int = 0  # for batch invariance: keys are summed in segments of this many, and split only between them
+    keeps_totals: bool = False  # under a bias: partial results hold a peak and a total in place of a log-sum-exp
 
     @property
     def tokens(self) -> int:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._band import Band, visible_keys
+from weft_attn.kernels._softmax import to_base_2
 from weft_attn.kernels._views import Table
 from weft_attn.kernels._work import Item, Rows, at_rows, row_entries
 
@@ -71,3 +72,8 @@ def read_tables(masking: Masking, rows: Rows, key: tl.tensor, live: tl.tensor) -
         bias = _load_pairs(masking.bias, rows, key, wanted).to(tl.float32)
         allowed &= bias != -float("inf")
     return allowed, bias
+
+
+@triton.jit
+def apply_tables(masking: Masking, scores: tl.tensor, allowed: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    return tl.where(allowed, scores if masking.bias is None else scores + to_base_2(bias), -float("inf"))

@@ -16,18 +16,38 @@ from weft_attn.kernels._deal_prefixes import deal_prefixes
 from weft_attn.kernels._deal_stream import deal_stream, measure_line
 from weft_attn.kernels._deal_tiles import choose_cut, deal_tiles, measure_tiles
 from weft_attn.kernels._launch import Launcher
-from weft_attn.kernels._schedule import CHUNK, Batch, Lane, Schedule, load_requests
+from weft_attn.kernels._schedule import CHUNK, Batch, Capacity, Lane, Schedule, load_requests
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels._work import (
     BUSY_PROGRAMS,
     OWNED_BEGIN,
     OWNED_END,
     PROCESSORS,
+    REFUSED,
     SHARED_ITEMS,
     SPARED_KEYS,
     TICKET,
     Lengths,
 )
+
+
+@triton.jit
+def _fits(
+    row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, max_tokens: tl.tensor, max_keys: tl.tensor,
+    PACKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether the batch is within the capacity that the queues were sized for. Requests without rows do not count."""
+    tokens, outside = tl.full([CHUNK], 0, tl.int64), tl.full([CHUNK], False, tl.int1)
+    for chunk in range(0, requests, CHUNK):
+        number = chunk + tl.arange(0, CHUNK)
+        exists = number < requests
+        begin, end = tl.load(row_offsets + number, exists, 0), tl.load(row_offsets + number + 1, exists, 0)
+        first_key, last_key = begin * 0, tl.load(key_extents + number, exists, 0)
+        if PACKED:
+            first_key, last_key = last_key, tl.load(key_extents + number + 1, exists, 0)
+        outside |= (begin < end) & ((begin < 0) | (end > max_tokens) | (first_key < 0) | (last_key > max_keys))
+        tokens += tl.where(begin < end, end - begin, 0)
+    return tl.sum(tl.where(outside, max_tokens + 1, tokens)) <= max_tokens
 
 
 @triton.jit
@@ -67,8 +87,8 @@ def _write_header(
     header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
     tl.store(header + BUSY_PROGRAMS, programs)
     tl.store(header + PROCESSORS, processors)
-    tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets))
-    tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size))
+    tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets, batch.size != REFUSED, REFUSED))
+    tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size, batch.size != REFUSED, REFUSED))
     tl.store(header + TICKET, 0)
     tl.store(header + SHARED_ITEMS, shared_items)
     tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
@@ -112,10 +132,10 @@ def _deal_decode(
 
 
 @Launcher
-@triton.jit(do_not_specialize=["row_offsets", "key_extents", "requests"])
+@triton.jit(do_not_specialize=["row_offsets", "key_extents", "requests", "max_tokens", "max_keys"])
 def _plan(
-    row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, lengths: Lengths, band: Band,
-    decode: Lane, prefill: Lane | None, timer: Timer | None,
+    row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, max_tokens: tl.tensor, max_keys: tl.tensor,
+    lengths: Lengths, band: Band, decode: Lane, prefill: Lane | None, timer: Timer | None,
     PACKED: tl.constexpr, DECODE: tl.constexpr, PREFILL: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """It never lets the next kernel start early, so later kernels may read the plan before they wait."""
@@ -124,7 +144,8 @@ def _plan(
     if timer is not None and DECODE.shared is None and tl.program_id(0) == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
     LANES: tl.constexpr = 1 if PREFILL is None else 2
-    batch = Batch(row_offsets, key_extents, requests, tl.program_id(0) // LANES, lengths)
+    size = tl.where(_fits(row_offsets, key_extents, requests, max_tokens, max_keys, PACKED), requests, REFUSED)
+    batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // LANES, lengths)
     if PREFILL is None or tl.program_id(0) % LANES == 0:
         crowded = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
         _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
@@ -142,6 +163,7 @@ def _plan(
 def plan(
     row_offsets: torch.Tensor,
     key_extents: torch.Tensor,
+    capacity: Capacity,
     lengths: Lengths,
     band: Band,
     lanes: Sequence[Lane],
@@ -149,11 +171,14 @@ def plan(
     timer: Timer | None,
     dependent: bool = False,
 ) -> None:
-    """Fill one or two lanes. `key_extents` holds the lengths of paged keys, or the offsets of packed ones."""
+    """Fill one or two lanes. `key_extents` holds the lengths of paged keys, or the offsets of packed ones.
+
+    A batch past `capacity` gets no items, and its calls give NaN: the host could learn of it only by waiting.
+    """
     requests = row_offsets.shape[0] - 1
     packed = key_extents.shape[0] > requests
     programs = max(1, min(requests, CHUNK.value)) * len(lanes)
     _plan(
-        programs, row_offsets, key_extents, requests, lengths, band, *(*lanes, None)[:2], timer,
-        packed, *(*schedules, None)[:2], dependent, dependent=dependent,
+        programs, row_offsets, key_extents, requests, capacity.tokens, capacity.keys, lengths, band,
+        *(*lanes, None)[:2], timer, packed, *(*schedules, None)[:2], dependent, dependent=dependent,
     )  # fmt: skip

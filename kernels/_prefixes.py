@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._records import load_records
-from weft_attn.kernels._softmax import Softmax, empty_softmax, fold_part, normalise
+from weft_attn.kernels._softmax import Softmax, as_part, empty_softmax, fold_part
 from weft_attn.kernels._split import merge_parts, store_parts
 from weft_attn.kernels._work import Item, Queue, Rows, item_rows, load_item
 
@@ -21,7 +21,7 @@ class Sharing(NamedTuple):
     prefixes: Any  # a Prefix for each request
     progress: Any  # int64 [2], counted over all launches of a step
     outputs: Any  # float32 [slots, heads, padded width], normalised
-    lses: Any  # float32 [slots, heads], base 2
+    lses: Any  # as in `Partials`, by [slots, heads]
 
 
 class Member(NamedTuple):
@@ -85,8 +85,8 @@ def gather_members(sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.cons
 
 
 @triton.jit
-def finish_shared(sharing: Sharing, place: tl.tensor, rows: Rows, softmax: Softmax) -> None:
-    store_parts(sharing.outputs, sharing.lses, place, rows.live, softmax)
+def finish_shared(sharing: Sharing, place: tl.tensor, rows: Rows, softmax: Softmax, TILING: tl.constexpr) -> None:
+    store_parts(sharing.outputs, sharing.lses, place, rows.live, softmax, TILING.keeps_totals)
     tl.atomic_add(sharing.progress + FINISHED, 1, sem="release")
 
 
@@ -104,6 +104,8 @@ def add_prefix(
         while tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal:
             pass
         found, place = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_places(prefix, rows, HEADS)
-        out, lse = normalise(merge_parts(found, sharing.outputs, sharing.lses, place, rows.live, prefix.parts, HEADS))
-        softmax = fold_part(softmax, lse, out)
+        found = merge_parts(
+            found, sharing.outputs, sharing.lses, place, rows.live, prefix.parts, HEADS, TILING.keeps_totals
+        )
+        softmax = fold_part(softmax, as_part(found, TILING.keeps_totals))
     return softmax

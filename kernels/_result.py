@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels._softmax import LN_2, Softmax, add_sink, empty_softmax, normalise
+from weft_attn.kernels._softmax import Softmax, add_sink, empty_softmax, normalise, to_base_e
 from weft_attn.kernels._views import Table, View, load_head_scale, store_rows
-from weft_attn.kernels._work import Rows, at_rows
+from weft_attn.kernels._work import REFUSED, Rows, at_rows
 
 _CLEAR_ROWS = tl.constexpr(8)
 
@@ -28,7 +28,7 @@ def conclude(result: Result, rows: Rows, softmax: Softmax) -> tl.tensor:
         softmax = add_sink(softmax, tl.load(result.sinks + rows.head, rows.live, 0))
     out, lse = normalise(softmax)
     if result.lse is not None:
-        tl.store(at_rows(result.lse, rows), lse * LN_2, rows.live)
+        tl.store(at_rows(result.lse, rows), to_base_e(lse), rows.live)
     if result.gain is not None:
         out *= result.gain
     if result.out_scale is not None:
@@ -50,11 +50,15 @@ def finish(result: Result, rows: Rows, softmax: Softmax) -> None:
 def clear_unowned(
     result: Result, owned_begin: tl.tensor, owned_end: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr
 ) -> None:
-    """Packed rows that no request owns, such as a graph's padding, see no key. All programs share the job."""
+    """Packed rows that no request owns, such as a graph's padding, see no key. All programs share the job.
+
+    If the planner has refused the batch, every row is unowned and gets NaN.
+    """
     owned, program = owned_end - owned_begin, tl.program_id(0)
     count = (tokens - owned) * HEADS
     for start in range(program.to(tl.int64) * _CLEAR_ROWS, count, tl.num_programs(0) * _CLEAR_ROWS):
         row = start + tl.arange(0, _CLEAR_ROWS)
         token = tl.where(row // HEADS < owned_begin, row // HEADS, row // HEADS + owned)
         rows = Rows(program * 0, program * 0, token, row % HEADS, row < count)
-        finish(result, rows, empty_softmax(_CLEAR_ROWS, result.out.padded))
+        empty, filler = empty_softmax(_CLEAR_ROWS, result.out.padded), tl.where(owned_end == REFUSED, float("nan"), 0.0)
+        finish(result, rows, Softmax(empty.peak, empty.total + filler, empty.acc))

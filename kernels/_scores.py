@@ -10,8 +10,6 @@ from weft_attn.kernels._softmax import LOG2_E
 from weft_attn.kernels._views import Table, load_head_scale
 from weft_attn.kernels._work import Item, Rows, row_entries
 
-_LOWEST = tl.constexpr(-2.0e38)
-
 
 class Scoring(NamedTuple):
     """What changes a score. An option that is None is compiled out."""
@@ -60,9 +58,3 @@ def softcap_slope(products: tl.tensor, scoring: Scoring) -> tl.tensor:
     """The softcap's derivative."""
     capped = _tanh(products * (scoring.scale / scoring.softcap))  # type: ignore[operator]
     return 1.0 - capped * capped
-
-
-@triton.jit
-def add_bias(scores: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """Additive masks hold the lowest finite number, and it has to stay finite in base 2."""
-    return scores + tl.where(bias < _LOWEST, _LOWEST, bias) * LOG2_E

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-LN_2 = tl.constexpr(math.log(2))
+_HUGE = tl.constexpr(2.0**100)
 
 
 class Softmax(NamedTuple):
@@ -16,6 +16,26 @@ class Softmax(NamedTuple):
     peak: tl.tensor  # [rows], the largest score
     total: tl.tensor  # [rows], the sum of 2 ** (score - peak)
     acc: tl.tensor  # [rows, width], the sum of 2 ** (score - peak) * value
+
+
+class Part(NamedTuple):
+    """Finished attention over some of the keys. Its weight among other parts is `total * 2 ** lse`."""
+
+    out: tl.tensor
+    lse: tl.tensor
+    total: tl.tensor  # 1, unless `lse` is the peak alone: beside a huge bias, it has no digits left for the total
+
+
+@triton.jit
+def to_base_2(logit: tl.tensor) -> tl.tensor:
+    """Additive masks hold the lowest finite number, which has to stay finite. Huge logits need only their order."""
+    logit = logit.to(tl.float32)
+    return logit + tl.minimum(tl.maximum(logit, -_HUGE), _HUGE) * (LOG2_E - 1)
+
+
+@triton.jit
+def to_base_e(score: tl.tensor) -> tl.tensor:
+    return score - tl.minimum(tl.maximum(score, -_HUGE * LOG2_E), _HUGE * LOG2_E) * (1 - 1 / LOG2_E)
 
 
 @triton.jit
@@ -71,30 +91,30 @@ def add_keys(
 
 
 @triton.jit
-def add_parts(softmax: Softmax, lses: tl.tensor, outputs: tl.tensor) -> Softmax:
+def add_parts(softmax: Softmax, parts: Part) -> Softmax:
     """Take in finished parts: [parts, rows] log-sum-exps, [parts, rows, width] outputs. Empty ones may hold NaN.
 
     With parts outermost, each thread sums its own elements, and none waits for another.
     """
-    peak, base, fade = raise_peak(softmax.peak, tl.max(lses, 0))
-    weights = tl.exp2(lses - base[None, :])
-    outputs = tl.where((lses == -float("inf"))[:, :, None], 0.0, outputs)
+    peak, base, fade = raise_peak(softmax.peak, tl.max(parts.lse, 0))
+    weights = tl.exp2(parts.lse - base[None, :]) * parts.total
+    outputs = tl.where((parts.lse == -float("inf"))[:, :, None], 0.0, parts.out)
     acc = softmax.acc * fade[:, None] + tl.sum(weights[:, :, None] * outputs, 0)
     return Softmax(peak, softmax.total * fade + tl.sum(weights, 0), acc)
 
 
 @triton.jit
-def fold_part(softmax: Softmax, lse: tl.tensor, output: tl.tensor) -> Softmax:
+def fold_part(softmax: Softmax, part: Part) -> Softmax:
     """Take in one finished part. With no reduction, the bits are the same in any layout; an empty part changes none."""
-    peak, base, fade = raise_peak(softmax.peak, lse)
-    weight = tl.exp2(lse - base)
-    return Softmax(peak, softmax.total * fade + weight, softmax.acc * fade[:, None] + output * weight[:, None])
+    peak, base, fade = raise_peak(softmax.peak, part.lse)
+    weight = tl.exp2(part.lse - base) * part.total
+    return Softmax(peak, softmax.total * fade + weight, softmax.acc * fade[:, None] + part.out * weight[:, None])
 
 
 @triton.jit
 def add_sink(softmax: Softmax, sink: tl.tensor) -> Softmax:
     """Take in one natural-log logit a row, which has no value."""
-    score = sink.to(tl.float32) * LOG2_E
+    score = to_base_2(sink)
     peak, base, fade = raise_peak(softmax.peak, score)
     return Softmax(peak, softmax.total * fade + tl.exp2(score - base), softmax.acc * fade[:, None])
 
@@ -104,3 +124,9 @@ def normalise(softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
     """The output and its log-sum-exp: 0 and -inf for a row that saw nothing."""
     total = tl.where(softmax.total == 0.0, 1.0, softmax.total)
     return softmax.acc * (1.0 / total)[:, None], softmax.peak + tl.log2(total)
+
+
+@triton.jit
+def as_part(softmax: Softmax, KEEPS_TOTAL: tl.constexpr) -> Part:
+    out, lse = normalise(softmax)
+    return Part(out, softmax.peak, softmax.total) if KEEPS_TOTAL else Part(out, lse, 1.0)

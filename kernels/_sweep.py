@@ -6,7 +6,7 @@ import triton.language as tl
 from weft_attn.kernels._cache import restore_columns, scale_values
 from weft_attn.kernels._copier import Copier
 from weft_attn.kernels._scores import score_unit
-from weft_attn.kernels._softmax import Softmax, add_keys, empty_softmax, fold_part, normalise
+from weft_attn.kernels._softmax import Softmax, add_keys, as_part, empty_softmax, fold_part
 from weft_attn.kernels._walk import Problem, Scored, walk
 from weft_attn.kernels._work import Item, Rows, key_tiles, leading_parts, slice_keys, with_keys
 
@@ -35,8 +35,8 @@ def _sweep_segments(problem: Problem, pages: tl.tensor | None, item: Item, rows:
     for segment in range(-leading_parts(problem.masking.band), key_tiles(item.begin, item.end, SEGMENT)):
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
         slot = tl.where(segment < 0, item.slot, -1)  # only the first pass may take the leading keys
-        out, lse = normalise(_sweep_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG))
-        softmax = fold_part(softmax, lse, out)
+        found = _sweep_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG)
+        softmax = fold_part(softmax, as_part(found, CONFIG.tiling.keeps_totals))
     return softmax
 
 

@@ -19,9 +19,9 @@ from weft_attn.kernels._copier import Copier, copy_tile
 from weft_attn.kernels._cost import Rates
 from weft_attn.kernels._dropout import Dropout, kept_pairs
 from weft_attn.kernels._encodings import PLAIN
-from weft_attn.kernels._masks import Masking, leading_spans, read_tables, row_spans, within
+from weft_attn.kernels._masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels._result import Result
-from weft_attn.kernels._scores import Scoring, add_bias, score
+from weft_attn.kernels._scores import Scoring, score
 from weft_attn.kernels._views import View
 from weft_attn.kernels._work import Item, Rows, at_rows
 
@@ -66,10 +66,13 @@ class _Sight(NamedTuple):
 
 
 @triton.jit
-def _tight_sight(rows: Rows, lo: tl.tensor, hi: tl.tensor) -> _Sight:
-    sees = rows.live & (lo < hi)
-    end = tl.max(tl.where(sees, hi, 0))
-    return _Sight(lo, hi, tl.min(tl.where(sees, lo, end)), end)
+def _next_run(rows: Rows, lo: tl.tensor, hi: tl.tensor, after: tl.tensor) -> _Sight:
+    """The first keys from `after` on that the rows' spans cover without a gap. It is empty if none is left."""
+    sees = rows.live & (tl.maximum(lo, after) < hi)
+    goes_on = tl.max((within(hi, lo, hi) & sees[:, None]).to(tl.int32), 0) != 0
+    end = tl.min(tl.where(sees & ~goes_on, hi, tl.max(tl.where(sees, hi, 0))))
+    begin = tl.min(tl.where(sees, lo, end))
+    return _Sight(tl.maximum(lo, begin), tl.minimum(hi, end), begin, end)
 
 
 @triton.jit
@@ -100,14 +103,16 @@ def _visit(
     place = locate_keys(problem.cache, pages, tile.item, start, live, TILING)
     if problem.masking.has_tables:
         allowed, bias = read_tables(problem.masking, tile.rows, key, live)
+        if EDGE:
+            allowed &= within(key, sight.lo, sight.hi)
         live = tl.max(allowed.to(tl.int32), 0) != 0
 
     k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, tile.q[0].dtype)
     products = multiply_keys(problem.cache, tile.q, k, place, live, False)
     scores = score(products, problem.scoring, problem.masking.band, tile.item, tile.rows, key)
     if problem.masking.has_tables:
-        scores = tl.where(allowed, add_bias(scores, bias), -float("inf"))
-    if EDGE:
+        scores = apply_tables(problem.masking, scores, allowed, bias)
+    elif EDGE:
         scores = tl.where(within(key, sight.lo, sight.hi), scores, -float("inf"))
 
     kept = None if problem.dropout is None else kept_pairs(problem.dropout, tile.rows, key)
@@ -134,27 +139,18 @@ def _visit_copies(
 
 
 @triton.jit
-def walk(
-    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item,
-    rows: Rows, CONFIG: tl.constexpr,
+def _visit_all(
+    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, tile: _Tile,
+    sight: _Sight, FINDS_EDGES: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """For each tile of the item's keys, `state = STEP(state, problem, scored, tiling)`."""
     TILING: tl.constexpr = CONFIG.tiling
     KEYS: tl.constexpr = TILING.keys
-    tile = _Tile(item, rows, load_q(problem, rows))
-    if problem.masking.band.leading is not None:
-        leading = _tight_sight(rows, *leading_spans(problem.masking, item, rows))
-        for index in range(leading.begin // KEYS, (leading.end + KEYS - 1) // KEYS):
-            state = _visit(STEP, state, problem, pages, tile, leading, index * KEYS, True, CONFIG)
-
-    lo, hi = row_spans(problem.masking, item, rows)
-    sight = _Sight(lo, hi, item.begin, item.end) if problem.masking.span_starts is None else _tight_sight(rows, lo, hi)
     first = sight.begin // KEYS
     stop = tl.where(sight.begin < sight.end, (sight.end + KEYS - 1) // KEYS, first)
     inner_first, inner_count = first, 0
-    if CONFIG.finds_edges:  # the inner tiles get a loop of their own: a branch around the mask is slower
-        inner_first = (tl.max(tl.where(rows.live, lo, 0)) + KEYS - 1) // KEYS
-        inner_count = tl.maximum(tl.min(tl.where(rows.live, hi, sight.end)) // KEYS - inner_first, 0)
+    if FINDS_EDGES:  # the inner tiles get a loop of their own: a branch around the mask is slower
+        inner_first = (tl.max(tl.where(tile.rows.live, sight.lo, 0)) + KEYS - 1) // KEYS
+        inner_count = tl.maximum(tl.min(tl.where(tile.rows.live, sight.hi, sight.end)) // KEYS - inner_first, 0)
         inner_stop = inner_first + inner_count
         if copier is not None:
             state = _visit_copies(STEP, state, problem, pages, copier, tile, inner_first, inner_stop, TILING)
@@ -164,4 +160,37 @@ def walk(
     for edge in range(first, stop - inner_count):
         index = tl.where(edge < inner_first, edge, edge + inner_count)
         state = _visit(STEP, state, problem, pages, tile, sight, index * KEYS, True, CONFIG)
+    return state
+
+
+@triton.jit
+def _visit_runs(
+    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, tile: _Tile,
+    lo: tl.tensor, hi: tl.tensor, FINDS_EDGES: tl.constexpr, CONFIG: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Spans may leave gaps between them, which no row sees."""
+    done, last = tl.full([], 0, tl.int32), tl.max(tl.where(tile.rows.live & (lo < hi), hi, 0))
+    while done < last:
+        run = _next_run(tile.rows, lo, hi, done)
+        state = _visit_all(STEP, state, problem, pages, copier, tile, run, FINDS_EDGES, CONFIG)
+        done = run.end
+    return state
+
+
+@triton.jit
+def walk(
+    STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item,
+    rows: Rows, CONFIG: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For each tile of the item's keys, `state = STEP(state, problem, scored, tiling)`."""
+    tile = _Tile(item, rows, load_q(problem, rows))
+    if problem.masking.band.leading is not None:
+        lo, hi = leading_spans(problem.masking, item, rows)
+        state = _visit_runs(STEP, state, problem, pages, None, tile, lo, hi, False, CONFIG)
+    lo, hi = row_spans(problem.masking, item, rows)
+    if problem.masking.span_starts is None:
+        sight = _Sight(lo, hi, item.begin, item.end)
+        state = _visit_all(STEP, state, problem, pages, copier, tile, sight, CONFIG.finds_edges, CONFIG)
+    else:
+        state = _visit_runs(STEP, state, problem, pages, copier, tile, lo, hi, CONFIG.finds_edges, CONFIG)
     return state

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from weft_attn import _checks, _contents, _dispatch, _ops, _problem, _recorder, _reference, _verify
-from weft_attn._autograd import refuse_backward
+from weft_attn import _checks, _contents, _dispatch, _memory, _ops, _problem, _recorder, _reference, _verify
+from weft_attn._autocast import autocast
+from weft_attn._autograd import mark_written, refuse_backward, refuse_transforms
 from weft_attn._chip import Chip, chip_for
 from weft_attn._flat import split_scale
 from weft_attn._lanes import Lanes
 from weft_attn._options import Keywords, Options, Scale, lists_options, parse_options
-from weft_attn._plan import FIXED_OPTIONS, Plan
+from weft_attn._plan import FIXED_OPTIONS, Plan, check_agreement
 from weft_attn._replay import Replays
 from weft_attn._shape import EIGHT_BIT, Shape
 from weft_attn._values import parse_scale
@@ -43,6 +44,7 @@ def attention(
     with any strides. Returns [batch, queries, heads, value_dim], and with `return_lse` its log-sum-exp too.
     `query_lengths` and `key_lengths` give the true lengths of requests that are padded at their end.
     """
+    q, k, v = autocast(q, k, v)
     if is_compiling():
         given = Options(query_lengths=query_lengths, key_lengths=key_lengths, **options)
         return _ops.attend(_ops.attention, (q, k, v), given)
@@ -55,6 +57,7 @@ def _attention(
     lengths = Options(query_lengths=query_lengths, key_lengths=key_lengths)
     shape, parsed = _checks.check_qkv(q, k, v, _checks.DENSE), parse_options(options, lengths)
     _checks.check_options(parsed, q, k, shape, q.shape[0])
+    refuse_transforms(q, k, v, *parsed)
     if _needs_gradients(q, k, v, parsed):
         return _ops.attend(_ops.attention, (q, k, v), parsed)
     if _contents.should_check(q):
@@ -86,6 +89,7 @@ def ragged_attention(
     that `key_row_offsets` gives likewise; by default the same ones. `query_lengths` and `key_lengths` give the true
     lengths of requests that do not fill their rows.
     """
+    q, k, v = autocast(q, k, v)
     if is_compiling():
         _checks.check_same_rows(q, k, key_row_offsets)
         given = Options(query_lengths=query_lengths, key_lengths=key_lengths, **options)
@@ -113,6 +117,7 @@ def _ragged_attention(
     _checks.check_offsets("key_row_offsets", key_offsets, q.device)
     _checks.check_size("key_row_offsets", key_offsets, (requests + 1,))
     _checks.check_options(parsed, q, k, shape, requests)
+    refuse_transforms(q, k, v, *parsed)
     if _needs_gradients(q, k, v, parsed):
         return _ops.attend(_ops.ragged_attention, (q, k, v, offsets, key_offsets), parsed)
     if _contents.should_check(q):
@@ -144,17 +149,26 @@ def paged_attention(
 
     q is [tokens, heads, dim], divided by `input_row_offsets`. The caches are [pages, page_size, kv_heads, dim] with
     any strides. Request b has `key_lengths[b]` keys, its new tokens included, in the pages `page_table[b]`.
-    A `plan` must have been updated with these offsets, lengths and pages; without one, the call makes its own.
+    Update a `plan` with these offsets, lengths and pages first; without one, the call makes its own.
     """
     layout = input_row_offsets, key_lengths, page_table
+    tensors = *autocast(q, cache=k_cache), k_cache, v_cache, *layout
     if is_compiling():
-        if plan is None:
-            return _ops.attend(_ops.paged_attention, (q, k_cache, v_cache, *layout), Options(**options))
-        return torch.compiler.disable(paged_attention)(q, k_cache, v_cache, *layout, plan, **options)
-    arguments = q, k_cache, v_cache, *layout, options
+        return _trace_paged(tensors, plan, options)
     if isinstance(plan, Plan):
-        return plan._calls.call(functools.partial(_paged_attention, plan), arguments, options)
-    return _paged_attention(plan, *arguments)
+        plan._prepare(layout)
+        return plan._calls.call(functools.partial(_paged_attention, plan), (*tensors, options), options)
+    return _paged_attention(plan, *tensors, options)
+
+
+def _trace_paged(tensors: tuple[Tensor, ...], plan: Plan | None, keywords: Keywords) -> _Attended:
+    if plan is None:
+        return _ops.attend(_ops.paged_attention, tensors, Options(**keywords))
+    options = Options(**{**plan._keywords, **keywords})
+    check_agreement(options, Options(**plan._keywords))
+    if not plan._handle:
+        return _ops.attend(_ops.paged_attention, tensors, options)
+    return _ops.attend(_ops.planned_attention, (*tensors, plan._handle), options)
 
 
 def _paged_attention(
@@ -171,7 +185,7 @@ def _paged_attention(
     shape, parsed = _check_paged(q, k_cache, v_cache, *layout, plan, options)
 
     def launch(problem: Problem, chip: Chip) -> None:
-        (plan or _make_plan(q, shape, *layout, parsed))._run(problem, page_table)
+        (plan or _make_plan(q, k_cache, v_cache, *layout, parsed))._run(problem, page_table)
 
     return _attend((q, k_cache, v_cache, *layout), shape, parsed, _reference.paged_attention, launch)
 
@@ -188,10 +202,8 @@ def plan_attention(
 ) -> Plan:
     """Build a `Plan` with room for this `paged_attention` batch, and update it with the batch."""
     layout = input_row_offsets, key_lengths, page_table
-    if is_compiling():
-        return torch.compiler.disable(plan_attention)(q, k_cache, v_cache, *layout, **options)
-    shape, parsed = _check_paged(q, k_cache, v_cache, *layout, None, options)
-    return _make_plan(q, shape, *layout, parsed)
+    tensors = *autocast(q, cache=k_cache), k_cache, v_cache, *layout
+    return _make_plan(*tensors, Options(**options) if is_compiling() else _check_paged(*tensors, None, options)[1])
 
 
 def write_cache(
@@ -202,6 +214,7 @@ def write_cache(
     Values are divided by their scale: a number, or a tensor of shape [] or [kv_heads]. For an 8-bit cache, a scale of
     shape [pages, page_size, kv_heads] is filled instead, so that each token and head uses the full range.
     """
+    k, v = autocast(k, v, cache=k_cache)
     if is_compiling():
         return _ops.write_cache(k, v, k_cache, v_cache, slots, *split_scale(k_scale), *split_scale(v_scale))
     _cache_writes.call(_write_cache, (k, v, k_cache, v_cache, slots, k_scale, v_scale))
@@ -212,16 +225,21 @@ def _write_cache(
 ) -> None:
     k_scale, v_scale = parse_scale("k_scale", k_scale), parse_scale("v_scale", v_scale)
     _checks.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    refuse_transforms(k, v, k_cache, v_cache, k_scale, v_scale)
     if _contents.should_check(slots):
         _contents.check_slots(slots, k_cache)
         _contents.check_scale("k_scale", k_scale)
         _contents.check_scale("v_scale", v_scale)
     if (chip := chip_for(k.device, k.dtype)) is None:
         with _recorder.time_reference():
+            v = v.clone()  # it may lie in K's cache
             _reference.write_cache(k, k_cache, slots, k_scale)
             _reference.write_cache(v, v_cache, slots, v_scale)
     elif k.shape[0]:
+        written = _memory.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
         _dispatch.write_cache(_problem.copy(k, k_cache, k_scale), _problem.copy(v, v_cache, v_scale), slots, chip)
+        mark_written(*written)
+        refuse_backward(written, (k, v, k_cache, v_cache, k_scale, v_scale))
 
 
 def combine(
@@ -244,6 +262,7 @@ def combine(
         merged, lse = _ops.combine(outputs, lses, sinks, offsets, out)
         return merged if out is None else out.copy_(merged), lse
     shape = _checks.check_parts(outputs, lses, sinks, offsets, out)
+    refuse_transforms(outputs, lses, sinks, out)
     if offsets is not None and _contents.should_check(offsets):
         _contents.check_offsets("input_row_offsets", offsets, shape[0])
         _contents.check_query_lengths(offsets, outputs.shape[2], "the token axis of outputs")
@@ -257,8 +276,10 @@ def combine(
             return out.copy_(merged), lse
     lse = out.new_empty(shape[:-1], dtype=torch.float32)
     if out.numel():
+        _memory.check_combine(outputs, lses, sinks, offsets, out)
         _dispatch.combine(outputs, lses, sinks, offsets, out, lse)
-    refuse_backward((out, lse), (outputs, lses, sinks))
+        mark_written(out)
+    refuse_backward((out, lse), (outputs, lses, sinks, out))
     return out, lse
 
 
@@ -287,6 +308,7 @@ def _check_paged(
     requests = _checks.check_paging(offsets, key_lengths, page_table, k_cache.shape[1], q.device)
     options = parse_options(keywords) if plan is None else plan._admit(q, page_table, shape, requests, keywords)
     _checks.check_options(options, q, k_cache, shape, requests)
+    refuse_transforms(q, k_cache, v_cache, *options)
     if _contents.should_check(offsets):
         _contents.check_offsets("input_row_offsets", offsets, len(q))
         _contents.check_key_lengths(key_lengths, page_table, k_cache.shape[1])
@@ -297,10 +319,16 @@ def _check_paged(
 
 
 def _make_plan(
-    q: Tensor, shape: Shape, offsets: Tensor, key_lengths: Tensor, page_table: Tensor, options: Options
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_lengths: Tensor, page_table: Tensor, options: Options
 ) -> Plan:
     plan = Plan(
-        **shape._asdict(),
+        heads=q.shape[1],
+        kv_heads=k.shape[2],
+        head_dim=q.shape[2],
+        value_dim=v.shape[3],
+        page_size=k.shape[1],
+        dtype=q.dtype,
+        kv_dtype=k.dtype,
         device=q.device,
         max_requests=len(key_lengths),
         max_tokens=len(q),
@@ -334,8 +362,11 @@ def _attend(
         if options.return_lse:
             lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
         if out.numel():
+            _memory.check_attention(arguments, options)
             launch(_problem.attention(q, k, v, out, lse, shape, chip, options), chip)
+            if options.out is not None:
+                mark_written(out)
         if _verify.enabled():
             _verify.check(arguments, options, reference, out)
-        refuse_backward((out, lse), (q, k, v, options.sinks, options.bias, options.alibi_slopes))
+        refuse_backward((out, lse), (q, k, v, *options))
     return (out, lse) if options.return_lse else out

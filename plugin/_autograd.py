@@ -1,10 +1,14 @@
-"""For the calls that have no backward: a forward pass over trainable weights works, and asking for gradients raises."""
+"""Kernels write behind autograd's back. These see to it that no derivative is lost or wrong in silence."""
 
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+from weft_attn._chip import chip_for
+from weft_attn._tape import replayed
 
 
 class _NoBackward(torch.autograd.Function):
@@ -18,9 +22,30 @@ class _NoBackward(torch.autograd.Function):
         raise NotImplementedError("Of Weft's functions, only attention and ragged_attention have a backward pass")
 
 
-def refuse_backward(results: Iterable[Tensor | None], inputs: Iterable[Tensor | None]) -> None:
-    """Tie the results to their inputs in place, so that gradients cannot go missing in silence."""
-    if torch.is_grad_enabled() and (trainable := [x for x in inputs if x is not None and x.requires_grad]):
+def refuse_backward(results: Iterable[Tensor | None], inputs: Iterable[object]) -> None:
+    """Tie the results to their inputs in place: a forward pass over trainable weights works, and backward raises."""
+    if torch.is_grad_enabled() and (trainable := [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]):
         for result in results:
             if result is not None and result.is_floating_point():
                 _NoBackward.apply(result, *trainable)
+
+
+@replayed
+def mark_written(*tensors: Tensor) -> None:
+    """A backward pass that has saved one of these must find that it has changed."""
+    torch.autograd.graph.increment_version(tensors)
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode AD, a tensor carries more than its memory holds."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def refuse_transforms(first: Tensor, *others: object) -> None:
+    """The reference is plain PyTorch, and needs no refusal."""
+    if not is_transformed() or chip_for(first.device) is None:
+        return
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("Weft's kernels do not run under torch.func transforms, such as vmap, grad and jvp")
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in (first, *others)):
+        raise NotImplementedError("Weft's kernels have no forward-mode derivative, but an input has a tangent")

@@ -38,9 +38,13 @@ def check_size(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 
 def check_writable(name: str, tensor: Tensor) -> None:
-    strides = tensor.stride()
-    if 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, strides, strict=True)):
-        raise ValueError(f"{name} is an expanded view, whose elements share memory, so it cannot be written")
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if stride <= reach and size > 1 and tensor.numel():
+            raise ValueError(
+                f"{name} is an expanded view, or another whose elements share memory: it cannot be written"
+            )
+        reach += stride * (size - 1)
 
 
 def check_kv(

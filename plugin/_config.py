@@ -175,8 +175,8 @@ def backward_launches(shape: Shape, chip: Chip, pair_bytes: int) -> tuple[Launch
 
 
 def slot_bytes(config: LaunchConfig, shape: Shape) -> int:
-    """One partial result: its rows of output, their log-sum-exps and a counter."""
-    return config.tiling.rows * (shape.value_columns * config.partial_dtype.itemsize + 4) + 4
+    """One partial result: its rows of output, their peaks and totals, and a counter."""
+    return config.tiling.rows * (shape.value_columns * config.partial_dtype.itemsize + 8) + 4
 
 
 def decode_wave(chip: Chip) -> int:

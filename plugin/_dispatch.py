@@ -45,7 +45,7 @@ def demands_of(shape: Shape, chip: Chip, options: Options) -> Demands:
 def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Partials:
     rows = (arrivals.shape[0], config.tiling.rows)
     outputs = arrivals.new_empty((*rows, shape.value_columns), dtype=config.partial_dtype)
-    return Partials(outputs, arrivals.new_empty(rows, dtype=torch.float32), arrivals)
+    return Partials(outputs, arrivals.new_empty((*rows, 2), dtype=torch.float32), arrivals)
 
 
 def dense(problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:

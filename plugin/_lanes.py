@@ -71,12 +71,12 @@ class Lanes:
             prefixes=empty(requests, PREFIX_SIZE.value),
             progress=empty(2, dtype=torch.int64),
             outputs=empty(slots, heads, width, dtype=torch.float32),
-            lses=empty(slots, heads, dtype=torch.float32),
+            lses=empty(slots, heads, 2, dtype=torch.float32),
         )
 
     @property
-    def nbytes(self) -> int:
-        return sum(buffer.nbytes for lane in self._lanes for buffers in lane for buffer in buffers or ())
+    def buffers(self) -> list[Tensor]:
+        return [buffer for lane in self._lanes for buffers in lane for buffer in buffers or ()]
 
     def plan(self, row_offsets: Tensor, key_extents: Tensor, page_table: Tensor | None = None) -> None:
         batch, schedules = (row_offsets.contiguous(), key_extents.contiguous()), [c.schedule for c in self._configs]
@@ -88,7 +88,9 @@ class Lanes:
                 find_prefixes(
                     *batch, pages, page_size, room, self._band, findings, schedules[0], timer, self._dependent
                 )
-            _planner.plan(*batch, self._lengths, self._band, self._lanes, schedules, timer, self._dependent)
+            _planner.plan(
+                *batch, self._capacity, self._lengths, self._band, self._lanes, schedules, timer, self._dependent
+            )
 
     def run(self, problem: Problem, page_table: Tensor | None) -> None:
         """A prefill starts first and takes its part of the chip, and the decode starts beside it."""

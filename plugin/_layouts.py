@@ -10,9 +10,15 @@ _LANES = 32
 
 
 def pack_mask(mask: Tensor) -> Tensor:
-    """Pack a boolean mask's last axis for `packed_mask`: key j becomes bit `j % 32` of int32 word `j // 32`."""
+    """Pack a boolean mask's last axis for `packed_mask`: key j becomes bit `j % 32` of int32 word `j // 32`.
+
+    An axis of one key broadcasts, as it does in `mask`, and so fills its word.
+    """
     check_tensor("mask", mask, (torch.bool,), None)
-    bits = torch.nn.functional.pad(torch.atleast_1d(mask), (0, -torch.atleast_1d(mask).shape[-1] % _LANES))
+    mask = torch.atleast_1d(mask)
+    if mask.shape[-1] == 1:
+        return -mask.int()
+    bits = torch.nn.functional.pad(mask, (0, -mask.shape[-1] % _LANES))
     words = bits.unflatten(-1, (bits.shape[-1] // _LANES, _LANES)).int()
     return (words << torch.arange(_LANES, dtype=torch.int32, device=mask.device)).sum(-1, dtype=torch.int32)
 

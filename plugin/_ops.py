@@ -3,23 +3,28 @@
 Each op runs its public function, checks included. Their schemas are private.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
 
 import weft_attn
 from weft_attn import _backward, _checks, _dropout
+from weft_attn._autograd import refuse_transforms
 from weft_attn._flat import FIELDS, SCHEMA, flatten, join_scale, restore
 from weft_attn._options import SCALES, Options, parse_options
+from weft_attn._plan import FIXED_OPTIONS, PLANS
 from weft_attn._shape import ELEMENTS
 from weft_attn._values import check_dtype
 
 _OPTIONS = len(FIELDS)  # they follow q, k, v and the index tensors
+_PAGING = "Tensor input_row_offsets, Tensor cached_lengths, Tensor page_table, "
 
 
-def attend(op: Any, arguments: tuple[Tensor, ...], options: Options) -> Any:
-    """Call one of the three attention ops as its public function was called."""
+def attend(op: Any, arguments: tuple[Any, ...], options: Options) -> Any:
+    """Call one of the attention ops as its public function was called."""
     q, given = arguments[0], options.out
     seed = _dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
     dtype = options.out_dtype
@@ -36,27 +41,32 @@ def _named(values: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(FIELDS, values[-_OPTIONS:], strict=True))
 
 
-def _attention_op(name: str, *indices: str) -> Any:
+def _attend_with_plan(*arguments: Any, **keywords: Any) -> Any:
+    free = {name: value for name, value in keywords.items() if name not in FIXED_OPTIONS}
+    return weft_attn.paged_attention(*arguments[:-1], PLANS[arguments[-1]], **free)
+
+
+def _attention_op(name: str, layout: str = "", function: Callable[..., Any] | None = None) -> Any:
     def run(*values: Any) -> tuple[Tensor, Tensor]:
         keywords = restore(values[-_OPTIONS:])
-        out, lse = getattr(weft_attn, name)(*values[:-_OPTIONS], **keywords, return_lse=True)
+        out, lse = (function or getattr(weft_attn, name))(*values[:-_OPTIONS], **keywords, return_lse=True)
         return out, lse.contiguous()
 
     def fake(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
         out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_named(values)["out_dtype"] or q.dtype)
         return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
-    tensors = "".join(f"Tensor {tensor}, " for tensor in ("q", "k", "v", *indices))
-    op = torch.library.custom_op(
-        f"weft::_{name}", run, mutates_args=(), schema=f"({tensors}{SCHEMA}) -> (Tensor, Tensor)"
-    )
+    schema = f"(Tensor q, Tensor k, Tensor v, {layout}{SCHEMA}) -> (Tensor, Tensor)"
+    op = torch.library.custom_op(f"weft::_{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
     return op
 
 
 attention = _attention_op("attention")
-ragged_attention = _attention_op("ragged_attention", "input_row_offsets", "key_row_offsets")
-paged_attention = _attention_op("paged_attention", "input_row_offsets", "cached_lengths", "page_table")
+ragged_attention = _attention_op("ragged_attention", "Tensor input_row_offsets, Tensor key_row_offsets, ")
+paged_attention = _attention_op("paged_attention", _PAGING)
+planned_attention = _attention_op("planned_attention", f"{_PAGING}SymInt plan, ", _attend_with_plan)
+planned_attention.register_effect(EffectType.ORDERED)
 
 
 @torch.library.custom_op(
@@ -85,6 +95,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _pull_back(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_transforms(*upstream)
     out, lse, *tensors = ctx.saved_tensors
     values = tuple(scalar if tensor is None else tensor for tensor, scalar in zip(tensors, ctx.scalars, strict=True))
     wanted, arguments = _named(ctx.needs_input_grad), list(values[:-_OPTIONS])

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
@@ -11,13 +12,15 @@ from torch import Tensor
 from weft_attn._config import check_invariance
 from weft_attn._dropout import MAX_SEED
 from weft_attn._kernel_config import KernelConfig
-from weft_attn._limits import MAX_LENGTH, MAX_SPLITS
+from weft_attn._limits import MAX_FACTOR, MAX_LENGTH, MAX_SPLITS
 from weft_attn._values import parse_bool, parse_finite, parse_int, parse_positive, parse_probability, parse_scale
 
 Causal = bool | Literal["top_left"]
 Window = tuple[int | None, int | None]
 Scale = float | Tensor | None
 SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
+_IDLE_SOFTCAP = 1e18  # it changes no float32 score below 1e14
+_scales = operator.attrgetter(*SCALES)
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -118,9 +121,29 @@ def parse_options(keywords: Keywords, base: Options = _DEFAULTS) -> Options:
     check_invariance(options.batch_invariant, options.num_splits)
     if options.batch_invariant and options.dropout_p:
         raise ValueError("dropout depends on a request's place in its batch, so batch_invariant needs dropout_p=0")
+    _check_factors(options)
     if options.alibi_sqrt and options.alibi_slopes is None:
         raise ValueError("alibi_sqrt needs alibi_slopes")
     return options
+
+
+def _check_factors(options: Options) -> None:
+    """The kernels take these products in float32."""
+    scale, q, k, v, out = (x if isinstance(x, float) else 1.0 for x in (options.scale, *_scales(options)))
+    for what, factor in (
+        ("scale * q_scale * k_scale", scale * q * k),
+        ("softcap", options.softcap or 1.0),
+        ("scale * q_scale * k_scale / softcap", scale * q * k / (options.softcap or 1.0)),
+        ("v_scale / out_scale", v / out),
+    ):
+        if factor and not 1 / MAX_FACTOR <= abs(factor) <= MAX_FACTOR:
+            raise ValueError(
+                f"{what} is {factor:g}, but its size must lie between {1 / MAX_FACTOR:g} and {MAX_FACTOR:g}"
+            )
+
+
+def _softcap(name: str, value: object) -> float | None:
+    return None if (cap := parse_positive(name, value)) >= _IDLE_SOFTCAP else cap
 
 
 def _causal(name: str, value: object) -> Causal:
@@ -150,7 +173,7 @@ _PARSERS: dict[str, Callable[[str, object], object]] = {
     "window": _window,
     "leading_keys": lambda name, value: parse_int(name, value, 0, MAX_LENGTH),
     "scale": parse_finite,
-    "softcap": parse_positive,
+    "softcap": _softcap,
     "alibi_sqrt": parse_bool,
     "dropout_p": parse_probability,
     "dropout_seed": lambda name, value: value if isinstance(value, Tensor) else parse_int(name, value, 0, MAX_SEED),

@@ -1,7 +1,15 @@
 """The plan of a paged batch: made once a step, used by every layer."""
 
+import functools
+import itertools
+import logging
+from typing import Any
+from weakref import WeakValueDictionary
+
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
+from torch.compiler import is_compiling
 
 from weft_attn import _checks, _contents, _recorder
 from weft_attn._chip import chip_for
@@ -10,12 +18,19 @@ from weft_attn._lanes import Lanes
 from weft_attn._limits import MAX_LENGTH
 from weft_attn._options import Causal, Keywords, Options, Window, parse_options
 from weft_attn._replay import Replays
+from weft_attn._rings import capturing
 from weft_attn._shape import Shape, make_shape
-from weft_attn._values import check_limit, parse_int
+from weft_attn._staleness import CHANGED, Layout, PlannedBatch
+from weft_attn._streams import StreamOrder
+from weft_attn._values import check_limit, parse_bool, parse_int
 from weft_attn.kernels._schedule import Capacity
 from weft_attn.kernels._walk import Problem
 
-FIXED_OPTIONS = {"causal", "window", "leading_keys", "num_splits", "max_query_length", "batch_invariant", "config"}
+FIXED_OPTIONS = ("causal", "window", "leading_keys", "num_splits", "max_query_length", "batch_invariant", "config")
+PLANS: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()
+
+_handles = itertools.count(1)
+_log = logging.getLogger("weft_attn")
 
 
 class Plan:
@@ -23,7 +38,7 @@ class Plan:
 
     It is built from shapes and capacities alone, and `update` fills it for each batch. A plan fixes the options
     that it takes here; the others may differ from call to call. `max_pages` bounds the width of the page table.
-    Its scratch memory serves one call at a time, so give each stream its own plan.
+    A call that may bring another batch updates the plan first, unless `auto_update` is False.
     """
 
     def __init__(
@@ -47,67 +62,110 @@ class Plan:
         max_query_length: int | None = None,
         batch_invariant: bool = False,
         config: KernelConfig | None = None,
+        auto_update: bool = True,
     ) -> None:
-        self._shape = make_shape(heads, kv_heads, head_dim, value_dim, dtype, kv_dtype, page_size)
-        self._page_size = parse_int("page_size", page_size, 1)
+        self._sizes = heads, kv_heads, head_dim, value_dim, dtype, kv_dtype, page_size
+        self._room = device, max_requests, max_tokens, max_pages
+        self._keywords: Keywords = {
+            "causal": causal,
+            "window": window,
+            "leading_keys": leading_keys,
+            "num_splits": num_splits,
+            "max_query_length": max_query_length,
+            "batch_invariant": batch_invariant,
+            "config": config,
+        }
+        self._auto_update, self._updated = parse_bool("auto_update", auto_update), False
+        self._handle = 0  # by which ops find it. A plan that compiled code has made has none yet, and no buffers
+        if not is_compiling():
+            self._allocate()
+
+    def _allocate(self) -> None:
+        device, requests, tokens, pages = self._room
+        self._shape, self._page_size = make_shape(*self._sizes), parse_int("page_size", self._sizes[-1], 1)
         self._capacity = Capacity(
-            parse_int("max_requests", max_requests, 0, MAX_LENGTH),
-            parse_int("max_tokens", max_tokens, 0, MAX_LENGTH),
-            MAX_LENGTH if max_pages is None else parse_int("max_pages", max_pages, 0) * self._page_size,
+            parse_int("max_requests", requests, 0, MAX_LENGTH),
+            parse_int("max_tokens", tokens, 0, MAX_LENGTH),
+            MAX_LENGTH if pages is None else parse_int("max_pages", pages, 0) * self._page_size,
         )
-        self._options = parse_options(
-            Keywords(
-                causal=causal,
-                window=window,
-                leading_keys=leading_keys,
-                num_splits=num_splits,
-                max_query_length=max_query_length,
-                batch_invariant=batch_invariant,
-                config=config,
-            )
-        )
+        self._options = parse_options(self._keywords)
         like = torch.empty(0, device=device)
         self._device = like.device  # "cuda" gets its index
-        self._updated = False
         self._updates, self._calls = Replays(), Replays()
-        chip = chip_for(self._device, dtype, kv_dtype, self._options.partial_dtype)
+        chip = chip_for(self._device, self._shape.dtype, self._shape.kv_dtype, self._options.partial_dtype)
         self._lanes = chip and Lanes(self._shape, chip, like, self._capacity, self._options)
+        self._streams = StreamOrder(self._lanes.buffers) if self._lanes and like.is_cuda else None
+        self._batch: PlannedBatch | None = None
+        self._captured = False  # a graph holds an update
+        self._handle = next(_handles)
+        PLANS[self._handle] = self
         _recorder.track_scratch(self, self.nbytes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy gets buffers of its own, which its first call fills."""
+        return {name: getattr(self, name) for name in ("_sizes", "_room", "_keywords", "_auto_update", "_updated")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._allocate()
 
     @property
     def nbytes(self) -> int:
         """The device memory that the plan holds."""
-        return self._lanes.nbytes if self._lanes else 0
+        return sum(buffer.nbytes for buffer in self._lanes.buffers) if self._handle and self._lanes else 0
 
     def update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
         """Plan a batch. It neither allocates nor waits for the GPU, so a CUDA graph can capture it."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.update)(input_row_offsets, key_lengths, page_table)
-        self._updates.call(self._update, (input_row_offsets, key_lengths, page_table))
+        layout = input_row_offsets, key_lengths, page_table
+        if not is_compiling():
+            self._join()
+            self._updates.call(self._update, layout)
+            self._batch, self._captured = PlannedBatch(layout), self._captured or capturing(self._device)
+        elif self._handle:
+            _update_plan(self._handle, *layout)
+        self._updated = True
 
     def _update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
         requests = _checks.check_paging(input_row_offsets, key_lengths, page_table, self._page_size, self._device)
         self._check_capacity(requests, 0, page_table)
         if _contents.should_check(key_lengths):
+            self._check_capacity(requests, int(input_row_offsets.max()), page_table)
             _contents.check_offsets("input_row_offsets", input_row_offsets, self._capacity.tokens)
             _contents.check_query_lengths(input_row_offsets, self._options.max_query_length)
             _contents.check_key_lengths(key_lengths, page_table, self._page_size)
         if self._lanes is not None:
             self._lanes.plan(input_row_offsets, key_lengths, page_table)
-        self._updated = True
+
+    def _join(self) -> None:
+        if not self._handle:
+            self._allocate()
+        if self._streams is not None:
+            self._streams.join()
+
+    def _prepare(self, layout: Layout) -> None:
+        """Before a call: wait for other streams, and see that the plan holds the call's batch."""
+        self._join()
+        if not self._updated or self._lanes is None or not all(isinstance(x, Tensor) for x in layout):
+            return  # the call's checks will speak
+        if self._batch is None:
+            self.update(*layout)
+        elif not self._auto_update:
+            if not self._captured and self._batch.differs(layout):
+                raise ValueError(f"the plan is stale: {CHANGED}")
+        elif doubt := self._batch.doubt(layout, self._captured):
+            _warn_of_replanning(doubt)
+            self.update(*layout)
 
     def _check_capacity(self, requests: int, tokens: int, page_table: Tensor) -> None:
         check_limit("the number of requests, against the plan's max_requests,", requests, self._capacity.requests)
-        check_limit("the number of rows of q, against the plan's max_tokens,", tokens, self._capacity.tokens)
+        check_limit("the number of query tokens, against the plan's max_tokens,", tokens, self._capacity.tokens)
         pages = self._capacity.keys // self._page_size
         check_limit("the width of page_table, against the plan's max_pages,", page_table.shape[1], pages)
 
     def _admit(self, q: Tensor, page_table: Tensor, shape: Shape, requests: int, keywords: Keywords) -> Options:
         """The options of a call that agrees with this plan."""
         options = parse_options(keywords, base=self._options)
-        for name in keywords.keys() & FIXED_OPTIONS:
-            if (given := getattr(options, name)) != (fixed := getattr(self._options, name)):
-                raise ValueError(f"{name}={given!r} disagrees with the plan, which was made with {name}={fixed!r}")
+        check_agreement(options, self._options)
         if shape != self._shape or q.device != self._device:
             raise ValueError(f"the plan is for {self._shape} on {self._device}, but the call has {shape} on {q.device}")
         self._check_capacity(requests, q.shape[0], page_table)
@@ -118,3 +176,27 @@ class Plan:
     def _run(self, problem: Problem, page_table: Tensor) -> None:
         assert self._lanes is not None
         self._lanes.run(problem, page_table)
+
+
+def check_agreement(options: Options, planned: Options) -> None:
+    for name in FIXED_OPTIONS:
+        if (given := getattr(options, name)) != (fixed := getattr(planned, name)):
+            raise ValueError(f"{name}={given!r} disagrees with the plan, which was made with {name}={fixed!r}")
+
+
+@functools.cache
+def _warn_of_replanning(doubt: str) -> None:
+    _log.warning(
+        "A call updates its Plan again, which costs time, because %s. "
+        "If you update the plan after each change yourself, make it with auto_update=False.",
+        doubt,
+    )
+
+
+@torch.library.custom_op("weft::_update_plan", mutates_args=())
+def _update_plan(plan: int, offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
+    PLANS[plan].update(offsets, key_lengths, page_table)
+
+
+_update_plan.register_fake(lambda *arguments: None)
+_update_plan.register_effect(EffectType.ORDERED)  # it stays in a graph, and in order with the calls that use a plan

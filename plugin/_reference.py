@@ -4,8 +4,9 @@ Each function computes in the given `dtype`, on any device, and returns the real
 """
 
 import math
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise, repeat
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,14 +17,14 @@ from weft_attn._shape import EIGHT_BIT
 
 _SCORES = 2**26  # held at once, so that memory is linear in the length
 
-_Index = tuple[Tensor | slice | int, ...]  # picks tokens from the axes before [heads, dim]
+# Gives each request's tokens of K, of V or of their scales. Unlike a slice each, one split has a linear backward pass.
+_Split = Callable[[Tensor], Iterable[Tensor]]
+_TABLE_AXES = {"mask": 4, "packed_mask": 4, "bias": 4, "alibi_slopes": 2}
 
 
-def _real(stored: Tensor, scale: Scale, index: _Index, dtype: torch.dtype) -> Tensor:
-    if isinstance(scale, Tensor):
-        scale = (scale[index] if scale.ndim > 1 else scale)[..., None]
-    values = stored[index].to(torch.promote_types(dtype, torch.float32))
-    return (values if scale is None else values * scale).to(dtype)
+def _real(stored: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+    values = stored.to(torch.promote_types(dtype, torch.float32))
+    return (values if scale is None else values * (scale[..., None] if isinstance(scale, Tensor) else scale)).to(dtype)
 
 
 def _largest(dtype: torch.dtype) -> float:
@@ -39,14 +40,25 @@ def stored(real: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
     return (real if dtype.is_floating_point else real.round()).to(dtype)
 
 
-def _select(table: Tensor, request: int, tokens: slice, keys: int) -> Tensor:
-    """One request's part of a tensor that broadcasts to [batch, heads, queries, keys]."""
-    table = table[(None,) * (4 - table.ndim)]
-    batch, _, queries, _ = table.shape
-    return table[request if batch > 1 else 0, :, tokens if queries > 1 else slice(None), :keys]
+def _by_request(table: Tensor | None, axes: int, requests: int) -> Sequence[Tensor | None]:
+    """Each request's part of a tensor that broadcasts to so many axes, the first of which is the batch."""
+    if table is None:
+        return [None] * requests
+    parts = table[(None,) * (axes - table.ndim)].unbind()
+    return parts * requests if len(parts) == 1 else parts
 
 
-def _visible(options: Options, request: int, tokens: slice, distance: Tensor) -> Tensor:
+def _by_rows(packed: Tensor, offsets: list[int]) -> Sequence[Tensor]:
+    """The rows before the first request, those of each, and those after the last."""
+    return packed.split([end - begin for begin, end in pairwise([0, *offsets, len(packed)])])
+
+
+def _select(table: Tensor, tokens: slice, keys: int) -> Tensor:
+    """Of a tensor that broadcasts to [heads, queries, keys]."""
+    return table[:, tokens if table.shape[1] > 1 else slice(None), :keys]
+
+
+def _visible(options: Options, tokens: slice, distance: Tensor) -> Tensor:
     """[heads or 1, tokens, keys], given how far each key lies right of the diagonal."""
     (left, right), keys = options.reach, distance.shape[1]
     key = torch.arange(keys, device=distance.device)
@@ -59,11 +71,11 @@ def _visible(options: Options, request: int, tokens: slice, distance: Tensor) ->
         start, end = (bounds[tokens, None] for bounds in options.key_spans)
         visible = visible & (key >= start) & (key < end)
     if options.mask is not None:
-        visible = visible & _select(options.mask, request, tokens, keys)
+        visible = visible & _select(options.mask, tokens, keys)
     if options.packed_mask is not None:
-        visible = visible & (_select(options.packed_mask, request, tokens, keys)[..., key // 32] >> key % 32 & 1 == 1)
+        visible = visible & (_select(options.packed_mask, tokens, keys)[..., key // 32] >> key % 32 & 1 == 1)
     if options.bias is not None:
-        visible = visible & ~_select(options.bias, request, tokens, keys).isneginf()
+        visible = visible & ~_select(options.bias, tokens, keys).isneginf()
     return visible
 
 
@@ -85,52 +97,64 @@ def _attend_block(
     token = token[tokens, None]
     distance = key - (token if options.causal == "top_left" else token + keys - queries)
 
-    products = torch.einsum("qhgd,khd->hgqk", q[tokens].unflatten(1, (kv_heads, -1)), k).flatten(0, 1)
+    # What nothing sees may hold NaN, which neither a weight nor a gradient of 0 would cancel.
+    visible = _visible(options, tokens, distance)
+    unseen = ~visible.any(1).expand(heads, keys).unflatten(0, (kv_heads, -1)).any(1).T[..., None]
+    q, k, v = q[tokens].masked_fill(~visible.any(2).T[..., None], 0), k.masked_fill(unseen, 0), v.masked_fill(unseen, 0)
+
+    products = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (kv_heads, -1)), k).flatten(0, 1)
     scores = products * options.scale_for(dim)
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     if options.alibi_slopes is not None:
-        slopes = _select(options.alibi_slopes[..., None, None], request, tokens, 1)
+        slopes = options.alibi_slopes[:, None, None]
         reach = distance.abs().double().sqrt().to(scores.dtype) if options.alibi_sqrt else distance.abs()
         scores = scores - slopes.to(scores.dtype) * reach
     if options.bias is not None:
-        scores = scores + _select(options.bias, request, tokens, keys).to(scores.dtype)
-    visible = _visible(options, request, tokens, distance)
+        scores = scores + _select(options.bias, tokens, keys).to(scores.dtype)
     sinks = None if options.sinks is None else options.sinks[:, None]
     weights, lse = _softmax(scores.masked_fill(~visible, -math.inf), sinks)
     if seed is not None:
         kept = _dropout.kept_pairs(seed, options.dropout_p, (request, head[:, None, None], token), key)
         weights = weights * kept / (1 - options.dropout_p)
+    return torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (kv_heads, -1)), v).flatten(1, 2), lse.T
 
-    seen = visible.any(1).expand(heads, keys).unflatten(0, (kv_heads, -1)).any(1)
-    values = v.masked_fill(~seen.T[..., None], 0)  # a weight of 0 would not cancel a NaN
-    return torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (kv_heads, -1)), values).flatten(1, 2), lse.T
+
+def _real_keys(cache: Tensor, scale: Scale, split: _Split, dtype: torch.dtype) -> Iterator[Tensor]:
+    scales = split(scale) if isinstance(scale, Tensor) and scale.ndim > 1 else repeat(scale)
+    return map(_real, split(cache), scales, repeat(dtype))
+
+
+def _options_by_request(options: Options, offsets: list[int], rows: int) -> Iterator[Options]:
+    requests = len(offsets) - 1
+    own: dict[str, Any] = {name: _by_request(getattr(options, name), n, requests) for name, n in _TABLE_AXES.items()}
+    if options.key_spans is not None:
+        own["key_spans"] = zip(*(_by_rows(x.expand(rows), offsets)[1:-1] for x in options.key_spans), strict=True)
+    return (options._replace(**dict(zip(own, values, strict=True))) for values in zip(*own.values(), strict=True))
 
 
 def _attend_packed(
-    q: Tensor, k: Tensor, v: Tensor, offsets: list[int], find_keys: Callable[[int], _Index], options: Options,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    out = q.new_zeros((*q.shape[:2], v.shape[-1]), dtype=dtype)
-    _, lse = _softmax(q.new_zeros((*q.shape[:2], 0), dtype=dtype), options.sinks)
-    lse = lse.clone()
+    q: Tensor, k: Tensor, v: Tensor, offsets: list[int], split: _Split, options: Options, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    def unattended(rows: Tensor) -> tuple[Tensor, Tensor]:
+        _, lse = _softmax(rows.new_zeros((*rows.shape[:2], 0)), options.sinks)
+        return rows.new_zeros((*rows.shape[:2], v.shape[-1])), lse
+
     seed = _dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
-    spans = options.key_spans
-    for request, (begin, end) in enumerate(pairwise(offsets)):
-        queries = end - begin if options.query_lengths is None else int(options.query_lengths[request])
-        if not queries:
-            continue
-        rows, index = slice(begin, begin + queries), find_keys(request)
-        count = None if options.key_lengths is None else int(options.key_lengths[request])
-        keys, values = _real(k, options.k_scale, index, dtype)[:count], _real(v, options.v_scale, index, dtype)[:count]
-        own = _real(q, options.q_scale, (rows,), dtype)
-        if spans is not None:
-            options = options._replace(key_spans=(spans[0].expand(len(q))[rows], spans[1].expand(len(q))[rows]))
-        block = max(1, _SCORES // max(1, q.shape[1] * len(keys)))
-        for first in range(0, queries, block):
-            tokens = slice(first, min(first + block, queries))
-            out[rows][tokens], lse[rows][tokens] = _attend_block(own, keys, values, options, seed, request, tokens)
-    return out, lse
+    before, *queries, after = _by_rows(_real(q, options.q_scale, dtype), offsets)
+    caches = _real_keys(k, options.k_scale, split, dtype), _real_keys(v, options.v_scale, split, dtype)
+    requests = zip(queries, *caches, _options_by_request(options, offsets, len(q)), strict=True)
+    results = [unattended(before)]
+    for request, (rows, keys, values, own) in enumerate(requests):
+        length = len(rows) if options.query_lengths is None else int(options.query_lengths[request])
+        count = len(keys) if options.key_lengths is None else int(options.key_lengths[request])
+        operands, block = (rows[:length], keys[:count], values[:count]), max(1, _SCORES // max(1, q.shape[1] * count))
+        for first in range(0, length, block):
+            results.append(_attend_block(*operands, own, seed, request, slice(first, min(first + block, length))))
+        if length < len(rows):
+            results.append(unattended(rows[length:]))
+    outs, lses = zip(*results, unattended(after), strict=True)
+    return torch.cat(outs), torch.cat(lses)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -139,15 +163,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dt
     if options.key_spans is not None:
         starts, ends = (bounds.expand(batch, queries).flatten() for bounds in options.key_spans)
         options = options._replace(key_spans=(starts, ends))
-    out, lse = _attend_packed(q.flatten(0, 1), k, v, offsets, lambda request: (request,), options, dtype)
+    out, lse = _attend_packed(q.flatten(0, 1), k, v, offsets, Tensor.unbind, options, dtype)
     return out.unflatten(0, (batch, queries)), lse.unflatten(0, (batch, queries))
 
 
 def ragged_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor, options: Options, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    spans = [slice(*bounds) for bounds in pairwise(key_offsets.tolist())]
-    return _attend_packed(q, k, v, offsets.tolist(), lambda request: (spans[request],), options, dtype)
+    return _attend_packed(q, k, v, offsets.tolist(), lambda x: _by_rows(x, key_offsets.tolist())[1:-1], options, dtype)
 
 
 def paged_attention(
@@ -156,11 +179,12 @@ def paged_attention(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     pages, page_size = k_cache.shape[:2]
 
-    def find_keys(request: int) -> _Index:
-        key = torch.arange(int(key_lengths[request]), device=q.device)
-        return page_table[request, key // page_size].clamp(0, pages - 1), key % page_size  # freed pages have any number
+    def gather(cache: Tensor) -> Iterator[Tensor]:
+        for row, length, queries in zip(page_table, key_lengths.tolist(), offsets.diff().tolist(), strict=False):
+            key = torch.arange(length if queries else 0, device=q.device)
+            yield cache[row[key // page_size].clamp(0, pages - 1), key % page_size]  # freed pages have any number
 
-    return _attend_packed(q, k_cache, v_cache, offsets.tolist(), find_keys, options, dtype)
+    return _attend_packed(q, k_cache, v_cache, offsets.tolist(), gather, options, dtype)
 
 
 def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton import knobs
 
 from weft_attn import _contents, _verify
+from weft_attn._autograd import is_transformed
 from weft_attn._chip import chip_for
 from weft_attn._record import MISS, record
 from weft_attn._rings import capturing
@@ -49,7 +50,7 @@ class Replays:
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], names: Any = ()) -> Any:
         """`function(*arguments)`. It may depend on nothing else that changes, except settings and `torch.no_grad`."""
         hook = knobs.runtime.launch_enter_hook
-        if getattr(hook, "calls", hook):  # a profiler wants to hear of each launch
+        if getattr(hook, "calls", hook) or is_transformed():  # a profiler wants to hear of each launch
             return function(*arguments)
         key = torch.is_grad_enabled(), *map(_environment, _SETTINGS), *names
         if (family := self._families.get(key)) is not None:

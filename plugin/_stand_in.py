@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from weft_attn._tape import Tape, Unrecordable
+from weft_attn._tape import Tape, Unrecordable, Variable
 
 
-class StandIn:
+class StandIn(Variable):
     """It answers what the checks and launchers ask of a tensor. Anything else ends the recording."""
 
     requires_grad = False  # while gradients are on, a guard sees to that
@@ -29,6 +29,7 @@ class StandIn:
         self._tape, self.variable, self.is_view = tape, name, is_view
         self.dtype, self.device, self.shape, self._strides, self._address = dtype, device, shape, strides, address
         self.ndim, self.itemsize, self.is_cpu = len(shape), dtype.itemsize, device.type == "cpu"
+        self.is_cuda = device.type == "cuda"
 
     @staticmethod
     def of(tensor: Tensor, name: str, tape: Tape) -> "StandIn":
@@ -71,6 +72,10 @@ class StandIn:
 
     def stride(self, axis: int | None = None) -> Any:
         return self._strides if axis is None else self._strides[axis]
+
+    def is_neg(self) -> bool:
+        self._tape.require(f"not {self.variable}.is_neg()")
+        return False
 
     def data_ptr(self) -> int:
         return self._address

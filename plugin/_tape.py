@@ -63,6 +63,12 @@ class Tape:
         self._numbers.clear()
 
 
+class Variable:
+    """What a recorded call gets in place of an object that each replay has anew."""
+
+    variable: str
+
+
 recording: ContextVar[Tape | None] = ContextVar("recording", default=None)
 
 
@@ -73,7 +79,8 @@ def replayed(function: _Function) -> _Function:
     def call(*arguments: object) -> object:
         if (tape := recording.get()) is None:
             return function(*arguments)
-        tape.effects.append(f"{tape.constant(function)}({', '.join(map(tape.source, arguments))})")
+        sources = (x.variable if isinstance(x, Variable) else tape.source(x) for x in arguments)
+        tape.effects.append(f"{tape.constant(function)}({', '.join(sources)})")
         return None
 
     return cast(_Function, call)

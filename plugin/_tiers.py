@@ -77,6 +77,8 @@ def _admits_copies(problem: Problem) -> bool:
 def _run_portable(kernel: str, problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
     if config.copies_tiles and not _admits_copies(problem):
         config = replace(config, copies_tiles=False)
+    if problem.masking.bias:
+        config = replace(config, tiling=replace(config.tiling, keeps_totals=True))
     if problem.masking.has_tables and tier.forced:
         check_fits(config, tier.shape, tier.chip, table_bytes(problem))
     elif problem.masking.has_tables:
@@ -124,7 +126,9 @@ def run_decode(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -
 
 def run_prefill(problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
     if tier.wants_hopper:
-        if tier.obstacle is None and _ran_on_hopper("prefill", tier, problem, work, config.tiling, tier.chip.processors):
+        if tier.obstacle is None and _ran_on_hopper(
+            "prefill", tier, problem, work, config.tiling, tier.chip.processors
+        ):
             return
         _report_fallback("prefill", tier.obstacle, tier)
     _run_portable("prefill", problem, work, config, tier)

@@ -23,6 +23,7 @@ from weft_attn.kernels.backward._steps import (
     load_keys,
     load_notes,
     rescore,
+    rows_that_see,
     store_operand,
     through_softcap,
     where_seen,
@@ -77,7 +78,7 @@ def _step(
     head_block = keys.place.head * TILING.blocks_per_group + index % TILING.blocks_per_group
     token = index // TILING.blocks_per_group * TILING.tokens
     item = whole_item(request, token, first_head(head_block, TILING))
-    rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
+    rows = rows_that_see(problem.masking, item, item_rows(item, tl.arange(0, TILING.rows), TILING), keys, EDGE)
     q, notes = load_q(problem, rows), load_notes(upstream, rows)
     tile = rescore(problem, item, rows, q, keys, EDGE, True)
     weights, d_scores = differentiate(problem, tile, notes, True)

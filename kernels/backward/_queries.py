@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels._launch import Launcher
-from weft_attn.kernels._softmax import LOG2_E, add_sink
+from weft_attn.kernels._softmax import add_sink, to_base_2
 from weft_attn.kernels._sweep import sweep
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels._views import View
@@ -19,10 +19,15 @@ from weft_attn.kernels.backward._steps import (
     add_to_operand,
     differentiate,
     load_rows,
+    spans_meet,
     store_operand,
     through_softcap,
+    where_seen,
     zero_operand,
 )
+
+# A large log-sum-exp comes back with a large error. Lowered by that, it still gives a row's one best key a weight of 1.
+_COARSE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-22)
 
 
 class _State(NamedTuple):
@@ -36,7 +41,8 @@ def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CO
     d_out, deltas = load_rows(upstream.d_out, rows), at_rows(upstream.deltas, rows)
     delta = tl.load(deltas, rows.live, 0.0) + tl.sum(d_out.to(tl.float32) * load_rows(problem.result.out, rows), 1)
     if problem.masking.bias is None:
-        base = tl.load(at_rows(problem.result.lse, rows), rows.live, 0.0) * LOG2_E
+        base = to_base_2(tl.load(at_rows(problem.result.lse, rows), rows.live, 0.0))
+        base -= tl.where(tl.abs(base) > _COARSE, tl.abs(base) * _ROUNDING, 0.0)
         norm = base
     else:
         softmax = sweep(problem, None, None, item, rows, CONFIG)
@@ -54,7 +60,19 @@ def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CO
 @triton.jit
 def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr) -> _State:
     _, d_scores = differentiate(problem, tile, state.notes, False)
-    return _State(state.notes, add_to_operand(state.d_q, through_softcap(problem, tile, d_scores), tile.k))
+    d_products = through_softcap(problem, tile, d_scores)
+    if problem.masking.has_tables:
+        d_products = where_seen(tile, d_products)
+    return _State(state.notes, add_to_operand(state.d_q, d_products, tile.k))
+
+
+@triton.jit
+def _where_rows(sees: tl.tensor, gradient: tl.tuple) -> tl.tuple:
+    """A row that sees no key may hold NaN."""
+    kept: tl.tuple = ()
+    for i in tl.static_range(len(gradient)):
+        kept += (tl.where(sees[:, None], gradient[i], 0.0),)
+    return kept
 
 
 @Launcher
@@ -75,5 +93,6 @@ def _backward_queries(
         rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
         state = _State(_take_notes(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
         state = walk(_step, state, problem, None, None, item, rows, CONFIG)
-        store_operand(d_q, at_rows(d_q, rows), state.d_q, problem.scoring.scale, rows.live)
+        sees = spans_meet(problem.masking, item, rows, 0, item.keys)
+        store_operand(d_q, at_rows(d_q, rows), _where_rows(sees, state.d_q), problem.scoring.scale, rows.live)
     stop_timer(timer)

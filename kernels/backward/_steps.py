@@ -7,12 +7,14 @@ import triton.language as tl
 
 from weft_attn.kernels._cache import Place, at_place, load_operand, load_values, multiply_keys
 from weft_attn.kernels._dropout import kept_pairs
-from weft_attn.kernels._masks import leading_spans, read_tables, row_spans, within
+from weft_attn.kernels._masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels._products import multiply
-from weft_attn.kernels._scores import add_bias, score, score_unit, softcap_slope
+from weft_attn.kernels._scores import score, score_unit, softcap_slope
 from weft_attn.kernels._views import Table, View, column_tiles, load_columns, store_rows
 from weft_attn.kernels._walk import Problem, Scored
 from weft_attn.kernels._work import Item, Rows, at_rows
+
+_KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
 class Upstream(NamedTuple):
@@ -36,6 +38,7 @@ class Notes(NamedTuple):
 class Keys(NamedTuple):
     """A tile of keys, which stays while rows pass by."""
 
+    start: tl.tensor
     key: tl.tensor
     live: tl.tensor
     place: Place
@@ -63,7 +66,40 @@ def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constex
     key = start + tl.arange(0, TILING.keys)
     live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group, key * 0)
     k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
-    return Keys(key, live, place, k, load_values(problem.cache, k, place, live, TILING.rows))
+    return Keys(start, key, live, place, k, load_values(problem.cache, k, place, live, TILING.rows))
+
+
+@triton.jit
+def _in_spans(masking: Masking, item: Item, rows: Rows, key: tl.tensor) -> tl.tensor:
+    seen = within(key, *row_spans(masking, item, rows))
+    if masking.band.leading is not None:
+        seen |= within(key, *leading_spans(masking, item, rows))
+    return seen
+
+
+@triton.jit
+def spans_meet(masking: Masking, item: Item, rows: Rows, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """For each row, whether its spans hold any of the keys [begin, end)."""
+    lo, hi = row_spans(masking, item, rows)
+    meets = tl.maximum(lo, begin) < tl.minimum(hi, end)
+    if masking.band.leading is not None:
+        lo, hi = leading_spans(masking, item, rows)
+        meets |= tl.maximum(lo, begin) < tl.minimum(hi, end)
+    return meets
+
+
+@triton.jit
+def rows_that_see(masking: Masking, item: Item, rows: Rows, keys: Keys, EDGE: tl.constexpr) -> Rows:
+    """Only these may be loaded: another's q may hold NaN, which a gradient of 0 does not cancel."""
+    live = rows.live
+    if masking.has_tables:
+        allowed, _ = read_tables(masking, rows, keys.key, keys.live)
+        if EDGE:
+            allowed &= _in_spans(masking, item, rows, keys.key)
+        live = tl.max(allowed.to(tl.int32), 1) != 0
+    elif EDGE:
+        live &= spans_meet(masking, item, rows, keys.start, keys.start + keys.key.shape[0])
+    return Rows(rows.request, rows.first_row, rows.token, rows.head, live)
 
 
 @triton.jit
@@ -75,23 +111,22 @@ def rescore(
     scores = score(products, problem.scoring, problem.masking.band, item, rows, keys.key)
     if problem.masking.has_tables:
         allowed, bias = read_tables(problem.masking, rows, keys.key, keys.live)
-        scores = tl.where(allowed, add_bias(scores, bias), -float("inf"))
+        scores = apply_tables(problem.masking, scores, allowed, bias)
     if EDGE:
-        seen = within(keys.key, *row_spans(problem.masking, item, rows))
-        if problem.masking.band.leading is not None:
-            seen |= within(keys.key, *leading_spans(problem.masking, item, rows))
-        scores = tl.where(seen, scores, -float("inf"))
+        scores = tl.where(_in_spans(problem.masking, item, rows, keys.key), scores, -float("inf"))
     kept = True if problem.dropout is None else kept_pairs(problem.dropout, rows, keys.key)  # 3.6 returns no None
     return Scored(keys.k, keys.v, products, scores, kept)
 
 
 @triton.jit
 def differentiate(problem: Problem, tile: Scored, notes: Notes, SWAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The weights that dropout kept, and the gradient of the scores."""
-    if problem.masking.bias is None:
-        weights = tl.exp2(tile.scores * score_unit(problem.scoring) - notes.base[:, None])
-    else:  # beside a huge bias, a product that rounds the other way this time would overflow
-        weights = tl.exp2(tl.minimum(tile.scores - notes.base[:, None], 0.0)) * notes.norm[:, None]
+    """The weights that dropout kept, and the gradient of the scores.
+
+    No weight is above 1: a huge score that rounds the other way this time would overflow.
+    """
+    weights = tl.exp2(tl.minimum(tile.scores * score_unit(problem.scoring) - notes.base[:, None], 0.0, _KEEP_NAN))
+    if problem.masking.bias is not None:
+        weights *= notes.norm[:, None]
     survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v[0]), None, SWAPPED)
     if problem.result.gain is not None:
         d_weights *= problem.result.gain

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from weft_attn.kernels._cache import scale_values
 from weft_attn.kernels._encodings import PLAIN
 from weft_attn.kernels._result import Result, conclude, store_output
-from weft_attn.kernels._softmax import Softmax, fold_part, normalise
+from weft_attn.kernels._softmax import Part, Softmax, fold_part, normalise
 from weft_attn.kernels._split import Partials
 from weft_attn.kernels._walk import Problem
 from weft_attn.kernels._work import Item, item_rows
@@ -71,7 +71,9 @@ def _combine(partials: Partials, result: Result, item: Item, GROUP: gl.constexpr
             place = gl.cast(slot, gl.int64) * TILING.rows + row
             outputs = partials.outputs + place[:, None] * WIDTH + _columns(acc)[None, :]
             lse = gl.load(partials.lses + place, rows.live, -float("inf"), cache_modifier=".cg")
-            softmax = fold_part(softmax, lse, gl.load(outputs, rows.live[:, None], 0.0, cache_modifier=".cg"))
+            softmax = fold_part(
+                softmax, Part(gl.load(outputs, rows.live[:, None], 0.0, cache_modifier=".cg"), lse, 1.0)
+            )
         store_output(result, rows, _columns(acc), conclude(result, rows, softmax))
 
 

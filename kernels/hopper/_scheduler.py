@@ -6,7 +6,18 @@ from weft_attn.kernels._band import Band, visible_keys
 from weft_attn.kernels._masks import Masking, row_spans
 from weft_attn.kernels._timer import Timer, count_part
 from weft_attn.kernels._walk import Problem
-from weft_attn.kernels._work import TICKET, Item, Lengths, Queue, dense_item, item_rows, key_tiles, load_item, with_keys
+from weft_attn.kernels._work import (
+    TICKET,
+    Item,
+    Lengths,
+    Queue,
+    Rows,
+    dense_item,
+    item_rows,
+    key_tiles,
+    load_item,
+    with_keys,
+)
 from weft_attn.kernels.hopper._gluon import as_boxes, gl, jit, mbarrier, tma, tma_load
 from weft_attn.kernels.hopper._pipeline import Desk, Route, post, q_slot
 
@@ -23,14 +34,57 @@ class Source(NamedTuple):
 
 
 @jit
+def _token_rows(item: Item, first: gl.tensor, TILING: gl.constexpr) -> Rows:
+    """A row of each of the tile's 32 tokens from `first` on."""
+    return item_rows(item, (gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) + first) * TILING.heads, TILING)
+
+
+@jit
+def _unsplit(item: Item, token: gl.tensor, tokens: gl.tensor) -> Item:
+    """The request's tokens from `token` up to `tokens`, against all its keys."""
+    zero = token * 0
+    return Item(
+        item.request, item.first_row, tokens, item.queries, item.first_key, item.keys, token, item.head,
+        zero, item.keys, zero + 1, zero, zero, zero,
+    )  # fmt: skip
+
+
+@jit
+def _first_gap(item: Item, masking: Masking, TILING: gl.constexpr) -> gl.tensor:
+    """The first token whose span does not touch the one before it, or else `item.tokens`."""
+    gap, opening = item.tokens, item.tokens
+    for first in range(0, TILING.tokens, 32):
+        rows = _token_rows(item, first, TILING)
+        lo, hi = row_spans(masking, item, rows)
+        last_lo, last_hi = row_spans(masking, item, _token_rows(item, first - 1, TILING))
+        sees, touches = rows.live & (lo < hi), (last_lo < last_hi) & (last_lo <= hi) & (lo <= last_hi)
+        opening = gl.minimum(gl.min(gl.where(sees, rows.token, item.tokens), 0), opening)
+        gap = gl.minimum(gl.min(gl.where(sees & ~touches & (rows.token > opening), rows.token, item.tokens), 0), gap)
+    return gap
+
+
+@jit
+def _cut_at_gap(item: Item, resume: gl.tensor, masking: Masking, TILING: gl.constexpr) -> tuple[Item, gl.tensor]:
+    """The item's tokens from `resume` up to a gap between their spans, and the token to resume at, or 0.
+
+    The keys in a gap may hold NaN, so they must not be loaded. A tile with a gap leaves all its keys to its first part.
+    """
+    token, tokens = gl.where(resume > 0, resume, item.token), gl.minimum(item.token + TILING.tokens, item.tokens)
+    gap = _first_gap(_unsplit(item, token, tokens), masking, TILING)
+    leads = item.slot == item.first_slot
+    if (resume > 0) | (gap < tokens):
+        item = _unsplit(item, token, gl.where(leads, gap, 0))
+    return item, gl.where(leads & (gap < tokens), gap, 0)
+
+
+@jit
 def _survey(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, Route]:
     """Narrow an item to the hull of its rows' spans, and find the tiles that lie within all of them."""
     TILING: gl.constexpr = VARIANT.tiling
     KEYS: gl.constexpr = VARIANT.geometry.keys
     begin, end, latest_start, earliest_end = item.end, 0, 0, item.end
     for first in range(0, TILING.tokens, 32):
-        token = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) + first
-        rows = item_rows(item, token * TILING.heads, TILING)
+        rows = _token_rows(item, first, TILING)
         lo, hi = row_spans(masking, item, rows)
         sees = rows.live & (lo < hi)
         begin = gl.minimum(gl.min(gl.where(sees, lo, item.end), 0), begin)
@@ -72,11 +126,11 @@ def schedule(
 ) -> None:
     """Program p starts with item p, and then draws tickets for the next ones."""
     TILING: gl.constexpr = VARIANT.tiling
-    index, turn = gl.program_id(0), 0
+    index, turn, resume = gl.program_id(0), 0, 0
     live = turn == 0
     while live:
         mbarrier.wait(desk.taken, (turn & 1) ^ 1)
-        if turn > 0:
+        if (turn > 0) & (resume == 0):
             ticket = gl.atomic_add(source.queue.header + TICKET, 1, sem="relaxed")
             if ticket == source.count - 1:  # the launch's last: leave the counter ready for the next launch
                 gl.store(source.queue.header + TICKET, 0)
@@ -89,6 +143,8 @@ def schedule(
             )
         else:
             item = load_item(source.queue, index)
+        if problem.masking.span_starts is not None:
+            item, resume = _cut_at_gap(item, resume, problem.masking, TILING)
         if VARIANT.edges:
             item, route = _survey(item, problem.masking, VARIANT)
         else:

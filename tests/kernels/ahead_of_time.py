@@ -98,7 +98,7 @@ def backward(dim, dtype=torch.bfloat16, value_dim=None, **options):
 
 def small_kernels():
     rows, cache = torch.zeros(1, 2, 128, dtype=torch.bfloat16), torch.zeros(1, 16, 2, 128, dtype=torch.float8_e4m3fn)
-    weft_attn.write_cache(rows, rows, cache, cache, torch.tensor([0]), 0.5, torch.ones(1, 16, 2))
+    weft_attn.write_cache(rows, rows, cache, cache.clone(), torch.tensor([0]), 0.5, torch.ones(1, 16, 2))
     weft_attn.combine(torch.zeros(2, 1, 3, 4, 40), torch.zeros(2, 1, 3, 4), torch.zeros(4), torch.tensor([0, 2]))
 
 

@@ -60,6 +60,12 @@ def test_head_sizes(dim, value_dim):
     Batch("paged", [(1, 150), (40, 140)], 2, 1, dim, value_dim).check(causal=True)
 
 
+@pytest.mark.parametrize("seed", range(8 if DEVICE == "cuda" else 1))
+@pytest.mark.parametrize(("dim", "value_dim"), [(256, 256), (320, 320), (512, 512), (576, 512)])
+def test_wide_float32_decodes(dim, value_dim, seed):
+    Batch("paged", [(1, 150), (2, 40)], 8, 1, dim, value_dim, torch.float32, seed=seed).check(max_query_length=2)
+
+
 @pytest.mark.parametrize(("dim", "value_dim"), [(64, 24), (32, 16), (16, 128), (80, 80)])
 def test_narrow_tiles_beside_wide_ones_with_loads_that_are_not_pipelined(dim, value_dim):
     """ptxas once miscompiled these: with odd strides, K and V take turns in one buffer of shared memory."""

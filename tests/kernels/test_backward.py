@@ -126,3 +126,37 @@ def test_a_training_shape_and_repeatable_bits():
     repeats = [gradients(batch, lambda **given: batch.run(out=None, **given), options) for _ in range(20)]
     found = check(batch, **options)
     assert all(torch.equal(again[name], found[name]) for again in repeats for name in found)
+
+
+BLIND = {  # each leaves the first 15 of 40 queries no key
+    "mask": lambda token: {"mask": token[:, None] >= 15},
+    "bias": lambda token: {"bias": torch.where(token[:, None] >= 15, 0.0, -math.inf)},
+    "spans": lambda token: {"key_spans": (token * 0, token - 14)},
+    "causal": lambda token: {"causal": True},
+    "together": lambda token: {"causal": "top_left", "mask": token[:25] >= 15},
+}
+
+
+@pytest.mark.parametrize("name", BLIND)
+def test_queries_that_see_no_key_may_hold_nan(name):
+    batch = Batch("dense", [(40, 25)], 2, 1)
+    batch.q[0, :15] = math.nan
+    found = check(batch, softcap=5.0, sinks=randn(2), **BLIND[name](torch.arange(40, device=DEVICE)))
+    assert not found["q"][0, :15].any()
+
+
+def test_keys_between_spans_may_hold_nan():
+    batch, starts = Batch("dense", [(40, 90)]), torch.arange(40, device=DEVICE) // 20 * 50
+    batch.k[0, 30:50] = batch.v[0, 30:50] = math.nan
+    assert not check(batch, key_spans=(starts, starts + 30))["k"][0, 30:50].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("factor", [1000, 8000])
+def test_huge_scores_give_each_query_to_one_key(dtype, factor):
+    batch = Batch("dense", [(20, 20)], 2, 2, 64, dtype=dtype)
+    batch.q, batch.k = batch.q * factor, batch.k * factor
+    found = gradients(batch, lambda **given: batch.run(out=None, **given), {})
+    want = gradients(batch, batch.reference, {})["v"]
+    assert all(gradient.isfinite().all() for gradient in found.values())
+    torch.testing.assert_close(found["v"], want)

@@ -26,7 +26,8 @@ def programs_of(lengths, schedule, left=None, beside=None):
     queue = Queue(ints([-7] * HEADER_SIZE.value), items)
     offsets, band = ints([0, *accumulate(queries)]), Band(left, 0, None, tl.constexpr(False))
     lanes = [] if beside is None else [(Lane(Queue(queue.header.clone(), items.clone()), None), beside)]
-    _planner.plan(offsets, ints(keys), Lengths(), band, *zip(*lanes, (Lane(queue, None), schedule), strict=True), None)
+    lanes.append((Lane(queue, None), schedule))
+    _planner.plan(offsets, ints(keys), capacity, Lengths(), band, *zip(*lanes, strict=True), None)
 
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])

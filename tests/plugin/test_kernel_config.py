@@ -40,8 +40,8 @@ def test_a_shape_that_no_hopper_kernel_takes_is_refused():
 
 def test_workspace_is_for_split_keys_alone():
     config = choose_config(DECODE, H100)
-    assert config.workspace == 264 * (16 * (128 * 4 + 4) + 4)
-    assert replace(config, partial_dtype=torch.bfloat16).workspace == 264 * (16 * (128 * 2 + 4) + 4)
+    assert config.workspace == 264 * (16 * (128 * 4 + 8) + 4)
+    assert replace(config, partial_dtype=torch.bfloat16).workspace == 264 * (16 * (128 * 2 + 8) + 4)
     assert choose_config(replace(DECODE, batch=512), H100).workspace == 0
 
 

@@ -13,7 +13,7 @@ from weft_attn._options import Keywords, Options
 
 def compiled(function, **settings):
     torch.compiler.reset()
-    return torch.compile(function, backend="aot_eager", **{"fullgraph": True} | settings)
+    return torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | settings)
 
 
 def small(layout, trainable=False):
@@ -108,15 +108,34 @@ def test_writing_and_combining_compile():
     torch.testing.assert_close(out, rows[0] * 1.5)
 
 
-def test_a_plan_breaks_the_graph_and_is_used():
-    batch = small("paged")
-    plan = weft_attn.plan_attention(*batch.arguments, causal=True)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_graph_updates_and_uses_any_plan_in_order(backend):
+    def steps(plan, q, k, v, offsets, lengths, table):
+        outs = []
+        for own in lengths - 4, lengths:
+            plan.update(offsets, own, table)
+            outs += [weft_attn.paged_attention(q, k, v, offsets, own, table, plan, scale=x) for x in (0.1, 0.2)]
+        return outs
 
+    batch, traced = small("paged"), compiled(steps, backend=backend)
+    sizes = {"heads": 2, "kv_heads": 1, "head_dim": 16, "page_size": 16, "max_requests": 2, "max_tokens": 6}
+    for _ in range(2):
+        plan = weft_attn.Plan(**sizes, dtype=batch.dtype, device=DEVICE, window=(2, 0), auto_update=False)
+        assert all(map(torch.equal, traced(plan, *batch.arguments), steps(plan, *batch.arguments)))
+    batch.check(batch.run(plan=plan), window=(2, 0))
+
+
+def test_compiled_code_may_make_a_plan():
     def step(*arguments):
-        plan.update(*arguments[3:])
-        return weft_attn.paged_attention(*arguments, plan)
+        plan = weft_attn.plan_attention(*arguments, causal=True)
+        return weft_attn.paged_attention(*arguments, plan, return_lse=True), plan
 
-    assert torch.equal(compiled(step, fullgraph=False)(*batch.arguments), step(*batch.arguments))
+    batch = small("paged")
+    result, plan = compiled(step)(*batch.arguments)
+    batch.check(result, causal=True)
+    batch.check(batch.run(plan=plan), causal=True)
+    with pytest.raises(ValueError, match="causal=False disagrees with the plan"):
+        compiled(weft_attn.paged_attention, fullgraph=False)(*batch.arguments, plan, causal=False)
 
 
 def test_checkpointing_replays_dropout():

@@ -6,9 +6,11 @@ import pytest
 import torch
 from batches import DEVICE, Batch, ints, launches
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft_attn
-from weft_attn import _api
+from weft_attn import _api, _reference
+from weft_attn._options import Options
 
 
 @pytest.mark.parametrize("queries", [5, 600])
@@ -69,3 +71,37 @@ def test_layout_converters():
     assert qkv.shape == (3, 5, 4, 64)
     assert torch.equal(qkv[2, 3, 1, 32:], interleaved[2, 1, 1, 3])
     assert torch.equal(weft_attn.to_interleaved(qkv), interleaved)
+
+
+def test_what_nothing_sees_spoils_no_gradient():
+    batch, real = Batch("dense", [(8, 8)], dtype=torch.float32), torch.arange(8, device=DEVICE) < 5
+    for x in batch.arguments:
+        x[:, 5:] = math.nan
+    batch.q, batch.k, batch.v = (x.clone().requires_grad_() for x in batch.arguments)
+    found = torch.autograd.grad(batch.reference(mask=real & real[:, None], softcap=9.0)[0].sum(), batch.arguments)
+    want = torch.autograd.grad(
+        _reference.attention(*(x[:, :5] for x in batch.arguments), Options(softcap=9.0), torch.float64)[0].sum(),
+        batch.arguments,
+    )
+    torch.testing.assert_close(found, want)
+
+
+@pytest.mark.parametrize("layout", ["dense", "ragged"])
+def test_the_backward_pass_makes_tensors_in_proportion_to_the_batch(layout):
+    class Elements(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            self.count += result.numel() if isinstance(result, torch.Tensor) else 0
+            return result
+
+    def elements(requests):
+        batch = Batch(layout, [(8, 8)] * requests)
+        batch.q, batch.k, batch.v = (x.clone().requires_grad_() for x in (batch.q, batch.k, batch.v))
+        out, _ = batch.reference(bias=torch.zeros(requests, 4, 8, 8, device=DEVICE, requires_grad=True))
+        with Elements() as made:
+            out.sum().backward()
+        return made.count
+
+    assert elements(32) <= 8.1 * elements(4)

@@ -13,6 +13,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.autograd import forward_ad
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction, KernelInterface
@@ -165,7 +166,8 @@ def dense_calls():
         (q, k, k), (q, k, v[..., :32]), (q, k, v[:, 1:]), (q, k.to(FP8), v.to(FP8)), (q, k.float(), v), (q[0], k, v),
         (shifted(q), k, v), (q, shifted(k), v), (q, k, shifted(v)), (q, k.contiguous(), v), (q[:1], k, v),
         (q, k[:1].expand_as(k), v), (q, k, v.transpose(1, 3).contiguous().transpose(1, 3)), (q, k, v.to("meta")),
-        (q, k, None), (torch.nn.Parameter(q), k, v), (q, k[:1].as_strided((2, 0, 2, 64), (2**31, 64, 64, 1)), v[:, :0]),
+        (q, k, torch._neg_view(v)), (q, k, None),
+        (torch.nn.Parameter(q), k, v), (q, k[:1].as_strided((2, 0, 2, 64), (2**31, 64, 64, 1)), v[:, :0]),
     ]  # fmt: skip
     options = {
         "causal": [True, False, "top_left", 1, "bottom"],
@@ -175,7 +177,15 @@ def dense_calls():
         "key_spans": [(bounds, bounds), (bounds, bounds.int()), (bounds[0], bounds[:1]), (bounds,), (bounds, 1)],
         "sinks": [by_head, by_head[:4], by_head.half()],
         "k_scale": [0.5, 2.0, by_head[:2], by_head[0], torch.ones(2, 300, 2), by_head],
-        "out": [out, shifted(out), out.float(), out[:1], out[:1].expand_as(out)],
+        "out": [
+            out,
+            shifted(out),
+            out.float(),
+            out[:1],
+            out[:1].expand_as(out),
+            q,
+            k.as_strided(out.shape, out.stride()),
+        ],
         "out_dtype": [torch.float32, FP8, torch.int64],
         "return_lse": [True, False, 1],
         "key_lengths": [bounds[:, 0], bounds[:, 0].int(), bounds[0]],
@@ -274,6 +284,54 @@ def test_each_replay_counts_its_fallback(launches, full_calls):
         weft_attn.attention(*operands)
     assert len(full_calls) == 1
     assert _recorder.snapshot().fallbacks == {"dtype": 5}
+
+
+def failing(error):
+    def fail(*arguments, **options):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("stage", ["import", "compile"])
+def test_a_hopper_kernel_that_cannot_be_built_falls_back(stage, launches, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(_tiers, "_failures", {})
+        patch.setattr(_tiers, "_import_hopper", _tiers._import_hopper.__wrapped__)
+        place = (JITFunction, "run") if stage == "compile" else (_tiers.importlib, "import_module")
+        patch.setattr(*place, failing(AttributeError("Gluon moved")))
+        weft_attn.attention(*dense(queries=40))
+    assert len(launches) == 1 and _recorder.snapshot().fallbacks == {"compile_error": 1}
+    assert "Gluon moved" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("place", "error"),
+    [((Launches, "compile"), RuntimeError("launch failed")), ((JITFunction, "run"), OSError("full"))],
+)
+def test_any_other_error_is_raised_and_turns_no_kernel_off(place, error, launches, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(type(error), match=str(error)):
+        patch.setattr(*place, failing(error))
+        weft_attn.attention(*dense(queries=40))
+    weft_attn.attention(*dense(queries=40))
+    assert len(launches) == 1 and not _recorder.snapshot().fallbacks
+
+
+def test_a_replay_marks_what_it_writes(launches, full_calls):
+    q, k_cache, v_cache, *_ = paged(2, 1)
+    out, operands, rows = torch.empty(1, 1, 8, 64), dense(), q[:, :2]
+    for step in range(1, 4):
+        weft_attn.attention(*operands, out=out)
+        weft_attn.write_cache(rows, rows, k_cache, v_cache, torch.zeros(2, dtype=int))
+        assert out._version == step <= k_cache._version
+    assert len(full_calls) == 2
+
+
+def test_tangents_are_not_lost_to_a_replay(launches):
+    q, k, v = dense(dtype=torch.float32)
+    weft_attn.attention(q, k, v)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        weft_attn.attention(forward_ad.make_dual(q, q), k, v)
 
 
 def test_a_replay_follows_the_settings_the_stream_and_the_device(compare, launches, full_calls, monkeypatch):

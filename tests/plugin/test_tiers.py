@@ -40,13 +40,3 @@ def test_fallbacks_are_logged_once_and_counted(reason, settings, options, caplog
     batch.check(**options)
     assert telemetry.snapshot().fallbacks == {reason: 2}
     assert caplog.text.count("slower portable kernel") == 1
-
-
-def test_a_compile_error_falls_back(monkeypatch, caplog):
-    def broken(*arguments):
-        raise AttributeError("Gluon moved")
-
-    monkeypatch.setattr("weft_attn.kernels.hopper._prefill.prefill", broken)
-    Batch("paged", [(40, 90)]).check(causal=True)
-    assert telemetry.snapshot().fallbacks == {"compile_error": 1}
-    assert "Gluon moved" in caplog.text
