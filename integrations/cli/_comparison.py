@@ -1,20 +1,10 @@
 """How Weft's outcome differs from another backend's. The field names are those of `compare --json`."""
 
-import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from weft_attn.integrations.cli._trial import Outcome, Reply
-
-TOLERANCES = {"float32": 0.002, "float16": 0.05, "bfloat16": 0.2}
-
-
-@dataclass(frozen=True)
-class Error:
-    """Absolute differences of log-probabilities, in nats. NaN on either side counts as infinite."""
-
-    mean: float
-    max: float
+from weft_attn.integrations.cli._tolerance import Error, judge
+from weft_attn.integrations.cli._trial import Kernel, Outcome, Reply
 
 
 @dataclass(frozen=True)
@@ -23,10 +13,6 @@ class Agreement:
     prefill_error: Error
     decode_error: Error
     first_differing_token: int | None  # counted from 1
-
-    @property
-    def error(self) -> float:
-        return max(self.prefill_error.mean, self.decode_error.mean)
 
 
 @dataclass(frozen=True)
@@ -41,34 +27,43 @@ class Performance:
 class Comparison:
     passed: bool
     dtype: str
-    tolerance: float
-    error: float  # the largest mean of any prompt, so that many good ones cannot hide a bad one
+    tolerance: float  # of `error`
+    error: float  # the largest mean
+    share_of_tolerance: float  # the largest, so that many good prompts cannot hide a bad one
     prompts: list[Agreement]
+    shared_prefix_error: Error | None
+    kernels: list[Kernel]
     against: Performance
     weft: Performance
 
 
 def compare(names: tuple[str, str], theirs: Outcome, ours: Outcome, tolerance: float | None) -> Comparison:
-    prompts = [_agreement(*replies) for replies in zip(theirs.replies, ours.replies, strict=True)]
-    error = max(prompt.error for prompt in prompts)
-    tolerance = TOLERANCES[ours.dtype] if tolerance is None else tolerance
-    against, weft = map(_performance, names, (theirs, ours))
-    return Comparison(error <= tolerance, ours.dtype, tolerance, error, prompts, against, weft)
-
-
-def _agreement(theirs: Reply, ours: Reply) -> Agreement:
-    pairs = enumerate(zip(theirs.answer, ours.answer, strict=True), 1)
-    return Agreement(
-        len(ours.prompt),
-        _error(theirs.prompt_logprobs, ours.prompt_logprobs),
-        _error(theirs.answer_logprobs, ours.answer_logprobs),
-        next((number for number, (expected, token) in pairs if token != expected), None),
+    errors = judge(theirs.runs, ours.runs, tolerance)
+    *by_prompt, shared = errors
+    prompts = [
+        Agreement(len(reply.prompt), prefill, decode, _first_difference(expected, reply))
+        for expected, reply, prefill, decode in zip(
+            theirs.replies, ours.replies, by_prompt[::2], by_prompt[1::2], strict=True
+        )
+    ]
+    largest, share = max(errors, key=lambda error: error.mean), max(error.share for error in errors)
+    return Comparison(
+        passed=share <= 1,
+        dtype=ours.dtype,
+        tolerance=largest.tolerance,
+        error=largest.mean,
+        share_of_tolerance=share,
+        prompts=prompts,
+        shared_prefix_error=shared if ours.runs[0].shared else None,
+        kernels=ours.kernels,
+        against=_performance(names[0], theirs),
+        weft=_performance(names[1], ours),
     )
 
 
-def _error(theirs: list[float], ours: list[float]) -> Error:
-    gaps = [0.0 if a == b else abs(a - b) for a, b in zip(theirs, ours, strict=True)] or [0.0]
-    return Error(math.inf, math.inf) if any(map(math.isnan, gaps)) else Error(fmean(gaps), max(gaps))
+def _first_difference(theirs: Reply, ours: Reply) -> int | None:
+    pairs = enumerate(zip(theirs.answer, ours.answer, strict=True), 1)
+    return next((number for number, (expected, token) in pairs if token != expected), None)
 
 
 def _performance(backend: str, outcome: Outcome) -> Performance:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -20,11 +22,9 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 0 if there is no problem, and 1 if there is."""
-    if arguments.model is not None:
-        require("transformers", "reading a model")
-        check_model(arguments.model)
+    hosts = _choose_hosts(arguments)
     console, report = plain_console(), {}
-    for section, findings in _examine(arguments.model):
+    for section, findings in _examine(arguments.model, hosts, arguments.flags):
         report[section] = findings
         if findings and not arguments.json:
             _show(console, section, findings)
@@ -40,7 +40,23 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _examine(model: str | None) -> Iterator[tuple[str, list[Finding]]]:
+def _choose_hosts(arguments: argparse.Namespace) -> list[str]:
+    """Those to ask about the model."""
+    if arguments.model is None:
+        if arguments.host or arguments.flags:
+            raise CommandError("--host and vLLM's flags say how a model is served, so they need a MODEL")
+        return []
+    check_model(arguments.model)
+    if arguments.flags and arguments.host == "transformers":
+        raise CommandError("the flags after -- are for vLLM, but --host is transformers")
+    if arguments.host:
+        require(arguments.host, f"--host {arguments.host}")
+        return [arguments.host]
+    require(*(("vllm", "reading vLLM's flags") if arguments.flags else ("transformers", "reading a model")))
+    return [host for host in ("transformers", "vllm") if find_spec(host)]
+
+
+def _examine(model: str | None, hosts: list[str], flags: list[str]) -> Iterator[tuple[str, list[Finding]]]:
     """The kernels come before the hosts, which import Triton: by then its interpreter must be on, if it is needed."""
     yield "Versions", _collect("Versions", _installation.versions)
     yield "Settings", (settings := _collect("Settings", _installation.settings))
@@ -51,7 +67,7 @@ def _examine(model: str | None) -> Iterator[tuple[str, list[Finding]]]:
     yield "Kernels", _collect("Self-check", _self_check)
     yield "Hosts", _collect("transformers", _installation.transformers_host) + _collect("vLLM", _installation.vllm_host)
     if model is not None:
-        yield "Model", _collect("Layers", lambda: _model_kernels(model))
+        yield "Model", [found for host in hosts for found in _collect(host, partial(_model, model, host, flags))]
 
 
 def _self_check() -> Iterable[Finding]:
@@ -67,11 +83,17 @@ def _self_check() -> Iterable[Finding]:
     return self_check(device)
 
 
-def _model_kernels(model: str) -> Iterable[Finding]:
+def _model(model: str, host: str, flags: list[str]) -> Iterable[Finding]:
     from weft_attn.integrations.cli._device import has_gpu
-    from weft_attn.integrations.cli._model_kernels import model_kernels
 
-    return model_kernels(model, "cuda" if has_gpu() else "cpu")
+    device = "cuda" if has_gpu() else "cpu"
+    if host == "vllm":
+        from weft_attn.integrations.cli._model_in_vllm import model_in_vllm
+
+        return model_in_vllm(model, flags, device)
+    from weft_attn.integrations.cli._model_in_transformers import model_in_transformers
+
+    return model_in_transformers(model, device)
 
 
 def _collect(subject: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
@@ -80,6 +102,8 @@ def _collect(subject: str, check: Callable[[], Iterable[Finding]]) -> list[Findi
     try:
         with redirect_stdout(sys.stderr):  # where vLLM logs
             findings.extend(check())
+    except CommandError:
+        raise
     except Exception as error:
         remedy = "Mend any problem above, and install the package that failed again. Triton also needs a C compiler."
         findings.append(Finding("problem", subject, f"{type(error).__name__}: {one_line(error)}", remedy))

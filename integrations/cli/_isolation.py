@@ -1,43 +1,67 @@
-"""Gives each trial a process, so that it starts with an empty GPU and its host's log stays out of the report."""
+"""Gives a host a process of its own, so that it starts with an empty GPU and its log stays out of the report."""
 
+import os
 import pickle
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from weft_attn.integrations.cli._output import CommandError, plain_console, printable
-from weft_attn.integrations.cli._trial import Outcome, Trial
 
-_NOTICE = r"(?:WEFT_VERIFY:|Weft runs a|Weft serves) .*"
+T = TypeVar("T")
+
+_NOTICE = r"(?:WEFT_VERIFY:|Weft runs a|Weft serves|Some attention layers bypass) .*"
 _EXCEPTION = r"(?:\w+\.)*\w*(?:Error|Exception): .*"
+# Waits for the end of its input, and ends its process group. The second lets the members remove their shared memory.
+_GUARD = "trap '' TERM; read _; kill -TERM 0; sleep 1; kill -KILL 0"
 
 
-def run_isolated(trial: Trial) -> Outcome:
-    """The log can be followed meanwhile, and is kept if the host fails."""
+def run_isolated(job: Callable[[], T], title: str, **environment: str) -> T:
+    """Pickle `job`, and return its result. The log can be followed meanwhile, and is kept if the job crashes."""
     console = plain_console(stderr=True)
     with (
-        tempfile.NamedTemporaryFile(prefix="weft-compare-", suffix=".pickle") as letter_file,
-        tempfile.NamedTemporaryFile(prefix="weft-compare-", suffix=".log", delete=False) as log_file,
+        tempfile.TemporaryFile() as letter,
+        tempfile.NamedTemporaryFile(prefix="weft-attn-", suffix=".log", delete=False) as log_file,
+        _mortal_group() as group,
     ):
-        letter, log = Path(letter_file.name), Path(log_file.name)
-        letter.write_bytes(pickle.dumps(trial))
-        console.print(f"Running {trial.host} with {printable(trial.backend)}, logging to {log}")
-        command = [sys.executable, "-P", "-u", "-m", f"{__package__}._worker", str(letter)]
-        status = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log_file, stderr=log_file).returncode
-        result = pickle.loads(letter.read_bytes())
+        log = Path(log_file.name)
+        pickle.dump(job, letter)
+        letter.seek(0)
+        console.print(printable(f"Running {title}, logging to {log}"))
+        status = subprocess.run(
+            [sys.executable, "-P", "-u", "-m", f"{__package__}._job", str(letter.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=log_file,
+            stderr=log_file,
+            env=os.environ | environment,
+            pass_fds=[letter.fileno()],
+            process_group=group,
+        ).returncode
+        letter.seek(0)
+        result = pickle.load(letter)
 
     text = log.read_text(encoding="utf-8", errors="replace")
     for notice in dict.fromkeys(re.findall(_NOTICE, text)):
         console.print(printable(notice))
-    if isinstance(result, Trial):
+    if callable(result):
         cause = _cause(text) or f"its process ended with status {status}"
-        raise CommandError(f"{trial.host} failed with {trial.backend}: {cause}\nThe whole log is in {log}")
+        raise CommandError(f"{title} failed: {cause}\nThe whole log is in {log}")
     log.unlink()
     if isinstance(result, CommandError):
         raise result
     return result
+
+
+@contextmanager
+def _mortal_group() -> Iterator[int]:
+    """A process group that ends with the block or with this process, even by SIGKILL: either closes the pipe."""
+    with subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0) as guard:
+        yield guard.pid
 
 
 def _cause(log: str) -> str | None:

@@ -33,10 +33,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
     end = words.index("--") if "--" in words else len(words)
     parser = _parser()
     arguments, unknown = parser.parse_known_args(words[:end], argparse.Namespace(json=False, flags=words[end + 1 :]))
-    if arguments.command != "compare":
+    takes_flags = arguments.command in ("compare", "doctor")
+    if not takes_flags:
         unknown += arguments.flags
     if unknown:
-        hint = ". vLLM's flags go after --" if arguments.command == "compare" else ""
+        hint = ". vLLM's flags go after --" if takes_flags else ""
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
     return arguments
 
@@ -77,12 +78,19 @@ def _define_demo(demo: argparse.ArgumentParser) -> None:
 
 
 def _define_doctor(doctor: argparse.ArgumentParser) -> None:
+    doctor.usage = "%(prog)s [MODEL] [options] [-- vLLM flags]"
     doctor.description = (
         "Check the versions, the settings, the GPU, the kernels and the hosts, and give a remedy for each problem. "
         "Exits with 1 if there is one."
     )
     doctor.add_argument(
-        "model", metavar="MODEL", type=_text, nargs="?", help=f"also show the kernels for this model: {_MODEL}"
+        "model", metavar="MODEL", type=_text, nargs="?", help=f"also show how each host would serve it: {_MODEL}"
+    )
+    doctor.add_argument(
+        "--host",
+        type=lambda value: value.strip().lower(),
+        choices=("vllm", "transformers"),
+        help="answer for MODEL in this host alone (default: in each that is installed)",
     )
 
 
@@ -123,7 +131,7 @@ def _define_compare(compare: argparse.ArgumentParser) -> None:
         "--tolerance",
         metavar="NATS",
         type=_tolerance,
-        help="the largest mean error of a prompt's log-probabilities that passes (default: by dtype)",
+        help="the largest mean error of a prompt's log-probabilities that passes (default: from measured noise)",
     )
 
 

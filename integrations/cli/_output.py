@@ -1,10 +1,13 @@
 """How the commands speak to the user."""
 
 import json
+import re
 import textwrap
-import unicodedata
 
 from rich.console import Console
+
+# Controls but for tab and line feed, separators, changes of direction, surrogates, and two that are no characters.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class CommandError(Exception):
@@ -17,8 +20,13 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that would steer a terminal spelled out."""
-    return "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
+    """`text` with the characters spelled out that would steer a terminal, or that UTF-8 or XML cannot hold."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def label(text: str) -> str:
+    """`text` for one line of a table or a chart."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def print_error(error: CommandError) -> None:

@@ -31,7 +31,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 def _parse(line: str, place: str) -> Prompt:
     try:
         value = json.loads(line)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CommandError(f"{place} is not JSON by itself. Each line must be {_JSON_FORMS}") from error
     prompt = value.get("prompt") if isinstance(value, dict) else value
     if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
@@ -51,3 +51,8 @@ def logbook(entries: int) -> str:
         voyages.append(f"On day {day}, {skipper} took {crates} crates of {cargo} to {port}.")
         lines.append(voyages[-1] if day % 3 else f"{voyages[-1]} A clerk checked an entry: {draw.choice(voyages)}")
     return "\n".join(lines)
+
+
+def quote(prompt: list[int], start: float, length: int) -> list[int]:
+    """The passage at `start`, from 0 to 1. A model predicts it from the prompt's keys there, so their loss shows."""
+    return [prompt[(int(start * len(prompt)) + offset) % len(prompt)] for offset in range(length)]

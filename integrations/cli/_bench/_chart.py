@@ -11,17 +11,19 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from weft_attn.integrations.cli._bench._report import TITLES, Report, Row
+from weft_attn.integrations.cli._bench._report import TITLES, Report, Row, standing
 from weft_attn.integrations.cli._bench._suites import spell_length
-from weft_attn.integrations.cli._output import CommandError
+from weft_attn.integrations.cli._output import CommandError, label
 
-_INK, _WIN, _LOSS = "#757d87", "#2f81f7", "#e0702b"
+_INK = "#757d87"
+_COLOURS = {"win": "#2f81f7", "tie": _INK, "loss": "#e0702b"}
 _FULL_COLOUR = 1.5  # the speed-up, or its inverse, from which a sweep's cell is as strong as it gets
 _STYLE: Any = {
     "font.size": 9,
     "svg.fonttype": "none",  # text stays text, which keeps the file small
     "svg.hashsalt": "weft",  # the same report gives the same file
     "text.parse_math": False,
+    "text.usetex": False,
     "axes.titlesize": 9,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
     **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
@@ -46,16 +48,18 @@ def draw(report: Report, path: Path) -> None:
         figure = Figure(layout="constrained")
         (_grids if report.mode == "sweep" else _bars)(figure, report.rows)
         figure.set_figheight(figure.get_figheight() + 0.18 * len(title))
-        figure.suptitle("\n".join(title), fontsize=10)
+        figure.suptitle("\n".join(map(label, title)), fontsize=10)
         try:
             metadata = {"Date": None} if path.suffix.lower() == ".svg" else None
             figure.savefig(path, transparent=True, dpi=160, metadata=metadata)
         except OSError as error:
             raise CommandError(f"cannot write {path}: {error.strerror}") from error
+        except (ValueError, MemoryError) as error:  # a picture has a largest size
+            raise CommandError(f"cannot draw {path}: {error}") from error
 
 
 def _colour(speed_up: float) -> str:
-    return _LOSS if round(speed_up, 2) < 1 else _WIN
+    return _COLOURS[standing(speed_up)]
 
 
 def _tint(speed_up: float) -> list[float]:
@@ -72,16 +76,16 @@ def _bars(figure: Figure, rows: list[Row]) -> None:
     for place, (row, end) in enumerate(zip(rows, ends, strict=True)):
         if row.speed_up:
             axes.barh(place, end, height=0.68, color=_colour(row.speed_up))
-        label = f"{row.speed_up:.2f}" if row.speed_up else _why_none(row)
+        figures = f"{row.speed_up:.2f}" if row.speed_up else _why_none(row)
         offset, side = (-3, "right") if end < 0 else (3, "left")
-        axes.annotate(label, (end, place), (offset, 0), textcoords="offset points", ha=side, va="center_baseline")
+        axes.annotate(figures, (end, place), (offset, 0), textcoords="offset points", ha=side, va="center_baseline")
     low, high = min(0, *ends), max(0, *ends)
     margin = 0.14 * max(high - low, 0.5)
     ticks = (1 / 16, 1 / 8, 0.25, 0.5, 1, 2, 4, 8, 16) if high - low > 2.5 else (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4)
     axes.set_xticks([math.log2(tick) for tick in ticks], [f"{tick:g}" for tick in ticks])
-    axes.set_yticks(range(len(rows)), [row.name for row in rows])
+    axes.set_yticks(range(len(rows)), [label(row.name) for row in rows])
     axes.set(xlim=(low - margin, high + margin), ylim=(len(rows) - 0.4, -0.6), axisbelow=True)
-    axes.set_xlabel("The peer's time over Weft's: above 1, Weft is faster")
+    axes.set_xlabel("The peer's time over Weft's: above 1, Weft is faster. Grey is a tie")
     axes.grid(axis="x", color=_INK, alpha=0.18)
     axes.axvline(0, color=_INK, linewidth=0.8)
 
@@ -96,7 +100,7 @@ def _grids(figure: Figure, rows: list[Row]) -> None:
     panels = defaultdict(list)
     for row in rows:
         kind, _, _ = row.name.partition("decode")
-        panels[f"{kind}Pages of {row.page_size}"].append(row)
+        panels[label(f"{kind}Pages of {row.page_size}")].append(row)
     columns = min(2, len(panels))
     lines = math.ceil(len(panels) / columns)
     figure.set_size_inches(max(6, 4.4 * columns), 3 * lines)

@@ -7,7 +7,7 @@ import torch
 
 from weft_attn.integrations.cli._bench._suites import Suite
 from weft_attn.integrations.cli._bench._workload import Workload
-from weft_attn.integrations.cli._model_kernels import describe_layer
+from weft_attn.integrations.cli._model_in_transformers import describe_layer
 from weft_attn.integrations.cli._output import CommandError
 from weft_attn.integrations.transformers._errors import ModelError
 from weft_attn.integrations.transformers._layers import Layer, find_layers

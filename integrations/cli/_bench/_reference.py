@@ -12,6 +12,7 @@ from weft_attn.integrations.cli._bench._batch import Batch
 from weft_attn.integrations.cli._bench._report import Error
 
 _TOLERANCE, _FP8_TOLERANCE = 0.01, 0.1  # of the relative error in any one token
+_CHECKED_REQUESTS = 32
 
 
 class Expected(NamedTuple):
@@ -31,12 +32,19 @@ class Expected(NamedTuple):
         return f"a token's relative error is {worst:.2g}, past {self.tolerance}" if worst > self.tolerance else None
 
 
-def two_tokens(batch: Batch) -> Expected:
-    """The last of the first request and the last of all, in float32."""
-    requests = [0, -1]
-    rows = batch.offsets[1:][requests].long() - 1
-    layout = batch.integers([0, 1, 2]), batch.key_lengths[requests], batch.table[requests]
-    return _attend(batch, rows, layout, torch.float32)
+def some_tokens(batch: Batch) -> Expected:
+    """The first, middle and last tokens of requests from all over the batch, in float32. Each is taken as a decode."""
+    lengths, ends = batch.work.lengths, batch.offsets[1:].tolist()
+    spread = {place * (len(lengths) - 1) // (_CHECKED_REQUESTS - 1) for place in range(_CHECKED_REQUESTS)}
+    requests, rows, keys = [], [], []
+    for request in sorted(spread):
+        queries, all_keys = lengths[request]
+        for later in sorted({0, queries // 2, queries - 1}):  # the request's tokens after this one
+            requests.append(request)
+            rows.append(ends[request] - 1 - later)
+            keys.append(all_keys - later)
+    layout = batch.integers(list(range(len(rows) + 1))), batch.integers(keys), batch.table[requests]
+    return _attend(batch, batch.integers(rows).long(), layout, torch.float32)
 
 
 def every_token(batch: Batch) -> Expected:

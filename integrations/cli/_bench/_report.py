@@ -15,6 +15,13 @@ TITLES = {
     "flashinfer": "FlashInfer",
     "cudnn": "cuDNN",
 }
+TIE = 0.03  # a speed-up so near 1 is neither a win nor a loss
+
+
+def standing(speed_up: float) -> Literal["win", "tie", "loss"]:
+    """By the figure as it is shown."""
+    lead = round(round(speed_up, 2) - 1, 2)
+    return "tie" if abs(lead) <= TIE else "win" if lead > 0 else "loss"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from weft_attn.integrations.cli._bench import _timing
 from weft_attn.integrations.cli._bench._batch import Batch, Call, Ways
 from weft_attn.integrations.cli._bench._implementations import Prepare, Unsuited
 from weft_attn.integrations.cli._bench._machine import Machine
-from weft_attn.integrations.cli._bench._reference import Expected, every_token, two_tokens
+from weft_attn.integrations.cli._bench._reference import Expected, every_token, some_tokens
 from weft_attn.integrations.cli._bench._report import TITLES, Mode, Result, Row
 from weft_attn.integrations.cli._bench._suites import Suite
 from weft_attn.integrations.cli._bench._workload import Workload
@@ -56,7 +56,7 @@ class Runner:
     def _fill(self, row: Row, work: Workload, pool: Tensor | None) -> Row:
         exact = self._mode == "accuracy"
         batch = Batch(work, 1 if exact else self._method.layers(work), self._machine.device, pool)
-        expected = every_token(batch) if exact else two_tokens(batch)
+        expected = every_token(batch) if exact else some_tokens(batch)
         measure = functools.partial(self._measure, batch, expected)
         results = {}
         for name, prepare in self._implementations.items():

@@ -1,14 +1,14 @@
 """Shows a report as text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from weft_attn.integrations.cli._bench._report import TITLES, Error, Report, Result, Row
-from weft_attn.integrations.cli._output import plain_console, printable
+from weft_attn.integrations.cli._bench._report import TIE, TITLES, Error, Report, Result, Row, standing
+from weft_attn.integrations.cli._output import label, plain_console
 
 _WIDTH = 200  # a narrow terminal then wraps the lines, where rich would cut the figures short
 _Notes = dict[str, int]  # the number of each
@@ -19,12 +19,17 @@ def show(report: Report) -> None:
     console.width = _WIDTH
     notes: _Notes = {}
     for line in _heading(report):
-        console.print(printable(line))
+        console.print(label(line))
     console.print(_table(report, notes))
     for line in (*(f"[{number}] {note}" for note, number in notes.items()), *_omissions(report)):
-        console.print(printable(line))
+        console.print(label(line))
+    if standings := Counter(standing(row.speed_up) for row in report.rows if row.speed_up):
+        console.print(
+            f"Beside the best peer, Weft wins {_rows(standings['win'])}, ties {standings['tie']} (within {TIE:.0%}) "
+            f"and loses {standings['loss']}."
+        )
     if failed := [row.name for row in report.rows if not row.passed]:
-        console.print(printable(f"Weft was wrong or failed on: {', '.join(failed)}."), style="bold red")
+        console.print(label(f"Weft was wrong or failed on: {', '.join(failed)}."), style="bold red")
     elif checked := sum(row.results["weft"].status == "ok" for row in report.rows if row.results):
         console.print(f"Weft passed the check on {_rows(checked)}.", style="bold green")
 
@@ -57,11 +62,11 @@ def _table(report: Report, notes: _Notes) -> Table:
     for row in report.rows:
         if not row.skipped:
             cells = [_cell(name, row.results.get(name), notes) for name in names]
-            table.add_row(printable(row.name), *cells, *(_verdict(row) if timed else [_error(row.rounding)]))
+            table.add_row(Text(label(row.name)), *cells, *(_verdict(row) if timed else [_error(row.rounding)]))
     if means := report.geometric_means:
         columns = [means.get(name) for name in (*names, "best")]
         table.add_row()
-        figures = (f"{mean.speed_up:.2f}" if mean else "" for mean in columns)
+        figures = (_speed_up(mean.speed_up) if mean else "" for mean in columns)
         table.add_row("Geometric mean speed-up", *figures, style="bold")
         table.add_row("  over", *(_rows(mean.rows) if mean else "" for mean in columns))
     return table
@@ -89,9 +94,13 @@ def _error(error: Error | None) -> str:
 def _verdict(row: Row) -> list[Text]:
     speed_up, share = row.speed_up, row.share_of_limit
     return [
-        Text(f"{speed_up:.2f}", "yellow" if round(speed_up, 2) < 1 else "") if speed_up else Text(),
+        Text(_speed_up(speed_up), "yellow" if standing(speed_up) == "loss" else "") if speed_up else Text(),
         Text(f"{share:.0%}" if share else ""),
     ]
+
+
+def _speed_up(speed_up: float) -> str:
+    return "tie " * (standing(speed_up) == "tie") + f"{speed_up:.2f}"
 
 
 def _omissions(report: Report) -> Iterator[str]:

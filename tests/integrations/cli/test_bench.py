@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import cycle
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -121,6 +122,19 @@ def test_a_token_left_unwritten_fails_even_where_a_peer_wrote_it(tiny, bench):
     assert "not all written" in bench("--peers", "fa3", "--only", "prefill", status=1)
 
 
+@pytest.mark.parametrize("row", [0, 9, 20])
+def test_a_wrong_token_fails_in_any_part_of_a_request(row, tiny, bench):
+    def careless(_, batch):
+        def call(layer):
+            batch.out.copy_(every_token(batch).values)[row] *= 1.1
+            return batch.out
+
+        yield call
+
+    tiny(10.0, weft=careless)
+    assert "relative error is 0.1" in bench("--peers", "weft", "--only", "prefill", status=1)
+
+
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 def test_vllms_triton_kernel_is_called_rightly(tiny, bench):
     tiny(10.0, weft=exact)
@@ -144,9 +158,33 @@ def test_a_saved_result_reads_back_and_shows_as_a_table(saved, bench):
         "Workload Weft FA3 cuDNN Speed-up Of the limit",
         "prefill 10.0 40.0 20.0 2.00 51%",
         "decode 10.0 5.0 [1] 0.50 63%",
-        "Geometric mean speed-up 1.41 2.00 1.00",
+        "Geometric mean speed-up 1.41 2.00 tie 1.00",
+        "Beside the best peer, Weft wins 1 row, ties 0 (within 3%) and loses 1.",
         "[1] cuDNN: has no decode",
     } <= set(lines)
+
+
+@pytest.mark.parametrize(("time", "shown"), [(10.3, "tie 1.03"), (9.7, "tie 0.97"), (10.4, "1.04"), (9.6, "0.96")])
+def test_a_speed_up_within_three_percent_is_a_tie(time, shown, tiny, bench):
+    tiny(time, 10.0, fa3=exact, weft=exact)
+    assert f"decode 10.0 {time} {shown} " in " ".join(bench("--peers", "fa3", "--only", "decode").split())
+
+
+def test_a_result_of_the_first_release_opens_whole(bench):
+    path = Path(__file__).with_name("bench-0.1.0.json")
+    assert bench("--from", path, "--json") == json.loads(path.read_text())
+    assert "Weft passed the check on 2 rows" in bench("--from", path)
+
+
+@needs_matplotlib
+@pytest.mark.parametrize("mode", ["speed", "sweep"])
+def test_text_from_a_file_stays_text(mode, saved, bench, tmp_path):
+    text, spelled = "\x1b\0\n\ud800\uffff\u202e [red] $^$ <a&", r"\x1b\x00\n\ud800\uffff\u202e [red] $^$ <a&"
+    report = json.loads(saved.read_text()) | {"mode": mode, "device": text, "model": text, "layers": [text]}
+    report["rows"][0]["name"] = report["rows"][1]["results"]["cudnn"]["reason"] = report["absent"]["triton"] = text
+    saved.write_text(json.dumps(report))
+    assert bench("--from", saved, "--chart", tmp_path / "chart.svg").count(spelled) == 6
+    assert "".join(texts(tmp_path / "chart.svg")).count(spelled) == 4
 
 
 def test_each_peer_without_a_time_is_named_with_the_reason(tiny, bench, monkeypatch):
@@ -242,6 +280,19 @@ def test_mistakes(words, message, bench, tmp_path, monkeypatch):
         ('"mode"', '"mood"', "mode is missing"),
         ('"microseconds": 5.0', '"microseconds": "5"', "microseconds is missing, or of the wrong kind"),
         ('"microseconds": 5.0', '"microseconds": -5', "not a positive number"),
+        ('"microseconds": 5.0', '"microseconds": 0', "not a positive number"),
+        ('"microseconds": 5.0', '"microseconds": NaN', "not a positive number"),
+        ('"microseconds": 5.0', '"microseconds": 5e-324', "not a positive number"),
+        ('"microseconds": 5.0', '"microseconds": 1e308', "too large"),
+        ('"microseconds": 5.0', '"microseconds": true', "of the wrong kind"),
+        ('"microseconds": 5.0', '"microseconds": null', "lacks one"),
+        pytest.param('"microseconds": 5.0', f'"microseconds": {10**400}', "too large", id="huge time"),
+        pytest.param('"max_keys": 70', f'"max_keys": {10**400}', "too large", id="huge size"),
+        pytest.param('{"passed"', "[" * 200_000, "recursion", id="nested"),
+        ('"limit_microseconds": ', '"limit_microseconds": -', "not a positive number"),
+        ('"status": "ok"', '"status": "wrong"', "does not go with its status"),
+        ('"skipped": null', '"skipped": "is big"', "was skipped, but has results"),
+        ('"rows": [', '"rows": [], "others": [', "has no rows"),
         ('"weft": {', '"triton": {', "no result of Weft's"),
         ('"fa3": {', '"fa9": {', "no implementation fa9"),
     ],

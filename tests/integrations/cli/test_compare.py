@@ -5,13 +5,19 @@ import math
 import re
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
+from weft_attn._schedules import least_spared
+from weft_attn._shape import make_shape
 from weft_attn.integrations.cli import _compare, _worker
 from weft_attn.integrations.cli._comparison import compare
 from weft_attn.integrations.cli._main import main
-from weft_attn.integrations.cli._trial import Outcome, Reply, Trial
+from weft_attn.integrations.cli._model_kernels import _H100
+from weft_attn.integrations.cli._trial import Kernel, Outcome, Reply, Scores, Trial
 
 from .helpers import break_kernels, save_model
 
@@ -33,14 +39,16 @@ def prompts(tmp_path):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(_compare, "run_isolated", _worker.measure)
+    monkeypatch.setattr(_compare, "_run", _worker.measure)
 
 
 def test_as_a_user_runs_it(model, prompts, monkeypatch, capfd):
     monkeypatch.setenv("WEFT_VERIFY", "1")
+    monkeypatch.setenv("WEFT_METRICS", "0")
     assert main(["compare", model, "--against", " SDPA", prompts("[/w3] [/w20] [/w9]", [7]), "--max-tokens=2"]) == 0
     output = capfd.readouterr()
-    assert re.search(r"1 +3 +\S+ / \S+ +\S+ / \S+ +none", output.out)
+    assert re.search(r"1: decode +\S+ +\S+ / \S+ +\S+ / \S+ +\d+% +none", output.out)
+    assert re.search(r"decode +portable +[1-9]", output.out)
     assert re.search(r"Time between tokens +[\d.]+ [µm]?s +[\d.]+ [µm]?s +[\d.]+", output.out)
     assert "Weft agrees with sdpa" in output.out
     assert "WEFT_VERIFY: checking" in output.err and "differs" not in output.err
@@ -55,8 +63,8 @@ def test_a_broken_kernel_fails_in_its_own_phase(phase, model, in_process, monkey
     report = json.loads(capsys.readouterr().out)
     (prompt,) = report["prompts"]
     assert not report["passed"] and prompt["prompt_tokens"] == 20
-    assert prompt[f"{phase}_error"]["mean"] > 10 * report["tolerance"]
-    assert phase == "prefill" or prompt["prefill_error"]["max"] < report["tolerance"]
+    assert prompt[f"{phase}_error"]["mean"] > 10 * prompt[f"{phase}_error"]["tolerance"]
+    assert phase == "prefill" or prompt["prefill_error"]["max"] < prompt["prefill_error"]["tolerance"]
 
 
 def test_the_built_in_prompts_fit_the_model(model):
@@ -91,34 +99,90 @@ def test_a_model_that_bypasses_weft_is_no_success(tmp_path, prompts, in_process,
     assert "Weft would not run" in capsys.readouterr().err
 
 
+def test_a_model_that_ignores_its_attention_is_no_success(tmp_path, prompts, in_process, capsys):
+    model, file = save_model(tmp_path), tmp_path / "model.safetensors"
+    weights = {name: value * (1e-8 if "o_proj" in name else 1) for name, value in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})
+    assert main(["compare", model, "--against=eager", prompts([3, 4, 5]), "--max-tokens=2"]) == 2
+    assert "cannot show wrong attention" in capsys.readouterr().err
+
+
+def test_nudges_leave_the_weights_as_they_were(model):
+    saved = load_file(f"{model}/model.safetensors")
+    before = {name: value.clone() for name, value in saved.items()}
+    engine = _worker._open(Trial("transformers", "eager", model, "float32", "cpu", [], None, 2))
+    first, nudged = _worker._score(engine, [[3, 4, 5, 6]], 2), _worker._score_nudged(engine, [[3, 4, 5, 6]], 2, 1)
+    assert _worker._score(engine, [[3, 4, 5, 6]], 2) == first != nudged
+    engine.apply(_worker.nudge, 1)
+    torch.testing.assert_close(load_file(f"{model}/model.safetensors"), before, rtol=0, atol=0)
+
+
 def test_without_vllm(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "vllm", None)
     assert main(["compare", "some/model", "--against=FLASH_ATTN"]) == 2
     assert "--against FLASH_ATTN needs vllm" in capsys.readouterr().err
 
 
-def outcome(*replies, cache_tokens=None):
-    return Outcome("bfloat16", cache_tokens, list(replies))
+DECODES = [Kernel("decode", "portable", 2, 0)]
+
+
+def outcome(replies, prefills, decodes, kernels=DECODES, cache_tokens=None):
+    return Outcome("bfloat16", cache_tokens, replies, kernels, [Scores(prefills, decodes, [])])
 
 
 def test_the_figures_of_a_known_difference():
-    same = Reply([1], [5, 6, 7], [3.0, 4.0, 5.0], [], [-1.0, -math.inf, -1.0])
-    theirs = Reply([1, 2, 3], [5, 6, 7], [1.0, 1.5, 2.0], [-1.0, -2.0], [-1.0, -1.0, -1.0])
-    ours = Reply([1, 2, 3], [5, 8, 9], [2.0, 4.0, 6.0], [-1.5, -1.0], [-1.0, -1.0, -1.75])
-    outcomes = outcome(same, theirs, cache_tokens=100), outcome(same, ours, cache_tokens=90)
-    result = compare(("A", "WEFT"), *outcomes, None)
+    same, certain = Reply([1], [5, 6, 7], [3.0, 4.0, 5.0]), [-1.0, -math.inf, -1.0]
+    theirs, ours = Reply([1, 2, 3], [5, 6, 7], [1.0, 1.5, 2.0]), Reply([1, 2, 3], [5, 8, 9], [2.0, 4.0, 6.0])
+    outcomes = (
+        outcome([same, theirs], [[], [-1.0, -2.0]], [certain, [-1.0, -1.0, -1.0]], cache_tokens=100),
+        outcome([same, ours], [[], [-1.5, -1.0]], [certain, [-1.0, -1.0, -1.75]], cache_tokens=90),
+    )
+    result = compare(("A", "WEFT"), *outcomes, 0.2)
     first, second = result.prompts
-    assert (first.error, first.first_differing_token, second.first_differing_token) == (0, None, 2)
-    assert [tuple(vars(e).values()) for e in (second.prefill_error, second.decode_error)] == [(0.75, 1), (0.25, 0.75)]
+    assert (first.decode_error.max, first.first_differing_token, second.first_differing_token) == (0, None, 2)
+    assert [(error.mean, error.max) for error in (second.prefill_error, second.decode_error)] == [
+        (0.75, 1),
+        (0.25, 0.75),
+    ]
     assert tuple(vars(result.against).values()) == ("A", 2.0, 0.75, 100)
     assert tuple(vars(result.weft).values()) == ("WEFT", 2.5, 1.5, 90)
-    assert result.error == 0.75 and not result.passed
+    assert (result.error, result.tolerance, result.passed) == (0.75, 0.2, False)
     assert compare(("A", "WEFT"), *outcomes, 0.75).passed
 
 
+def scripted(monkeypatch, logprob=-1.0, eager=(), weft=DECODES):
+    reply = Reply([1], [5, 6], [1.0, 2.0])
+    outcomes = {
+        "eager": outcome([reply], [[]], [[-1.0, -1.0]], eager),
+        "weft": outcome([reply], [[]], [[-1.0, logprob]], weft),
+    }
+    monkeypatch.setattr(_compare, "_run", lambda trial: outcomes[trial.backend])
+    return main(["compare", "some/model", "--against=eager", "--tolerance=1e9", "--json"])
+
+
 def test_nan_fails_and_the_json_stays_valid(monkeypatch, capsys):
-    logprobs = {"eager": [-1.0, -1.0], "weft": [-1.0, math.nan]}
-    replies = {name: Reply([1], [5, 6], [1.0, 2.0], [], values) for name, values in logprobs.items()}
-    monkeypatch.setattr(_compare, "run_isolated", lambda trial: outcome(replies[trial.backend]))
-    assert main(["compare", "some/model", "--against=eager", "--tolerance=1e9", "--json"]) == 1
+    assert scripted(monkeypatch, math.nan) == 1
     assert json.loads(capsys.readouterr().out)["error"] is None
+
+
+@pytest.mark.parametrize(
+    ("kernels", "message"),
+    [
+        ({"weft": []}, "Weft did not run"),
+        ({"weft": [Kernel("write_cache", "portable", 2, 0)]}, "Weft did not run"),
+        ({"eager": DECODES}, "compared with itself"),
+    ],
+)
+def test_weft_must_run_on_its_side_alone(kernels, message, monkeypatch, capsys):
+    assert scripted(monkeypatch, **kernels) == 2
+    assert message in json.loads(capsys.readouterr().out)["message"]
+
+
+def test_a_batch_quotes_every_page_of_a_prefix_that_is_worth_sharing():
+    batches, prompt = [], list(range(4000))
+    engine = SimpleNamespace(shares_prefixes=True, score_prompt=list)
+    engine.score_answers = lambda *batch: batches.append(batch) or batch[1]
+    assert set(_worker._score(engine, [prompt[:50], prompt], 64).shared) == set(prompt)
+    prefixes, _ = batches[-1]
+    narrowest = make_shape(8, 1, 64, 64, torch.bfloat16, torch.float8_e4m3fn, 64)
+    assert sum(len(prefix) - 128 for prefix in prefixes[1:]) > least_spared(narrowest, _H100)

@@ -14,6 +14,7 @@ import torch
 import weft_attn
 from weft_attn.integrations.cli import _installation, _model_kernels, _self_check
 from weft_attn.integrations.cli._main import main
+from weft_attn.integrations.cli._model_in_transformers import model_in_transformers
 
 from .helpers import break_kernels, save_config
 
@@ -39,9 +40,9 @@ def doctor(monkeypatch, capsys):
 
 @needs_vllm
 def test_as_a_user_runs_it(tmp_path):
-    folder = save_config(tmp_path / "[red]", "llama", num_hidden_layers=2)
+    folder = save_config(tmp_path / "[red]", "llama", num_hidden_layers=2, architectures=["LlamaForCausalLM"])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {"COLUMNS": "120"}
-    command = [sys.executable, "-P", "-m", "weft_attn.integrations.cli", "doctor", folder]
+    command = [sys.executable, "-P", "-m", "weft_attn.integrations.cli", "doctor", folder, "--", "-tp", "2"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     for line in (
@@ -49,7 +50,8 @@ def test_as_a_user_runs_it(tmp_path):
         r"ok +decode +matches the reference",
         r"ok +transformers +takes",
         r"ok +vLLM +takes --attention-backend WEFT",
-        r"ok +2 layers +32 heads of 128 on 32 KV",
+        r"ok +transformers +2 layers: 32 heads of 128 on 32 KV",
+        r"ok +vLLM +2 layers: 16 heads of 128 on 16 KV for each GPU",
         r"Found no problem",
     ):
         assert re.search(line, result.stdout)
@@ -86,8 +88,12 @@ def test_every_bad_setting_is_named(doctor, monkeypatch):
         ("torch", "2.10.1", "0", "problem"),
         ("triton", None, "0", "problem"),
         ("transformers", None, "0", "note"),
-        ("vllm", "0.36.0", "0", "problem"),
-        ("vllm", "0.36.0", "1", "note"),
+        ("torch", "2.16.0", "0", "ok"),
+        ("triton", "3.9.0", "0", "ok"),
+        ("vllm", "0.35.0", "0", "ok"),
+        ("vllm", "0.36.0", "0", "ok"),
+        ("vllm", "0.99.0", "0", "problem"),
+        ("vllm", "0.99.0", "1", "note"),
     ],
 )
 @needs_vllm
@@ -132,7 +138,7 @@ def test_each_gpu_is_judged(monkeypatch):
 
 
 def kernels(folder):
-    return [f"{found.subject}: {found.detail}" for found in _model_kernels.model_kernels(folder, "cpu")][1:]
+    return [found.detail for found in model_in_transformers(folder, "cpu")][1:]
 
 
 def test_each_kind_of_layer_gets_a_line(tmp_path, monkeypatch):
@@ -159,30 +165,25 @@ def test_layers_off_the_common_path(family, sizes, expected, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rank", "settings", "prefill", "latent"),
-    [
-        (512, {}, "hopper", "576: hopper"),
-        (256, {}, "hopper", "320: portable (fallback reason: mla_head_size)"),
-        (512, {"WEFT_NUM_SPLITS": "1"}, "hopper", "576: portable (fallback reason: mla_num_splits)"),
-        (512, {"WEFT_TIER": "portable"}, "portable", "576: portable"),
-    ],
-)
-def test_mla_names_the_kernel_of_its_latent(rank, settings, prefill, latent, tmp_path, monkeypatch):
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    (line,) = kernels(save_config(tmp_path, "deepseek_v3", num_hidden_layers=1, kv_lora_rank=rank))
-    assert line.endswith(f"\nprefill: {prefill}; decode: portable; decode of vLLM's latent of {latent}")
-
-
-@pytest.mark.parametrize(
     ("family", "sizes", "expected"),
     [
         ("llama", {"num_hidden_layers": 1, "head_dim": 1024}, "above the limit"),
-        ("bloom", {}, "none attends through"),
+        ("bloom", {}, "no layer attends through"),
         (None, {}, "cannot load"),
     ],
 )
 def test_a_model_that_weft_cannot_serve(family, sizes, expected, doctor, tmp_path, monkeypatch):
     monkeypatch.setattr(_self_check, "self_check", lambda device: [])
-    (problem,) = doctor(save_config(tmp_path, family, **sizes) if family else str(tmp_path)).values()
+    (problem,) = doctor(
+        save_config(tmp_path, family, **sizes) if family else str(tmp_path), "--host=transformers"
+    ).values()
     assert expected in problem
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["--", "-tp", "2"], "need a MODEL"), (["m", "--host=transformers", "--", "-tp", "2"], "are for vLLM")],
+)
+def test_flags_that_nothing_would_read(words, message, capsys):
+    assert main(["doctor", *words]) == 2
+    assert message in capsys.readouterr().err

@@ -1,5 +1,9 @@
-"""What the user is told when a trial's process fails. A script stands in for the host."""
+"""What the user is told when a host's process fails, and that it ends with the command. A script is the host."""
 
+import os
+import select
+import signal
+import subprocess
 import sys
 import tempfile
 
@@ -7,7 +11,6 @@ import pytest
 
 from weft_attn.integrations.cli._isolation import run_isolated
 from weft_attn.integrations.cli._output import CommandError
-from weft_attn.integrations.cli._trial import Trial
 
 FAILED_WORKER = """
 WARNING 01-02 03:04:05 [cpu.py:7] Failed to import: ModuleNotFoundError: optional
@@ -34,7 +37,23 @@ def test_the_cause_is_named_and_the_log_kept(log, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(host))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(CommandError) as failure:
-        run_isolated(Trial("vLLM", "WEFT", "some/model", "auto", "cuda", [], None, 2))
-    (kept,) = tmp_path.glob("weft-compare-*")
-    assert str(failure.value) == f"vLLM failed with WEFT: {cause}\nThe whole log is in {kept}"
+        run_isolated(list, "vLLM with WEFT")
+    (kept,) = tmp_path.glob("weft-attn-*")
+    assert str(failure.value) == f"vLLM with WEFT failed: {cause}\nThe whole log is in {kept}"
     assert log in kept.read_text()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL, None])
+def test_nothing_outlives_the_command(stop, tmp_path):
+    """The host and its child ignore what they can, and hold a pipe open. With no signal, the host itself dies."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    host = tmp_path / "host"
+    host.write_text(f"#!/bin/sh\ntrap '' TERM HUP INT\nexec >'{pipe}'\nsleep 600 &\necho $$\nwait\n")
+    host.chmod(0o700)
+    program = f"from {run_isolated.__module__} import *; sys.executable = {str(host)!r}; run_isolated(list, 'host')"
+    command = subprocess.Popen([sys.executable, "-P", "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)})
+    with pipe.open("rb", buffering=0) as output:
+        host_id = int(output.readline())
+        os.kill(command.pid if stop else host_id, stop or signal.SIGKILL)
+        assert select.select([output], [], [], 60)[0] and output.read() == b""
+    assert command.wait() != 0

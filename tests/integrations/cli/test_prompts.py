@@ -29,6 +29,7 @@ def test_line_ends_marks_and_spaces_do_not_matter(name, text, prompts, encoding,
         ("p.jsonl", b'"a"\n\nbare words', "line 3 of .* is not JSON"),
         ("p.json", b'[\n"a"\n]', "line 1 of .* is not JSON by itself"),
         ("p.jsonl", b'{"text": "a"}', 'line 1 of .* must be .* "prompt"'),
+        pytest.param("p.jsonl", b"[" * 200_000, "line 1 of .* is not JSON", id="nested"),
         ("p.jsonl", b"[1, 2.5]", "line 1 of .* must be"),
     ],
 )

@@ -1,0 +1,49 @@
+"""What `doctor MODEL` says of vLLM. The stand-in GPU needs a process of its own, so one examines every case."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from .helpers import save_config
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "deepseek_v32": "DeepseekV32ForCausalLM",
+    "deepseek_v4": "DeepseekV4ForCausalLM",
+}
+CASES = {
+    "llama -tp 4 -pp 2 --kv-cache-dtype fp8": "ok 2 layers: 8 heads of 128 on 8 KV for each GPU, cache in fp8",
+    "llama --attention-backend WEFT --dtype float32": "prefill: portable (fallback reason: dtype)",
+    "llama --block-size 8": "problem refuses to start: WEFT needs a --block-size that is a multiple of 16",
+    "gpt_oss": "ok 1 layer: 64 heads of 64 on 8 KV for each GPU, window of 128",
+    "deepseek_v3": "128 heads of 576 on 1 KV for each GPU, values of 512\nprefill: hopper; decode: hopper",
+    "deepseek_v3 --kv-cache-dtype fp8": "decode: portable (fallback reason: mla_dtype)",
+    "deepseek_v32": "problem refuses to start: WEFT does not support sparse attention",
+    "deepseek_v4": "problem never runs Weft: the model picks its own backends",
+}
+PROGRAM = """
+import json, sys
+from weft_attn.integrations.cli._model_in_vllm import assumed_chip, examine
+from weft_attn.integrations.vllm._stand_in_gpu import install_gpu
+
+chip, where = assumed_chip("cpu")
+install_gpu(chip)
+found = {case: list(examine(f"./{case.split()[0]}", case.split()[1:], chip, where)) for case in sys.argv[1:]}
+print(json.dumps({case: " ".join(f"{line.status} {line.detail}" for line in lines) for case, lines in found.items()}))
+"""
+
+
+def test_vllm_answers_for_its_models_and_flags(tmp_path):
+    for family, architecture in ARCHITECTURES.items():
+        save_config(tmp_path / family, family, num_hidden_layers=2, architectures=[architecture])
+    done = subprocess.run([sys.executable, "-P", "-c", PROGRAM, *CASES], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    answers = json.loads(done.stdout.splitlines()[-1])
+    assert {case: answer for case, answer in answers.items() if CASES[case] not in answer} == {}
