@@ -5,17 +5,28 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+TRIAL := $(VENV)-try
+# Each worker gets one thread, since they already fill the cores. A file stays on one worker, which shares its fixtures.
+PYTEST = pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 # The editable install links each module, so a new module needs a new install.
 PACKAGE := pyproject.toml $(shell find plugin kernels integrations -name '*.py')
 
-.PHONY: demo test lint compile-all
+.PHONY: demo test try lint compile-all
 
 demo: $(VENV)/.demo
 	$(BIN)/weft-attn demo $(ARGS)
 
-# One thread a worker: the workers already fill the cores. A file stays on one worker, which shares its fixtures.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+
+# The tests under named releases, whatever Weft's ranges allow: make try WITH="vllm==0.36.0".
+try: | $(BIN)/uv
+	$(if $(WITH),,$(error name the releases to try, as in: make try WITH="vllm==0.36.0"))
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON) $(TRIAL)
+	$(BIN)/uv pip install --quiet --python $(TRIAL) $(WITH:%='%') --group dev --group core
+	$(BIN)/uv pip install --quiet --python $(TRIAL) --no-deps --editable .
+	@$(BIN)/uv pip freeze --quiet --python $(TRIAL) | grep -E '^(torch|transformers|triton|vllm)=='
+	OMP_NUM_THREADS=1 WEFT_ALLOW_UNTESTED=1 $(TRIAL)/bin/$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
