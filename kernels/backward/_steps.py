@@ -90,14 +90,14 @@ def spans_meet(masking: Masking, item: Item, rows: Rows, begin: tl.tensor, end: 
 
 @triton.jit
 def rows_that_see(masking: Masking, item: Item, rows: Rows, keys: Keys, EDGE: tl.constexpr) -> Rows:
-    """Only these may be loaded: another's q may hold NaN, which a gradient of 0 does not cancel."""
+    """Of rows whose band meets the keys. Another's q may hold NaN, which a gradient of 0 does not cancel."""
     live = rows.live
     if masking.has_tables:
         allowed, _ = read_tables(masking, rows, keys.key, keys.live)
         if EDGE:
             allowed &= _in_spans(masking, item, rows, keys.key)
         live = tl.max(allowed.to(tl.int32), 1) != 0
-    elif EDGE:
+    elif masking.span_starts is not None:
         live &= spans_meet(masking, item, rows, keys.start, keys.start + keys.key.shape[0])
     return Rows(rows.request, rows.first_row, rows.token, rows.head, live)
 
