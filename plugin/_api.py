@@ -152,7 +152,7 @@ def paged_attention(
     Update a `plan` with these offsets, lengths and pages first; without one, the call makes its own.
     """
     layout = input_row_offsets, key_lengths, page_table
-    tensors = *autocast(q, cache=k_cache), k_cache, v_cache, *layout
+    tensors = autocast(q, cache=k_cache)[0], k_cache, v_cache, *layout
     if is_compiling():
         return _trace_paged(tensors, plan, options)
     if isinstance(plan, Plan):
@@ -164,7 +164,7 @@ def paged_attention(
 def _trace_paged(tensors: tuple[Tensor, ...], plan: Plan | None, keywords: Keywords) -> _Attended:
     if plan is None:
         return _ops.attend(_ops.paged_attention, tensors, Options(**keywords))
-    options = Options(**{**plan._keywords, **keywords})
+    options = Options(**plan._keywords | keywords)
     check_agreement(options, Options(**plan._keywords))
     if not plan._handle:
         return _ops.attend(_ops.paged_attention, tensors, options)
@@ -202,7 +202,7 @@ def plan_attention(
 ) -> Plan:
     """Build a `Plan` with room for this `paged_attention` batch, and update it with the batch."""
     layout = input_row_offsets, key_lengths, page_table
-    tensors = *autocast(q, cache=k_cache), k_cache, v_cache, *layout
+    tensors = autocast(q, cache=k_cache)[0], k_cache, v_cache, *layout
     return _make_plan(*tensors, Options(**options) if is_compiling() else _check_paged(*tensors, None, options)[1])
 
 
@@ -236,7 +236,7 @@ def _write_cache(
             _reference.write_cache(k, k_cache, slots, k_scale)
             _reference.write_cache(v, v_cache, slots, v_scale)
     elif k.shape[0]:
-        written = _memory.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+        written = _memory.check_cache_write(k, v, k_cache, v_cache, k_scale, v_scale)
         _dispatch.write_cache(_problem.copy(k, k_cache, k_scale), _problem.copy(v, v_cache, v_scale), slots, chip)
         mark_written(*written)
         refuse_backward(written, (k, v, k_cache, v_cache, k_scale, v_scale))
@@ -276,7 +276,7 @@ def combine(
             return out.copy_(merged), lse
     lse = out.new_empty(shape[:-1], dtype=torch.float32)
     if out.numel():
-        _memory.check_combine(outputs, lses, sinks, offsets, out)
+        _memory.check_combine(outputs, lses, sinks, out)
         _dispatch.combine(outputs, lses, sinks, offsets, out, lse)
         mark_written(out)
     refuse_backward((out, lse), (outputs, lses, sinks, out))
@@ -362,7 +362,7 @@ def _attend(
         if options.return_lse:
             lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
         if out.numel():
-            _memory.check_attention(arguments, options)
+            _memory.check_attention(q, k, v, options)
             launch(_problem.attention(q, k, v, out, lse, shape, chip, options), chip)
             if options.out is not None:
                 mark_written(out)

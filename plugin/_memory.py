@@ -11,22 +11,20 @@ from weft_attn._options import Options, Scale
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # a shape, its strides and the bytes of an element
 
 
-def check_attention(arguments: tuple[Tensor, ...], options: Options) -> None:
+def check_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     """A row of q is read before that row of `out` is written, so the two may be one."""
-    names = "q", "k", "v", "input_row_offsets", "the keys' offsets or lengths", "page_table"
-    spans = dict(zip(("key_spans[0]", "key_spans[1]"), options.key_spans or (), strict=False))
-    read = dict(zip(names, arguments, strict=False)) | _tensors(**options._asdict()) | spans
+    read = _tensors(q=q, k=k, v=v, **options._asdict())
     written = {"out": read.pop("out")} if "out" in read else {}
-    if written and _same_rows(written["out"], read["q"]) and not read["q"].is_neg():
+    if written and _same_rows(written["out"], q) and not q.is_neg():
         del read["q"]
     _check(written, read)
 
 
 def check_cache_write(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale: Scale, v_scale: Scale
 ) -> list[Tensor]:
     """Returns the tensors that the call writes. V may be K's first columns throughout, as in MLA."""
-    read = _tensors(k=k, v=v, slots=slots, k_scale=k_scale, v_scale=v_scale)
+    read = _tensors(k=k, v=v, k_scale=k_scale, v_scale=v_scale)
     filled = [name for name in ("k_scale", "v_scale") if name in read and read[name].ndim > 1]
     written = {"k_cache": k_cache} | {name: read.pop(name) for name in filled}
     if not (_same_rows(k_cache, v_cache) and _same_rows(k, v) and _same_scale(k_scale, v_scale)):
@@ -35,8 +33,8 @@ def check_cache_write(
     return list(written.values())
 
 
-def check_combine(outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, out: Tensor) -> None:
-    _check({"out": out}, _tensors(outputs=outputs, lses=lses, sinks=sinks, input_row_offsets=offsets))
+def check_combine(outputs: Tensor, lses: Tensor, sinks: Tensor | None, out: Tensor) -> None:
+    _check({"out": out}, _tensors(outputs=outputs, lses=lses, sinks=sinks))
 
 
 def _tensors(**values: object) -> dict[str, Tensor]:

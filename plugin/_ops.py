@@ -42,8 +42,9 @@ def _named(values: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _attend_with_plan(*arguments: Any, **keywords: Any) -> Any:
+    q, k, v, offsets, key_lengths, page_table, plan = arguments
     free = {name: value for name, value in keywords.items() if name not in FIXED_OPTIONS}
-    return weft_attn.paged_attention(*arguments[:-1], PLANS[arguments[-1]], **free)
+    return weft_attn.paged_attention(q, k, v, offsets, key_lengths, page_table, PLANS[plan], **free)
 
 
 def _attention_op(name: str, layout: str = "", function: Callable[..., Any] | None = None) -> Any:

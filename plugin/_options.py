@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
 
@@ -20,7 +19,7 @@ Window = tuple[int | None, int | None]
 Scale = float | Tensor | None
 SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
 _IDLE_SOFTCAP = 1e18  # it changes no float32 score below 1e14
-_scales = operator.attrgetter(*SCALES)
+_FACTORS = "scale", "softcap", *SCALES
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -121,19 +120,19 @@ def parse_options(keywords: Keywords, base: Options = _DEFAULTS) -> Options:
     check_invariance(options.batch_invariant, options.num_splits)
     if options.batch_invariant and options.dropout_p:
         raise ValueError("dropout depends on a request's place in its batch, so batch_invariant needs dropout_p=0")
-    _check_factors(options)
+    _check_factors(parsed)
     if options.alibi_sqrt and options.alibi_slopes is None:
         raise ValueError("alibi_sqrt needs alibi_slopes")
     return options
 
 
-def _check_factors(options: Options) -> None:
+def _check_factors(given: dict[str, Any]) -> None:
     """The kernels take these products in float32."""
-    scale, q, k, v, out = (x if isinstance(x, float) else 1.0 for x in (options.scale, *_scales(options)))
+    scale, softcap, q, k, v, out = (x if isinstance(x, float) else 1.0 for x in map(given.get, _FACTORS))
     for what, factor in (
         ("scale * q_scale * k_scale", scale * q * k),
-        ("softcap", options.softcap or 1.0),
-        ("scale * q_scale * k_scale / softcap", scale * q * k / (options.softcap or 1.0)),
+        ("softcap", softcap),
+        ("scale * q_scale * k_scale / softcap", scale * q * k / softcap),
         ("v_scale / out_scale", v / out),
     ):
         if factor and not 1 / MAX_FACTOR <= abs(factor) <= MAX_FACTOR:

@@ -145,7 +145,7 @@ class Plan:
     def _prepare(self, layout: Layout) -> None:
         """Before a call: wait for other streams, and see that the plan holds the call's batch."""
         self._join()
-        if not self._updated or self._lanes is None or not all(isinstance(x, Tensor) for x in layout):
+        if not self._updated or self._lanes is None or not all(map(torch.is_tensor, layout)):
             return  # the call's checks will speak
         if self._batch is None:
             self.update(*layout)

@@ -17,7 +17,7 @@ class PlannedBatch:
     """It holds the tensors, so that no others can take their addresses."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._places, self._versions = layout, _places(layout), _versions(layout)
+        self._layout, self._versions = layout, _versions(layout)
         self._copies = [tensor.clone() for tensor in layout] if _contents.should_check(layout[0]) else None
 
     def differs(self, layout: Layout) -> bool | None:
@@ -30,14 +30,14 @@ class PlannedBatch:
         """Why the plan may not fit this batch. In a graph, only a change counts: a replay takes the plan as it is."""
         if (differs := self.differs(layout)) is not None and not captured:
             return CHANGED if differs else None
-        if (_places(layout), _versions(layout)) != (self._places, self._versions):
+        if _versions(layout) != self._versions or not all(map(_same_memory, layout, self._layout)):
             return CHANGED
         doubt = CAPTURED if captured else UNTRACKED if None in self._versions else None
         return None if doubt is None or capturing(layout[0].device) else doubt
 
 
-def _places(layout: Layout) -> list[object]:
-    return [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in layout]
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
 
 
 def _versions(layout: Layout) -> list[int | None]:

@@ -29,9 +29,9 @@ _HARMLESS = {
     """,
     "inputs of another part of the model": """
         cross_attention_mask decoder_attention_mask decoder_input_ids decoder_inputs_embeds decoder_position_ids
-        deepstack_visual_embeds do_pooling encoder_attention_mask encoder_hidden_states encoder_outputs frame_idx
-        full_text_row_masked_out_mask inference_session input_ids inputs_embeds latents_mask modality
-        num_lookahead_tokens per_layer_inputs ple_input_ids query_embeds reverse run_mem_encoder text_embeds
+        deepstack_visual_embeds do_pooling encoder_attention_mask encoder_hidden_states encoder_outputs
+        full_text_row_masked_out_mask input_ids inputs_embeds latents_mask modality num_lookahead_tokens
+        per_layer_inputs ple_input_ids query_embeds text_embeds
     """,
     "images, video and sound": """
         grid_thw high_res_pixel_values image_attention_mask image_grid_hw image_grid_thw image_patches

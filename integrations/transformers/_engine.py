@@ -2,7 +2,7 @@
 
 import time
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import (
@@ -38,7 +38,7 @@ class Engine:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -110,7 +110,7 @@ def _harmless_attributes(config: VllmConfig) -> set[str]:
 
 
 def check_step(common: CommonAttentionMetadata) -> None:
-    for name in _unknown_fields(type(common)):
+    for name in _unknown_fields(common.__class__):
         if (value := getattr(common, name)) is not None:
             refuse(*_refusals("metadata field", {name: value}))
 

@@ -71,6 +71,7 @@ class Group:
             window=None if window is None else (window - 1, 0 if causal else window - 1),
             max_query_length=self.decode_length if decoding else self.longest_query,
             batch_invariant=self.batch_invariant,
+            auto_update=False,  # the router updates it each step
         )
 
     def _masks(self, layer: Layer, config: VllmConfig) -> list[Mask]:

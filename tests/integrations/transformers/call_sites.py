@@ -10,6 +10,7 @@ MODELS = Path(transformers.__file__).parent / "models"
 ATTEND = "attention_interface"
 # A model of any other family, such as a language model inside a multimodal one, takes these and hands on the rest.
 INNER, INNER_TAKES = "AutoModel", {"input_ids", "inputs_embeds", "attention_mask", "pixel_values"}
+INNER_TAKES |= {"inference_session", "frame_idx", "reverse", "run_mem_encoder"}  # SAM 3's tracker
 
 
 def sources():

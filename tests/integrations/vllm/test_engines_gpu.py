@@ -160,7 +160,8 @@ def test_two_thousand_requests_in_a_cache_too_small_for_them(engines, models, na
 def test_a_second_start_finds_every_kernel_in_tritons_cache(engines, models, name, tmp_path):
     def start():
         engines.run(small(models[name]), "generate", PROMPTS[:1], 1, TRITON_CACHE_DIR=str(tmp_path))
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+        kernels = (path for path in tmp_path.rglob("*.cubin") if not path.name.startswith("triton_"))  # not Inductor's
+        return {path: path.stat().st_mtime_ns for path in kernels}
 
     compiled = start()
     assert {"_plan", "_prefill", "_write_cache"} <= {path.stem for path in compiled}
