@@ -26,8 +26,8 @@ from weft_attn.kernels.backward._steps import (
     zero_operand,
 )
 
-# A large log-sum-exp comes back with a large error. Lowered by that, it still gives a row's one best key a weight of 1.
-_COARSE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-22)
+# Huge scores and their log-sum-exp come back a few ulps off. Lowered by that, it still gives a row's best key weight 1.
+_COARSE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-20)
 
 
 class _State(NamedTuple):
