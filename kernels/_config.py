@@ -59,6 +59,10 @@ class LaunchConfig:
         return max(self.tiling.rows, self.least_rows)
 
     @property
+    def all_edges(self) -> "LaunchConfig":
+        return replace(self, finds_edges=False)
+
+    @property
     def shared(self) -> "LaunchConfig":
         """How the same launch runs its shared items."""
         tiling = replace(self.tiling, rows=self.shared_rows, heads=min(self.tiling.group, self.shared_rows))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-_LONGEST_SUM = tl.constexpr(256)
+_LONGEST_SUM = tl.constexpr(128)
 _CHUNK = tl.constexpr(64)
 
 

@@ -74,7 +74,8 @@ def _from_kernels(
         by_queries, by_keys = backward_launches(shape, chip, table_bytes(problem))
         with launching(q.device):
             d_out = rows(upstream.out.to(q.dtype).contiguous())
-            given = Upstream(d_out, _notes(deltas), _notes(torch.empty_like(deltas)), norms)
+            coarse = q.new_zeros(requests, dtype=torch.bool)
+            given = Upstream(d_out, _notes(deltas), _notes(torch.empty_like(deltas)), norms, coarse)
             backward = Backward(problem, given, layout, requests, _recorder.timer(q.device, "backward"))
             backward.queries(rows(found[0]), by_queries)
             backward.keys(rows(found[1]), rows(found[2]), by_keys)

@@ -43,7 +43,7 @@ def _backward_bias(
             rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
             loaded = load_keys(problem, item, (own[3] + step[3]) * TILING.keys, TILING)
             tile = rescore(problem, item, rows, load_q(problem, rows), loaded, True, False)
-            _, d_scores = differentiate(problem, tile, load_notes(upstream, rows), False)
+            _, d_scores = differentiate(problem, tile, load_notes(upstream, rows), True, False)
             total += where_seen(tile, d_scores)
 
     token, key = own[2] * TILING.rows + tl.arange(0, TILING.rows), own[3] * TILING.keys + tl.arange(0, TILING.keys)

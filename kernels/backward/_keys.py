@@ -71,17 +71,20 @@ def _viewers(masking: Masking, request: Request, first: tl.tensor, last: tl.tens
 
 @triton.jit
 def _step(
-    sums: _Sums, problem: Problem, upstream: Upstream, request: Request, keys: Keys, origin: tl.tensor,
+    sums: _Sums, problem: Problem, upstream: Upstream, request: Request, keys: Keys, begin: tl.tensor,
     index: tl.tensor, EDGE: tl.constexpr, TILING: tl.constexpr,
 ) -> _Sums:  # fmt: skip
-    """Take in the KV head's `index`-th tile of rows from `origin`. Swapped products' transposes stay in registers."""
+    """Take in the KV head's `index`-th tile of rows. Swapped products leave their transposes in registers."""
     head_block = keys.place.head * TILING.blocks_per_group + index % TILING.blocks_per_group
-    token = origin + index // TILING.blocks_per_group * TILING.tokens
+    token = index // TILING.blocks_per_group * TILING.tokens
     item = whole_item(request, token, first_head(head_block, TILING))
-    rows = rows_that_see(problem.masking, item, item_rows(item, tl.arange(0, TILING.rows), TILING), keys, EDGE)
+    rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
+    if EDGE:
+        rows = Rows(rows.request, rows.first_row, rows.token, rows.head, rows.live & (rows.token >= begin))
+    rows = rows_that_see(problem.masking, item, rows, keys, EDGE)
     q, notes = load_q(problem, rows), load_notes(upstream, rows)
     tile = rescore(problem, item, rows, q, keys, EDGE, True)
-    weights, d_scores = differentiate(problem, tile, notes, True)
+    weights, d_scores = differentiate(problem, tile, notes, EDGE, True)
     d_products = through_softcap(problem, tile, d_scores)
     if EDGE or problem.masking.has_tables:
         d_products = where_seen(tile, d_products)
@@ -99,14 +102,17 @@ def _sum_rows(
     sums = _Sums(zero_operand(problem.cache.k, TILING.keys), tl.full(keys.v[0].shape, 0.0, tl.float32))
     begin, end = _viewers(problem.masking, request, start, tl.minimum(start + TILING.keys, request.keys) - 1)
     viewers = Request(request.number, request.first_row, end, request.queries, request.first_key, request.keys)
-    inner_first, inner_count = begin * 0, 0
+    first = begin // TOKENS * BLOCKS
+    stop = tl.where(begin < end, tl.cdiv(end, TOKENS) * BLOCKS, first)
+    inner_first, inner_count = first, 0
     if CONFIG.finds_edges and problem.masking.span_starts is None:
         inner_begin, inner_end = _band_viewers(problem.masking, request, start + TILING.keys - 1, start)
-        inner_first = tl.cdiv(inner_begin - begin, TOKENS) * BLOCKS
-        inner_count = tl.maximum(tl.maximum(inner_end - begin, 0) // TOKENS * BLOCKS - inner_first, 0)
+        inner_first = tl.cdiv(inner_begin, TOKENS) * BLOCKS
+        inner_count = tl.maximum(inner_end // TOKENS * BLOCKS - inner_first, 0)
+        inner_count = tl.where(tl.load(upstream.coarse + request.number), 0, inner_count)  # only edges cap weights
         for index in range(inner_first, inner_first + inner_count):
             sums = _step(sums, problem, upstream, viewers, keys, begin, start * 0 + index, False, TILING)
-    for edge in range(tl.cdiv(tl.maximum(end - begin, 0), TOKENS) * BLOCKS - inner_count):
+    for edge in range(first, stop - inner_count):
         index = tl.where(edge < inner_first, edge, edge + inner_count)
         sums = _step(sums, problem, upstream, viewers, keys, begin, index, True, TILING)
     return sums

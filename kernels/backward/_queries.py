@@ -11,7 +11,7 @@ from weft_attn.kernels._sweep import sweep
 from weft_attn.kernels._timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels._views import View
 from weft_attn.kernels._walk import Problem, Scored, walk
-from weft_attn.kernels._work import Item, Rows, at_rows, item_rows, tiled_item
+from weft_attn.kernels._work import Item, Rows, at_rows, item_rows, tiled_item, with_keys
 from weft_attn.kernels.backward._batch import Layout, Sizes, find_tile, load_request
 from weft_attn.kernels.backward._steps import (
     Notes,
@@ -58,12 +58,23 @@ def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CO
 
 
 @triton.jit
-def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr) -> _State:
-    _, d_scores = differentiate(problem, tile, state.notes, False)
+def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr, CAPPED: tl.constexpr = False) -> _State:
+    _, d_scores = differentiate(problem, tile, state.notes, CAPPED, False)
     d_products = through_softcap(problem, tile, d_scores)
     if problem.masking.has_tables:
         d_products = where_seen(tile, d_products)
     return _State(state.notes, add_to_operand(state.d_q, d_products, tile.k))
+
+
+@triton.jit
+def _capped_step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr) -> _State:
+    return _step(state, problem, tile, TILING, True)
+
+
+@triton.jit
+def _keys_if(wanted: tl.tensor, item: Item) -> Item:
+    """The item, or else one with no keys, not even leading ones. In a branch, ptxas serialises the products."""
+    return with_keys(item, item.begin, tl.where(wanted, item.end, item.begin), tl.where(wanted, item.slot, -1))
 
 
 @triton.jit
@@ -92,7 +103,10 @@ def _backward_queries(
         item = tiled_item(request, ordinal, program, program, 1, problem.masking.band, TILING)
         rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
         state = _State(_take_notes(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
-        state = walk(_step, state, problem, None, None, item, rows, CONFIG)
+        coarse = tl.max(((tl.abs(state.notes.base) > _COARSE) & rows.live).to(tl.int32)) != 0
+        tl.store(upstream.coarse + number, True, coarse)
+        state = walk(_capped_step, state, problem, None, None, _keys_if(coarse, item), rows, CONFIG.all_edges)
+        state = walk(_step, state, problem, None, None, _keys_if(~coarse, item), rows, CONFIG)
         sees = spans_meet(problem.masking, item, rows, 0, item.keys)
         store_operand(d_q, at_rows(d_q, rows), _where_rows(sees, state.d_q), problem.scoring.scale, rows.live)
     stop_timer(timer)

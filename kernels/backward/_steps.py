@@ -24,6 +24,7 @@ class Upstream(NamedTuple):
     deltas: Table  # the mean of the weights' gradients, less the gradient of the log-sum-exp
     bases: Table  # a weight is 2 ** (score - base)
     norms: Table | None  # times this, under a bias: a huge one leaves a log-sum-exp no digits for the total
+    coarse: tl.tensor  # for each request, whether a row's scores are huge
 
 
 class Notes(NamedTuple):
@@ -119,12 +120,15 @@ def rescore(
 
 
 @triton.jit
-def differentiate(problem: Problem, tile: Scored, notes: Notes, SWAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def differentiate(
+    problem: Problem, tile: Scored, notes: Notes, CAPPED: tl.constexpr, SWAPPED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The weights that dropout kept, and the gradient of the scores.
 
-    No weight is above 1: a huge score that rounds the other way this time would overflow.
+    Huge scores need their weights CAPPED at 1: one that rounds the other way this time would overflow.
     """
-    weights = tl.exp2(tl.minimum(tile.scores * score_unit(problem.scoring) - notes.base[:, None], 0.0, _KEEP_NAN))
+    exponents = tile.scores * score_unit(problem.scoring) - notes.base[:, None]
+    weights = tl.exp2(tl.minimum(exponents, 0.0, _KEEP_NAN) if CAPPED else exponents)
     if problem.masking.bias is not None:
         weights *= notes.norm[:, None]
     survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v[0]), None, SWAPPED)

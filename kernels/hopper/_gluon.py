@@ -2,6 +2,8 @@
 
 from typing import TypeAlias
 
+import triton
+from packaging.version import Version
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -35,6 +37,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of the caller's partition
 _reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
+_ROUNDS_AT_USE = gl.constexpr(Version(triton.__version__).release >= (3, 9))  # which assembles with ptxas 13.4
 
 
 @constexpr_function
@@ -52,6 +55,11 @@ def product_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
 @constexpr_function
 def _stacked(count: int, shape: list[int]) -> list[int]:
     return [count, *shape]
+
+
+@constexpr_function
+def _pair(dtype: gl.dtype) -> str:
+    return "bf16x2" if dtype == gl.bfloat16 else "f16x2"
 
 
 @jit
@@ -103,18 +111,23 @@ def fast_tanh(x: gl.tensor) -> gl.tensor:
 
 @jit
 def pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Round pairs of float32 into the even elements of an int32 tensor, to carry them around a loop.
+    """Float32 weights in the form that is cheapest to carry around a loop.
 
-    Carried as 16-bit values they cost 32 permutes a tile; as float32 they spill.
+    That is rounded in pairs, in the even elements of an int32 tensor: 16-bit values cost 32 permutes a tile, and
+    float32 spills. But from 13.3 on, ptxas copies a product's operand unless the same turn of the loop made it.
     """
-    PAIR: gl.constexpr = "bf16x2" if DTYPE == gl.bfloat16 else "f16x2"
-    return gl.inline_asm_elementwise(
-        f"cvt.rn.{PAIR}.f32 $0, $3, $2; mov.b32 $1, 0;", "=r,=r,r,r", [weights], gl.int32, True, 2
-    )
+    if not _ROUNDS_AT_USE:
+        ROUND: gl.constexpr = f"cvt.rn.{_pair(DTYPE)}.f32 $0, $3, $2; mov.b32 $1, 0;"
+        weights = gl.inline_asm_elementwise(ROUND, "=r,=r,r,r", [weights], gl.int32, True, 2)
+    return weights
 
 
 @jit
 def unpack(packed: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """The packed weights as the left operand of a product whose result has LAYOUT."""
-    weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], DTYPE.value, True, 2)
+    if _ROUNDS_AT_USE:  # not pure, or it sinks below the product whose result needs these registers
+        ROUND: gl.constexpr = f"cvt.rn.{_pair(DTYPE)}.f32 $0, $2, $1;"
+        weights = gl.inline_asm_elementwise(ROUND, "=r,r,r", [packed], DTYPE.value, False, 2)
+    else:
+        weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], DTYPE.value, True, 2)
     return gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)

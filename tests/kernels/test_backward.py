@@ -153,8 +153,9 @@ def test_keys_between_spans_may_hold_nan():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("factor", [1000, 8000])
-def test_huge_scores_give_each_query_to_one_key(dtype, factor):
-    batch = Batch("dense", [(20, 20)], 2, 2, 64, dtype=dtype)
+@pytest.mark.parametrize("length", [20, 200])
+def test_huge_scores_give_each_query_to_one_key(dtype, factor, length):
+    batch = Batch("dense", [(length, length)], 2, 2, 64, dtype=dtype)
     batch.q, batch.k = batch.q * factor, batch.k * factor
     found = gradients(batch, lambda **given: batch.run(out=None, **given), {})
     want = gradients(batch, batch.reference, {})["v"]

@@ -6,6 +6,7 @@ from batches import DEVICE, Batch, ints, launches, nans
 
 import weft_attn
 from weft_attn import _recorder, _tiers, telemetry
+from weft_attn.kernels._launch import CompileError
 
 pytestmark = pytest.mark.hopper
 
@@ -105,7 +106,7 @@ def test_fallbacks_are_logged_once_and_counted(reason, settings, options, caplog
 
 def test_a_compile_error_falls_back(monkeypatch, caplog):
     def broken(*arguments):
-        raise AttributeError("Gluon moved")
+        raise CompileError("Gluon moved")
 
     monkeypatch.setattr("weft_attn.kernels.hopper.latent._decode.decode", broken)
     latent(RAGGED).check(causal=True, max_query_length=1)

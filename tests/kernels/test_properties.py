@@ -74,11 +74,14 @@ def draw_case(variant, seed):
     return batch, options
 
 
+def joined(results):
+    outs, lses = zip(*results, strict=True)
+    return torch.cat([out.flatten(0, -3) for out in outs]), torch.cat([lse.flatten() for lse in lses])
+
+
 @pytest.mark.parametrize("variant", range(VARIANTS))
 def test_draws(variant):
     """PyTorch's error is taken over all of a variant's draws, since on a few rows it can be tiny by chance."""
     cases = (draw_case(variant, variant * DRAWS + draw) for draw in range(DRAWS))
     sources = zip(*(batch.compare(**options) for batch, options in cases), strict=True)
-    assert_accurate(
-        *([torch.cat([x.flatten() for x in xs]) for xs in zip(*results, strict=True)] for results in sources)
-    )
+    assert_accurate(*map(joined, sources))
