@@ -152,7 +152,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         "--peers",
         metavar="NAMES",
         type=_text,
-        help="some of fa3,triton,flashmla,flashinfer,cudnn, or weft for no peer (default: all)",
+        help="some of fa3,fa4,triton,flashmla,flashinfer,cudnn, or weft for no peer (default: all)",
     )
     bench.add_argument(
         "--page-size", metavar="N", type=_page_size, help="the tokens in a page (default: 64, and 16 too in a sweep)"

@@ -35,11 +35,12 @@ def install_platform() -> None:
         def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
             """As on CUDA. vLLM's own CPU platform ignores the choice, and takes kernels that this build lacks."""
             default = AttentionBackendEnum["TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"]
-            backend = (selected_backend or default).get_class()
+            chosen = selected_backend or default
+            backend = chosen.get_class()
             if reasons := backend.validate_configuration(
                 device_capability=capability, **attn_selector_config._asdict()
             ):
-                raise ValueError(". ".join(reasons))
+                raise ValueError(f"{chosen.name} refuses this model: {'. '.join(reasons)}")
             return ".".join(backend.full_cls_name())
 
         @classmethod

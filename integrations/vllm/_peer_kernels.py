@@ -12,6 +12,14 @@ def flash_attention_3() -> tuple[Any, Any]:
     return get_scheduler_metadata, flash_attn_varlen_func
 
 
+def flash_attention_4() -> Any:
+    from vllm.vllm_flash_attn import fa_version_unsupported_reason, flash_attn_varlen_func
+
+    if reason := fa_version_unsupported_reason(4):
+        raise RuntimeError(reason)
+    return flash_attn_varlen_func
+
+
 def triton_attention() -> tuple[Any, Any]:
     """The kernel of the TRITON_ATTN backend, and the enum of its cache's formats."""
     from vllm.v1.attention.ops.triton_unified_attention import unified_attention

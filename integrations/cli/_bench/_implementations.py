@@ -69,6 +69,24 @@ def _fa3(kernels: Any, batch: Batch) -> Ways:
         yield functools.partial(call, plan, splits)
 
 
+def _fa4(attend: Any, batch: Batch) -> Ways:
+    work = batch.work
+    chosen = (work.fp8 or work.head_dim > 256) and not (work.latent or _has_options(batch))
+    _refuse({"is set up here for plain FP8 and heads over 256 only, where vLLM takes it on Hopper": not chosen})
+    ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
+
+    def call(splits: int, layer: int) -> Tensor:
+        return attend(
+            batch.q, *batch.caches[layer], max_seqlen_q=work.max_queries, cu_seqlens_q=batch.offsets,
+            max_seqlen_k=work.max_keys, seqused_k=batch.key_lengths, block_table=batch.table,
+            softmax_scale=batch.scale, causal=True, q_descale=ones, k_descale=ones, v_descale=ones, out=batch.out,
+            num_splits=splits, fa_version=4,
+        )  # fmt: skip
+
+    for splits in (1,) if work.invariant or work.max_queries > 16 else (1, 32, 0):
+        yield functools.partial(call, splits)
+
+
 def _triton(kernels: Any, batch: Batch) -> Ways:
     (attend, modes), work = kernels, batch.work
     _refuse({"needs K and V of one size": work.head_dim != work.value_dim})
@@ -166,6 +184,7 @@ def _has_options(batch: Batch) -> bool:
 
 IMPLEMENTATIONS = {
     "fa3": Implementation(_peer_kernels.flash_attention_3, _fa3),
+    "fa4": Implementation(_peer_kernels.flash_attention_4, _fa4),
     "triton": Implementation(_peer_kernels.triton_attention, _triton),
     "flashmla": Implementation(_peer_kernels.flash_mla, _flashmla),
     "flashinfer": Implementation(functools.partial(importlib.import_module, "flashinfer"), _flashinfer),

@@ -10,6 +10,7 @@ Mode = Literal["speed", "sweep", "accuracy"]
 TITLES = {
     "weft": "Weft",
     "fa3": "FA3",
+    "fa4": "FA4",
     "triton": "vLLM Triton",
     "flashmla": "FlashMLA",
     "flashinfer": "FlashInfer",

@@ -9,7 +9,7 @@ from weft_attn import _problem
 from ..transformers.tiny_models import VOCAB, build
 
 
-def save_model(folder, family="llama", chat_template=None):
+def save_model(folder, family="llama", chat_template=None, **sizes):
     """A model whose every word looks like console markup."""
     words = ["<pad>", "<s>", "</s>", *(f"[/w{index}]" for index in range(3, VOCAB))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, words[-1]))
@@ -17,7 +17,7 @@ def save_model(folder, family="llama", chat_template=None):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
-    build(family, "eager").save_pretrained(folder)
+    build(family, "eager", **sizes).save_pretrained(folder)
     return str(folder)
 
 

@@ -21,7 +21,7 @@ FLAGS = ["--enforce-eager", "--max-num-seqs=2", "--kv-cache-memory-bytes=1000000
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"))
+    return save_model(tmp_path_factory.mktemp("model"), head_dim=32)  # the least that TRITON_ATTN takes
 
 
 def test_against_auto_without_a_gpu(model, tmp_path, monkeypatch, capsys):

@@ -51,7 +51,8 @@ def test_nothing_outlives_the_command(stop, tmp_path):
     host.write_text(f"#!/bin/sh\ntrap '' TERM HUP INT\nexec >'{pipe}'\nsleep 600 &\necho $$\nwait\n")
     host.chmod(0o700)
     program = f"from {run_isolated.__module__} import *; sys.executable = {str(host)!r}; run_isolated(list, 'host')"
-    command = subprocess.Popen([sys.executable, "-P", "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)})
+    heeding = "env", "--default-signal", f"TMPDIR={tmp_path}"  # a shell's background jobs ignore SIGINT
+    command = subprocess.Popen([*heeding, sys.executable, "-P", "-c", program])
     with pipe.open("rb", buffering=0) as output:
         host_id = int(output.readline())
         os.kill(command.pid if stop else host_id, stop or signal.SIGKILL)
