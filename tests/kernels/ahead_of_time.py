@@ -1,13 +1,16 @@
 """Compiles the kernels that public calls would launch on a chip, without that chip, and checks that they fit.
 
-    python ahead_of_time.py [--chips CHIP ...] [--cases CASE ...]
+    python ahead_of_time.py [--chips CHIP ...] [--cases CASE ...] [--hashes]
 
 CPU tensors go through the real launch path, so that arguments specialise as they would on a GPU. This is a script,
-since the interpreter has to be off.
+since the interpreter has to be off. It prints each kernel's shared memory, or with --hashes a hash of its code, which
+a move or a rename must leave as it was.
 """
 
 import argparse
+import hashlib
 import itertools
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -131,7 +134,11 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
     CASES[f"{name}_backward_bias"] = partial(backward, *shape.args, bias=torch.ones(32, 32).requires_grad_())
 
 
-def too_large(chip, cases):
+def code_hash(kernel):
+    return hashlib.sha256((kernel.asm.get("ptx") or kernel.asm["amdgcn"]).encode()).hexdigest()[:12]
+
+
+def too_large(chip, cases, hashes):
     """Compile the cases, and return those that need more memory than the chip has, or than we said."""
     kernels, found, run_portable, run_prefill = pretend(chip), [], _tiers._run_portable, _tiers.run_prefill
 
@@ -152,7 +159,7 @@ def too_large(chip, cases):
         CASES[case]()
         assert kernels
         assert not _tiers._failures, _tiers._failures
-        print(chip, case, *(f"{kernel.name}={kernel.metadata.shared}" for kernel in kernels), flush=True)
+        print(chip, case, *(f"{k.name}={code_hash(k) if hashes else k.metadata.shared}" for k in kernels), flush=True)
         if any(kernel.metadata.shared > CHIPS[chip][1].shared_memory for kernel in kernels):
             found.append(f"{case} on {chip}")
         if any((getattr(kernel.metadata, "tmem_size", 0) or 0) > TENSOR_MEMORY for kernel in kernels):
@@ -164,7 +171,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=list(CHIPS))
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--hashes", action="store_true")
     arguments = parser.parse_args()
+    if arguments.hashes:
+        os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
+    check = partial(too_large, cases=arguments.cases, hashes=arguments.hashes)
     with ProcessPoolExecutor(max_tasks_per_child=1) as pool:  # Triton keeps a process's first target
-        found = list(itertools.chain(*pool.map(partial(too_large, cases=arguments.cases), arguments.chips)))
+        found = list(itertools.chain(*pool.map(check, arguments.chips)))
     sys.exit(f"too much on-chip memory: {', '.join(found)}" if found else 0)
