@@ -4,12 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from weft_attn._api import attention, combine, paged_attention, plan_attention, ragged_attention, write_cache
-    from weft_attn._chip import Chip
-    from weft_attn._dropout import dropout_mask
-    from weft_attn._kernel_config import KernelConfig, Workload, choose_config
-    from weft_attn._layouts import from_interleaved, pack_mask, to_interleaved
-    from weft_attn._plan import Plan
+    from weft_attn._api.functions import (
+        attention,
+        combine,
+        paged_attention,
+        plan_attention,
+        ragged_attention,
+        write_cache,
+    )
+    from weft_attn._api.layouts import from_interleaved, pack_mask, to_interleaved
+    from weft_attn._api.plan import Plan
+    from weft_attn._base.chip import Chip
+    from weft_attn._heuristics.config import KernelConfig, Workload, choose_config
+    from weft_attn._reference.dropout import dropout_mask
 
 __all__ = [
     "Chip",
@@ -28,7 +35,7 @@ __all__ = [
     "to_interleaved",
     "write_cache",
 ]
-_HOMES = ("_api", "_dropout", "_kernel_config", "_layouts")  # between them, they hold every public name
+_HOMES = "_api.functions", "_api.layouts", "_heuristics.config", "_reference.dropout"  # of every public name
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,9 @@ from itertools import accumulate
 import torch
 
 import weft_attn
-from weft_attn import _reference, telemetry
-from weft_attn._options import Options, parse_options
+from weft_attn import telemetry
+from weft_attn._arguments.options import Options, parse_options
+from weft_attn._reference import attention as _reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * torch.cuda.is_available()

@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _readiness_ends_with_its_test():
     """vLLM's warm-up marks the process as ready, after which each compilation logs a warning."""
-    from weft_attn import _recorder
+    from weft_attn.telemetry import _recorder
 
     ready = _recorder._ready
     yield
@@ -33,8 +33,8 @@ def _readiness_ends_with_its_test():
 @pytest.fixture(params=["portable", pytest.param("auto", marks=pytest.mark.hopper, id="hopper")])
 def tier(request, monkeypatch):
     """Runs a test once for each tier of this machine. Gluon failing to compile must not pass as a fallback."""
-    from weft_attn import _tiers
+    from weft_attn._dispatch import run
 
     monkeypatch.setenv("WEFT_TIER", request.param)
     yield
-    assert not _tiers._failures
+    assert not run._failures

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import torch
 
-from weft_attn._interpreter import check_interpreter
+from weft_attn._host.settings import check_interpreter
 from weft_attn.integrations.cli._output import CommandError
 
 

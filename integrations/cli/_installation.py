@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
-from weft_attn._settings import SETTINGS, unknown_settings
+from weft_attn._host.settings import SETTINGS, unknown_settings
 from weft_attn.integrations.cli._finding import Finding
 
 _HOSTS = ("transformers", "vllm")

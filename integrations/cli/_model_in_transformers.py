@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from weft_attn import Chip
-from weft_attn._shape import make_shape
+from weft_attn._host.kernels import make_shape
 from weft_attn.integrations.cli._finding import Finding
 from weft_attn.integrations.cli._model_kernels import assumed_chip, count_layers, name_kernels
 from weft_attn.integrations.transformers._errors import ModelError

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from weft_attn import _settings
+from weft_attn._host import settings
 from weft_attn.integrations.cli._output import CommandError
 
 
@@ -19,6 +19,6 @@ def check_model(model: str) -> None:
 
 def check_settings() -> None:
     try:
-        _settings.check_settings()
+        settings.check_settings()
     except ValueError as error:
         raise CommandError(error) from error

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 
 import weft_attn
-from weft_attn import _reference, telemetry
-from weft_attn._options import Options
-from weft_attn._verify import find_fault
+from weft_attn import telemetry
+from weft_attn._host.verify import find_fault, parse_options, ragged_attention
 from weft_attn.integrations.cli._finding import Finding
 
 
@@ -66,4 +65,4 @@ def _attend(case: _Case, dtype: torch.dtype, device: str) -> str | None:
     weft_attn.write_cache(parts[0], parts[1], places[0], places[1], slots)
     layout = offsets, key_offsets.diff(), pages[None]
     out = weft_attn.paged_attention(q, *case.keys_and_values(cache), *layout, causal=True, max_query_length=len(q))
-    return find_fault((q, k, v, offsets, key_offsets), Options(causal=True), _reference.ragged_attention, out)
+    return find_fault((q, k, v, offsets, key_offsets), parse_options({"causal": True}), ragged_attention, out)

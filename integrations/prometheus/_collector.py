@@ -7,8 +7,8 @@ from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from weft_attn import _recorder, telemetry
-from weft_attn._contained import contained
+from weft_attn import telemetry
+from weft_attn._host.metrics import at_first_call, catch_up, contained
 from weft_attn.integrations.prometheus import _folder
 from weft_attn.integrations.prometheus._families import families
 from weft_attn.integrations.prometheus._publisher import start_publisher
@@ -23,7 +23,7 @@ class ProcessCollector(Collector):
     def collect(self) -> list[Metric]:
         with contained("collect its metrics"):
             if telemetry.enabled():
-                _recorder.catch_up()
+                catch_up()
                 return families(telemetry.snapshot(), self._labels)
         return []
 
@@ -52,7 +52,7 @@ def register(registry: CollectorRegistry = REGISTRY) -> None:
         collector = _HostedCollector(registry)
         if _collectors.setdefault(registry, collector) is collector:
             registry.register(collector)
-    _recorder.at_first_call(_share)
+    at_first_call(_share)
 
 
 def _share() -> None:

@@ -11,8 +11,9 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from weft_attn import _recorder, _settings, telemetry
-from weft_attn._contained import contained
+from weft_attn import telemetry
+from weft_attn._host import settings
+from weft_attn._host.metrics import at_first_call, contained
 from weft_attn.integrations.prometheus._collector import ProcessCollector
 
 _PATIENCE_SECONDS = 10.0
@@ -30,7 +31,7 @@ def start_exporter(labels: Mapping[str, str] | None = None) -> int | None:
     listens, further calls only return the port. A forked child looks for a port of its own when it first calls Weft.
     """
     global _server, _labels
-    ports, host = _settings.metrics_ports(), _settings.metrics_host()
+    ports, host = settings.metrics_ports(), settings.metrics_host()
     with _lock:
         if ports and telemetry.enabled() and _server is None:
             _labels = dict(labels or {})
@@ -83,7 +84,7 @@ def _leave_the_port() -> None:
     if _server:
         _server.socket.close()
         _server = None
-        _recorder.at_first_call(_start_again)
+        at_first_call(_start_again)
 
 
 def _start_again() -> None:

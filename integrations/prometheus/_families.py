@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from weft_attn._totals import Outcome
+from weft_attn._host.metrics import Outcome
 from weft_attn.telemetry import BUCKETS, Histogram, Snapshot
 
 _Values = Mapping[tuple[str, ...], Any]  # by the values of the labels

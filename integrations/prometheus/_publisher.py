@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from weft_attn import _recorder, telemetry
-from weft_attn._contained import contained
+from weft_attn import telemetry
+from weft_attn._host.metrics import catch_up, contained
 from weft_attn.integrations.prometheus import _files, _folder
 from weft_attn.integrations.prometheus._families import families
 
@@ -72,7 +72,7 @@ class Publisher:
     def _run(self) -> None:
         while not self._exiting.is_set():
             with contained("publish its metrics"):
-                _recorder.catch_up()
+                catch_up()
                 self.publish(telemetry.snapshot())
             self._exiting.wait(_PERIOD_SECONDS)
         if not self._lease.private:  # a private folder goes with its server

@@ -14,7 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from weft_attn import telemetry
-from weft_attn._contained import contained
+from weft_attn._host.metrics import contained
 from weft_attn.integrations.prometheus import _folder
 from weft_attn.integrations.prometheus._exporter import start_exporter
 from weft_attn.integrations.prometheus._publisher import start_publisher

@@ -2,7 +2,7 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from weft_attn._settings import check_settings
+from weft_attn._host.settings import check_settings
 from weft_attn.integrations import prometheus
 from weft_attn.integrations.transformers._arguments import ignore_arguments
 from weft_attn.integrations.transformers._attention import attention_forward

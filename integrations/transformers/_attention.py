@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import weft_attn
-from weft_attn import _verify
-from weft_attn._replay import Replays
+from weft_attn._host import verify
+from weft_attn._host.calls import attention_by_head
 from weft_attn.integrations.transformers._arguments import check_attributes, check_keywords
 from weft_attn.integrations.transformers._documents import are_positions, number_documents
 from weft_attn.integrations.transformers._empty_rows import fill_empty_rows
@@ -17,8 +17,6 @@ from weft_attn.integrations.transformers._releases import LayerInputs, kept_padd
 from weft_attn.integrations.transformers._selection import check_choices, chosen_blocks, chosen_keys
 from weft_attn.integrations.transformers._visibility import Visibility
 from weft_attn.integrations.transformers._warn import announce_reference
-
-_dense_calls = Replays()
 
 
 def attention_forward(
@@ -97,10 +95,10 @@ def attention_forward(
     if sinks is not None:
         options["return_lse"] = True
 
-    if torch.compiler.is_compiling() or not _verify.enabled():
+    if torch.compiler.is_compiling() or not verify.enabled():
         result = _attend(q, k, v, seen, packing, options)
     else:
-        with _verify.layer(f"{type(module).__name__} {getattr(module, 'layer_idx', '')}".rstrip()):
+        with verify.layer(f"{type(module).__name__} {getattr(module, 'layer_idx', '')}".rstrip()):
             result = _attend(q, k, v, seen, packing, options)
     if sinks is None:  # a sink takes all the weight of an empty row, in eager attention too
         return result if empty_rows is None or s_aux is not None else fill_empty_rows(result, v, empty_rows), None
@@ -124,15 +122,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, packing: Packing 
         seen = seen.within(packing.spans(batch, queries, keys))
     elif not biased:
         seen, k, v = seen.unpad(k, v)
-    options = {**seen.options(), **options}
-    if torch.compiler.is_compiling():
-        return _attend_dense(q, k, v, options)
-    return _dense_calls.call(_attend_dense, (q, k, v, options), options)
-
-
-def _attend_dense(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-    """A replay of this needs no views, which would take a fifth of a decode's time on the host."""
-    return weft_attn.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+    return attention_by_head(q, k, v, {**seen.options(), **options})
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from weft_attn._chip import chip_for
+from weft_attn._host.kernels import runs_kernels
 
 _reference_announced = False
 
@@ -20,7 +20,7 @@ def warn(message: str) -> bool:
 def announce_reference() -> bool:
     """For a model on the CPU. It warns once in a process, whatever the warning filters."""
     global _reference_announced
-    if not _reference_announced and chip_for(torch.device("cpu")) is None:
+    if not _reference_announced and not runs_kernels(torch.device("cpu")):
         _reference_announced = True
         warn(
             "This model is on the CPU, so Weft runs its PyTorch reference and none of its kernels. Move the model to a "

@@ -12,7 +12,8 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import weft_attn
-from weft_attn import _hopper, _verify
+from weft_attn._host import verify
+from weft_attn._host.kernels import takes_fp8_queries
 from weft_attn.integrations.vllm import _cache, _contract, _shards
 from weft_attn.integrations.vllm._group import Heads, Layer
 from weft_attn.integrations.vllm._metadata import WeftMetadata
@@ -25,7 +26,7 @@ _FP8 = torch.float8_e4m3fn
 
 def _multiplies_fp8(cache_format: _cache.Format, dtype: torch.dtype, head_size: int) -> bool:
     """Whether the Hopper kernel could multiply FP8 queries with this cache as it is, which is faster."""
-    suits = cache_format == _cache.Format(_FP8) and dtype.itemsize == 2 and _hopper.takes_head_size(head_size, _FP8)
+    suits = cache_format == _cache.Format(_FP8) and dtype.itemsize == 2 and takes_fp8_queries(head_size)
     return suits and current_platform.is_device_capability_family(90)
 
 
@@ -78,7 +79,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         )
         self._q_dtype = _FP8 if self.supports_quant_query_input else self._dtype
         self._output_scale: Tensor | None = None  # if vLLM has fused the next layer's quantisation into this one
-        self._verifies = _verify.enabled()
+        self._verifies = verify.enabled()
         self._views: tuple[weakref.ref[Tensor], _cache.Views] | None = None
         self._attributes = _contract.attributes(self)
 
@@ -126,7 +127,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             return output.zero_()
         if not self._verifies:
             return self._run(layer, query, key, value, kv_cache, attn_metadata, output)
-        with _verify.layer(layer.layer_name):
+        with verify.layer(layer.layer_name):
             return self._run(layer, query, key, value, kv_cache, attn_metadata, output)
 
     def warm_up(self, layer: Layer, step: WeftMetadata) -> None:

@@ -14,14 +14,14 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata, max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from weft_attn import _latent
+from weft_attn._host.kernels import MAX_MLA_QUERIES
 from weft_attn.integrations.vllm import _contract, _startup, _warm_up
 from weft_attn.integrations.vllm._metadata import WeftMetadata
 from weft_attn.integrations.vllm._mla_keys import WholeKeys, locate_keys
 from weft_attn.integrations.vllm._refusals import fp8_prefill_refusal, refusal, refuse
 
 # For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
-LATENT_QUERIES = min(170, _latent.MOST_QUERIES)
+LATENT_QUERIES = min(170, MAX_MLA_QUERIES)
 
 
 @dataclass

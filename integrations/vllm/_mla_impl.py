@@ -10,7 +10,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.v1.attention.backend import AttentionType
 
 import weft_attn
-from weft_attn import _verify
+from weft_attn._host import verify
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._group import Heads, Layer
@@ -100,7 +100,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         if isinstance(q, tuple):
             q = torch.cat(q, dim=-1) if self.qk_rope_head_dim else q[0]
         assert attn_metadata.latent is not None
-        with _verify.layer(layer.layer_name):
+        with verify.layer(layer.layer_name):
             return self._attend(layer, q, kv_c_and_k_pe_cache, attn_metadata.latent)
 
     def forward_mha(

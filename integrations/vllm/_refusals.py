@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from weft_attn._limits import MAX_VALUE_DIM
+from weft_attn._host.settings import MAX_VALUE_DIM
 from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
 
 MAX_HEAD_SIZE = MAX_VALUE_DIM

@@ -12,10 +12,8 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
-from weft_attn._demands import Demands
-from weft_attn._settings import check_settings, num_splits
-from weft_attn._shape import make_shape
-from weft_attn._tiers import tier_for_shape
+from weft_attn._host.kernels import explain, make_shape
+from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract, _warm_up
 from weft_attn.integrations.vllm._group import Group, Heads, Layer
@@ -94,9 +92,9 @@ def _kernel(heads: Heads | None, device: torch.device, *, decode: bool) -> str:
         return "the PyTorch reference"
     if heads is None:
         return "the portable kernel"
-    demands = Demands(num_splits=num_splits(), batch_invariant=envs.VLLM_BATCH_INVARIANT)
-    tier = tier_for_shape(make_shape(**heads, page_size=_PAGE_SIZE), Chip.of(device), demands)
-    return "the Hopper kernel" if (tier.latent if decode else tier.hopper) else "the portable kernel"
+    shape = make_shape(**heads, page_size=_PAGE_SIZE)
+    tier = explain(shape, Chip.of(device), decode=decode, batch_invariant=envs.VLLM_BATCH_INVARIANT).tier
+    return "the Hopper kernel" if tier == "hopper" else "the portable kernel"
 
 
 def _worker_labels(config: VllmConfig) -> dict[str, str]:

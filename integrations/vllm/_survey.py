@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from weft_attn._shape import Shape, make_shape
+from weft_attn._host.kernels import Shape, make_shape
 from weft_attn.integrations.vllm._contract import check_layer
 from weft_attn.integrations.vllm._flags import configure, parse_flags
 from weft_attn.integrations.vllm._group import Heads, Layer

@@ -2,7 +2,7 @@
 
 import re
 
-from weft_attn._settings import flag
+from weft_attn._host.settings import flag
 
 OLDEST, NEWEST = (0, 35), (0, 36)
 

@@ -21,7 +21,10 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import weft_attn
-from weft_attn import Chip, _chip, _config, _hopper, _tiers
+from weft_attn import Chip
+from weft_attn._base import chip as _chip
+from weft_attn._dispatch import run as _tiers
+from weft_attn._heuristics import hopper_prefill, portable
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip("cuda", 80, 108, 166912)),
@@ -144,13 +147,13 @@ def too_large(chip, cases, hashes):
 
     def run_and_compare(name, problem, work, config, tier):
         run_portable(name, problem, work, config, tier)
-        bound = _config.shared_memory(config, tier.shape)
+        bound = portable.shared_memory(config, tier.shape)
         if not problem.masking.has_tables and kernels[-1].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
 
     def run_prefill_and_compare(problem, work, config, tier):
         run_prefill(problem, work, config, tier)
-        if tier.hopper and kernels[-1].metadata.shared > _hopper.shared_memory(tier.shape):
+        if tier.hopper and kernels[-1].metadata.shared > hopper_prefill.shared_memory(tier.shape):
             found.append(f"{case} on {chip}, above the Hopper kernel's bound")
 
     _tiers._run_portable, _tiers.run_prefill = run_and_compare, run_prefill_and_compare

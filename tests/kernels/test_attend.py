@@ -8,7 +8,7 @@ import torch
 from batches import DEVICE, DTYPES, LAYOUTS, Batch, ints, nans
 
 from weft_attn import Chip
-from weft_attn.kernels import _attend
+from weft_attn.kernels.portable import kernel
 
 pytestmark = pytest.mark.usefixtures("tier")
 
@@ -83,8 +83,8 @@ def test_page_sizes(page_size):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_copy_engine_fetches_no_key_outside_a_window(layout, monkeypatch):
     monkeypatch.setenv("WEFT_TIER", "portable")
-    describe = Mock(wraps=_attend.describe_tiles)
-    monkeypatch.setattr(_attend, "describe_tiles", describe)
+    describe = Mock(wraps=kernel.describe_tiles)
+    monkeypatch.setattr(kernel, "describe_tiles", describe)
     batch = Batch(layout, [(40, 530)] * 2, dim=40, value_dim=24, page_size=128)
     for cache in batch.k, batch.v:
         batch.fill(cache, 1, nans(190, 1, 1))

@@ -5,7 +5,7 @@ import torch
 from batches import DEVICE, DTYPES, Batch, assert_accurate, ints, nans
 
 import weft_attn
-from weft_attn import _reference
+from weft_attn._reference import attention as reference
 
 
 def draw_parts(*shape, dtype=torch.float16):
@@ -21,7 +21,7 @@ def draw_parts(*shape, dtype=torch.float16):
 def test_matches_the_reference(dtype, shape):
     outputs, lses = draw_parts(*shape, dtype=dtype)
     for sinks in None, torch.randn(3, device=DEVICE):
-        exact, plain = (_reference.combine(outputs, lses, sinks, precision) for precision in (torch.float64, dtype))
+        exact, plain = (reference.combine(outputs, lses, sinks, precision) for precision in (torch.float64, dtype))
         assert_accurate(weft_attn.combine(outputs, lses, sinks), exact, plain)
 
 

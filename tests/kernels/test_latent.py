@@ -5,8 +5,10 @@ import torch
 from batches import DEVICE, Batch, ints, launches, nans
 
 import weft_attn
-from weft_attn import _recorder, _tiers, telemetry
-from weft_attn.kernels._launch import CompileError
+from weft_attn import telemetry
+from weft_attn._dispatch import run
+from weft_attn.kernels.runtime.launch import CompileError
+from weft_attn.telemetry import _recorder
 
 pytestmark = pytest.mark.hopper
 
@@ -17,7 +19,7 @@ SPECULATIVE = [(1, 64), (4, 3), (3, 130), (16, 700), (5, 4100), (2, 65)]
 @pytest.fixture(autouse=True)
 def _no_fallbacks_yet(monkeypatch):
     monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
-    monkeypatch.setattr(_tiers, "_failures", {})
+    monkeypatch.setattr(run, "_failures", {})
 
 
 def latent(lengths, **settings):
@@ -108,8 +110,8 @@ def test_a_compile_error_falls_back(monkeypatch, caplog):
     def broken(*arguments):
         raise CompileError("Gluon moved")
 
-    monkeypatch.setattr("weft_attn.kernels.hopper.latent._decode.decode", broken)
+    monkeypatch.setattr("weft_attn.kernels.hopper.mla.kernel.decode", broken)
     latent(RAGGED).check(causal=True, max_query_length=1)
     assert telemetry.snapshot().fallbacks == {"mla_compile_error": 1}
     assert "Gluon moved" in caplog.text
-    _tiers._failures.clear()
+    run._failures.clear()

@@ -9,11 +9,11 @@ import torch
 import triton.language as tl
 from batches import DEVICE, ints
 
-from weft_attn.kernels import _planner
-from weft_attn.kernels._band import Band
-from weft_attn.kernels._config import Tiling
-from weft_attn.kernels._schedule import Capacity, Lane, Schedule
-from weft_attn.kernels._work import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, Item, Lengths, Queue
+from weft_attn.kernels.planner import kernel
+from weft_attn.kernels.planner.schedule import Capacity, Lane, Schedule
+from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, Item, Lengths, Queue
 
 TILING = Tiling(kv_heads=2, group=4, rows=16, heads=4, keys=64)
 
@@ -27,7 +27,7 @@ def programs_of(lengths, schedule, left=None, beside=None):
     offsets, band = ints([0, *accumulate(queries)]), Band(left, 0, None, tl.constexpr(False))
     lanes = [] if beside is None else [(Lane(Queue(queue.header.clone(), items.clone()), None), beside)]
     lanes.append((Lane(queue, None), schedule))
-    _planner.plan(offsets, ints(keys), capacity, Lengths(), band, *zip(*lanes, strict=True), None)
+    kernel.plan(offsets, ints(keys), capacity, Lengths(), band, *zip(*lanes, strict=True), None)
 
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])

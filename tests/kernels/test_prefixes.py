@@ -7,8 +7,10 @@ import torch
 from batches import DEVICE, Batch, ints, launches
 
 import weft_attn
-from weft_attn import _lanes, _schedules, telemetry
-from weft_attn.kernels._work import SPARED_KEYS
+from weft_attn import telemetry
+from weft_attn._dispatch import planned
+from weft_attn._heuristics import schedules
+from weft_attn.kernels.tiles.items import SPARED_KEYS
 
 SHAPE = {"heads": 8, "kv_heads": 2, "dim": 128, "dtype": torch.bfloat16} if DEVICE == "cuda" else {"kv_heads": 1}
 DECODE = {"causal": True, "max_query_length": 4}
@@ -16,10 +18,10 @@ DECODE = {"causal": True, "max_query_length": 4}
 
 @pytest.fixture(autouse=True)
 def _share_however_little(monkeypatch):
-    monkeypatch.setattr(_schedules, "_LEAST_SPARED_BYTES", 0)
-    _schedules.lane_configs.cache_clear()
+    monkeypatch.setattr(schedules, "_LEAST_SPARED_BYTES", 0)
+    schedules.lane_configs.cache_clear()
     yield
-    _schedules.lane_configs.cache_clear()
+    schedules.lane_configs.cache_clear()
 
 
 def paged(lengths, *groups, **changes):
@@ -134,7 +136,7 @@ def test_nan_in_one_member_leaves_the_others_unchanged():
 
 def test_tokens_past_the_scratch_read_for_themselves(monkeypatch):
     batch = paged([(1, 300)] * 5, (256, [0, 1, 2, 3, 4]))
-    monkeypatch.setattr(_lanes, "_MEMBER_SCRATCH", 3 * batch.heads * batch.dim * 4)
+    monkeypatch.setattr(planned, "_MEMBER_SCRATCH", 3 * batch.heads * batch.dim * 4)
     assert check(batch, **DECODE) == 2 * 256
 
 

@@ -8,8 +8,8 @@ import torch
 from batches import DEVICE, Batch, ints, nans
 
 import weft_attn
-from weft_attn import _chip
-from weft_attn._options import Keywords, Options
+from weft_attn._arguments.options import Keywords, Options
+from weft_attn._base import chip
 
 
 def zeros(*shape, dtype=torch.float16, device=DEVICE):
@@ -162,8 +162,8 @@ def test_signatures_list_every_option(name):
 
 
 def test_an_interpreter_that_numpy_breaks_is_refused(monkeypatch):
-    monkeypatch.setattr(_chip, "_INTERPRETED", True)
+    monkeypatch.setattr(chip, "_INTERPRETED", True)
     monkeypatch.setattr("triton.__version__", "3.6.0")
     monkeypatch.setattr("numpy.__version__", "2.4.0")
     with pytest.raises(RuntimeError, match=r"install 'numpy<2\.4'"):
-        _chip._describe.__wrapped__(torch.device("cpu"))
+        chip._describe.__wrapped__(torch.device("cpu"))

@@ -4,7 +4,11 @@ import pytest
 import torch
 from batches import DEVICE, Batch, assert_accurate
 
-from weft_attn import Chip, Workload, _chip, _config, _shape, _tiers, choose_config
+from weft_attn import Chip, Workload, choose_config
+from weft_attn._base import chip as _chip
+from weft_attn._base import shape as _shape
+from weft_attn._dispatch import run
+from weft_attn._heuristics import portable
 
 H100, A100 = Chip("cuda", 90, 132, 232448), Chip("cuda", 80, 108, 166912)
 RTX_3090, RTX_4090 = Chip("cuda", 86, 82, 101376), Chip("cuda", 89, 128, 101376)
@@ -61,9 +65,9 @@ def config_for(batch, **changes):
 
 @pytest.mark.parametrize(("layout", "queries"), [("dense", 1), ("paged", 1), ("paged", 40)])
 def test_an_override_is_what_runs(layout, queries, monkeypatch):
-    batch, seen, attend = Batch(layout, [(queries, 500)]), [], _tiers.attend
+    batch, seen, attend = Batch(layout, [(queries, 500)]), [], run.attend
     config = config_for(batch, rows=32, keys=16, warps=2, stages=1, partial_dtype=torch.float16)
-    monkeypatch.setattr(_tiers, "attend", lambda *arguments: (seen.append(arguments), attend(*arguments)))
+    monkeypatch.setattr(run, "attend", lambda *arguments: (seen.append(arguments), attend(*arguments)))
     batch.check(causal=True, config=config)
     ((_, work, launch, _),) = seen
     assert (launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages) == (32, 16, 2, 1)
@@ -92,9 +96,9 @@ def test_the_choices_for_other_chips_are_right(chip, monkeypatch):
 
 def test_a_backward_pass_that_cannot_fit_is_refused():
     shape = _shape.make_shape(1, 1, 320, None, torch.float32, None, None)
-    assert _config.backward_launches(shape, A100, 0)
+    assert portable.backward_launches(shape, A100, 0)
     with pytest.raises(NotImplementedError, match="needs 106496 bytes of shared memory, but the chip has 101376"):
-        _config.backward_launches(shape, RTX_3090, 0)
+        portable.backward_launches(shape, RTX_3090, 0)
 
 
 def test_an_old_chip_is_refused(monkeypatch):

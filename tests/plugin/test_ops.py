@@ -7,8 +7,10 @@ import torch
 from batches import DEVICE, LAYOUTS, Batch, ints
 
 import weft_attn
-from weft_attn import _backward, _chip, _flat, _ops
-from weft_attn._options import Keywords, Options
+from weft_attn._api import flat, ops
+from weft_attn._arguments.options import Keywords, Options
+from weft_attn._base import chip
+from weft_attn._dispatch import backward
 
 
 def compiled(function, **settings):
@@ -26,11 +28,11 @@ def test_every_option_survives_the_schema():
     table = torch.ones(1, device=DEVICE)
     sizes = {"batch": 1, "queries": 3, "keys": 1, "heads": 2, "kv_heads": 1, "head_dim": 16, "value_dim": 16}
     workload = weft_attn.Workload(**sizes, dtype=torch.float16, kv_dtype=torch.float16)
-    config = replace(weft_attn.choose_config(workload, _chip.INTERPRETER), keys=32, partial_dtype=torch.float16)
+    config = replace(weft_attn.choose_config(workload, chip.INTERPRETER), keys=32, partial_dtype=torch.float16)
     given = dict.fromkeys(Options._fields, table) | {
         "causal": "top_left", "window": (None, 3), "key_spans": (table, table), "k_scale": 0.5, "config": config,
     }  # fmt: skip
-    restored = _flat.restore(_flat.flatten(Options(**given)))
+    restored = flat.restore(flat.flatten(Options(**given)))
     assert restored == {name: value for name, value in given.items() if name not in ("out", "return_lse")}
     assert restored.keys() >= Keywords.__annotations__.keys() - {"out", "return_lse"}
 
@@ -41,7 +43,7 @@ def test_opcheck(layout):
     batch = small(layout, trainable)
     sinks, bias = (torch.randn(shape, device=DEVICE, requires_grad=trainable) for shape in (2, (3, 9)))
     options = Options(causal=True, sinks=sinks, bias=bias, out_dtype=torch.float16)
-    report = torch.library.opcheck(getattr(_ops, batch.function), (*batch.arguments, *_flat.flatten(options)))
+    report = torch.library.opcheck(getattr(ops, batch.function), (*batch.arguments, *flat.flatten(options)))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -78,7 +80,7 @@ def test_a_compiled_call_is_checked_too(arguments, options, message):
 def test_a_config_is_checked_under_autograd_and_compile():
     def config(head_dim):
         sizes = {"batch": 2, "queries": 3, "keys": 9, "heads": 2, "kv_heads": 1, "head_dim": head_dim}
-        return weft_attn.choose_config(weft_attn.Workload(**sizes, dtype=torch.float16), _chip.INTERPRETER)
+        return weft_attn.choose_config(weft_attn.Workload(**sizes, dtype=torch.float16), chip.INTERPRETER)
 
     arguments = small("dense", trainable=True).arguments
     for function in weft_attn.attention, compiled(weft_attn.attention):
@@ -152,8 +154,8 @@ def test_compiled_gradients_of_the_reference(monkeypatch):
     def loss(q, sinks, bias):
         return weft_attn.attention(q, q, q, sinks=sinks, bias=bias).square().sum()
 
-    monkeypatch.setattr(_chip, "_describe", lambda device: None)
-    monkeypatch.delattr(_backward, "_from_kernels")
+    monkeypatch.setattr(chip, "_describe", lambda device: None)
+    monkeypatch.delattr(backward, "_from_kernels")
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((1, 5, 2, 16), 2, (5, 5))]
     torch.testing.assert_close(*(torch.autograd.grad(function(*inputs), inputs) for function in (compiled(loss), loss)))
 

@@ -6,7 +6,8 @@ import torch
 from batches import DEVICE, Batch, ints, launches
 
 import weft_attn
-from weft_attn import _contents, telemetry
+from weft_attn import telemetry
+from weft_attn._arguments import contents
 
 SIZES = {"heads": 4, "kv_heads": 2, "head_dim": 32, "page_size": 16, "dtype": torch.float16, "device": DEVICE}
 
@@ -87,7 +88,7 @@ def test_launches_go_to_the_device_of_the_tensors(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """As on a GPU by default: nothing on the host reads an index tensor."""
-    monkeypatch.setattr(_contents, "should_check", lambda index: False)
+    monkeypatch.setattr(contents, "should_check", lambda index: False)
 
 
 def grow_in_place(batch):

@@ -9,8 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft_attn
-from weft_attn import _api, _reference
-from weft_attn._options import Options
+from weft_attn._api import functions
+from weft_attn._arguments.options import Options
+from weft_attn._reference import attention as reference
 
 
 @pytest.mark.parametrize("queries", [5, 600])
@@ -33,7 +34,7 @@ def test_softcap_comes_before_the_bias_and_the_sink_is_not_capped():
 
 @pytest.fixture
 def _as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(_api, "chip_for", lambda *_: None)
+    monkeypatch.setattr(functions, "chip_for", lambda *_: None)
 
 
 @pytest.mark.usefixtures("_as_on_a_cpu")
@@ -80,7 +81,7 @@ def test_what_nothing_sees_spoils_no_gradient():
     batch.q, batch.k, batch.v = (x.clone().requires_grad_() for x in batch.arguments)
     found = torch.autograd.grad(batch.reference(mask=real & real[:, None], softcap=9.0)[0].sum(), batch.arguments)
     want = torch.autograd.grad(
-        _reference.attention(*(x[:, :5] for x in batch.arguments), Options(softcap=9.0), torch.float64)[0].sum(),
+        reference.attention(*(x[:, :5] for x in batch.arguments), Options(softcap=9.0), torch.float64)[0].sum(),
         batch.arguments,
     )
     torch.testing.assert_close(found, want)

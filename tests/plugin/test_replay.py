@@ -19,8 +19,14 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction, KernelInterface
 
 import weft_attn
-from weft_attn import Chip, _api, _checks, _chip, _contents, _record, _recorder, _replay, _tiers
-from weft_attn.kernels import _launch
+from weft_attn import Chip
+from weft_attn._api import functions
+from weft_attn._arguments import checks, contents
+from weft_attn._base import chip
+from weft_attn._dispatch import record, replay
+from weft_attn._dispatch import run as _tiers
+from weft_attn.kernels.runtime import launch as _launch
+from weft_attn.telemetry import _recorder
 
 FP8 = torch.float8_e4m3fn
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,12 +36,12 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def full_calls(monkeypatch):
     """Starts with no replays, records every call that misses, and lists the calls that ran in full."""
     monkeypatch.setenv("WEFT_CHECK", "0")
-    monkeypatch.setattr(_replay, "_FIRST_WAIT", 1)
-    monkeypatch.setattr(_replay, "_LONGEST_WAIT", 1)
+    monkeypatch.setattr(replay, "_FIRST_WAIT", 1)
+    monkeypatch.setattr(replay, "_LONGEST_WAIT", 1)
     for name in "_dense_calls", "_ragged_calls", "_cache_writes":
-        monkeypatch.setattr(_api, name, _replay.Replays())
-    calls, may_record = [], _replay._may_record
-    monkeypatch.setattr(_replay, "_may_record", lambda tensor: (calls.append(None), may_record(tensor))[1])
+        monkeypatch.setattr(functions, name, replay.Replays())
+    calls, may_record = [], replay._may_record
+    monkeypatch.setattr(replay, "_may_record", lambda tensor: (calls.append(None), may_record(tensor))[1])
     with torch.no_grad():
         yield calls
 
@@ -74,12 +80,12 @@ def plain(value):
 @pytest.fixture
 def launches(monkeypatch):
     seen = Launches()
-    monkeypatch.setattr(_chip, "_describe", lambda device: Chip("cuda", 90, 132, 232448))
-    monkeypatch.setattr(_contents, "should_check", lambda tensor: False)
+    monkeypatch.setattr(chip, "_describe", lambda device: Chip("cuda", 90, 132, 232448))
+    monkeypatch.setattr(contents, "should_check", lambda tensor: False)
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda k, grid: lambda *a, **o: seen.compile(k, grid, *a, **o))
     monkeypatch.setattr(JITFunction, "run", lambda *arguments, warmup, **options: None)
     active = SimpleNamespace(get_current_stream=lambda index: seen.stream, get_current_device=lambda: seen.device)
-    monkeypatch.setattr(_record, "driver", SimpleNamespace(active=active))
+    monkeypatch.setattr(record, "driver", SimpleNamespace(active=active))
     monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
 
     variants, call = {}, _launch.Launcher.__call__
@@ -118,7 +124,7 @@ def compare(launches, monkeypatch):
             for method in "new_empty", "new_zeros":
                 patch.setattr(torch.Tensor, method, allocator(method))
             if not replays:
-                patch.setattr(_replay.Replays, "call", lambda self, function, arguments, names=(): function(*arguments))
+                patch.setattr(replay.Replays, "call", lambda self, function, arguments, names=(): function(*arguments))
             try:
                 result = call()
             except (TypeError, ValueError) as error:
@@ -200,7 +206,7 @@ def dense_calls():
 
 
 def test_no_dense_call_gets_the_replay_of_another(compare, full_calls, monkeypatch, caplog):
-    monkeypatch.setattr(_replay, "_REPLAYS", 100)
+    monkeypatch.setattr(replay, "_REPLAYS", 100)
     caplog.set_level(logging.DEBUG, "weft_attn")
     for calls in dense_calls():
         for again, (operands, options) in itertools.product((False, True), calls):
@@ -213,7 +219,7 @@ def test_a_replay_may_take_in_the_views_that_a_caller_makes(compare, full_calls)
     def head_major(*operands):
         return weft_attn.attention(*(operand.transpose(1, 2) for operand in operands))
 
-    replays = _replay.Replays()
+    replays = replay.Replays()
     for keys, queries in itertools.product((300, 333, 401), (2, 3)):
         operands = tuple(operand.transpose(1, 2) for operand in dense(keys, queries))
         compare(functools.partial(replays.call, head_major, operands))
@@ -372,9 +378,9 @@ def test_what_a_replay_could_not_repeat_runs_in_full(launches, full_calls):
 
 
 def test_a_profiler_hears_of_every_launch(launches, monkeypatch):
-    operands, checked, check = dense(), [], _checks.check_qkv
+    operands, checked, check = dense(), [], checks.check_qkv
     weft_attn.attention(*operands)
-    monkeypatch.setattr(_checks, "check_qkv", lambda *arguments: (checked.append(None), check(*arguments))[1])
+    monkeypatch.setattr(checks, "check_qkv", lambda *arguments: (checked.append(None), check(*arguments))[1])
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", print)
     weft_attn.attention(*operands)
     assert len(checked) == 1
@@ -395,27 +401,27 @@ def test_replays_keep_nothing_alive(compare):
 
 
 def test_calls_that_never_repeat_are_seldom_recorded(launches, monkeypatch):
-    monkeypatch.setattr(_replay, "_LONGEST_WAIT", 63)
+    monkeypatch.setattr(replay, "_LONGEST_WAIT", 63)
     recorded, operands = [], dense()
-    monkeypatch.setattr(_replay, "record", lambda *a: (recorded.append(None), _record.record(*a))[1])
+    monkeypatch.setattr(replay, "record", lambda *a: (recorded.append(None), record.record(*a))[1])
     for step in range(1000):
         weft_attn.attention(*operands, scale=1.0 + step)
-    (family,) = _api._dense_calls._families.values()
-    assert len(recorded) < 25 and len(family.replays) == _replay._REPLAYS
+    (family,) = functions._dense_calls._families.values()
+    assert len(recorded) < 25 and len(family.replays) == replay._REPLAYS
 
 
 def test_a_recording_leaves_other_threads_alone(launches, monkeypatch):
-    operands, narrower, check = dense(), dense(dim=32), _checks.check_qkv
+    operands, narrower, check = dense(), dense(dim=32), checks.check_qkv
 
     def interrupt(q, *others):
         if type(q) is not torch.Tensor:
-            monkeypatch.setattr(_checks, "check_qkv", check)
+            monkeypatch.setattr(checks, "check_qkv", check)
             thread = threading.Thread(target=weft_attn.attention, args=narrower)
             thread.start()
             thread.join()
         return check(q, *others)
 
-    monkeypatch.setattr(_checks, "check_qkv", interrupt)
+    monkeypatch.setattr(checks, "check_qkv", interrupt)
     for _ in range(2):
         weft_attn.attention(*operands)
     first, other, replayed = (launch[0] for launch in launches)
@@ -435,7 +441,7 @@ def test_arguments_with_equal_traits_are_alike_to_triton(specialised):
 @pytest.mark.gpu
 def test_replays_give_the_bits_of_full_calls(full_calls, monkeypatch):
     def in_full(*operands, **options):
-        return _api._attention(*operands, None, None, options)
+        return functions._attention(*operands, None, None, options)
 
     lengths = [(1, keys) for keys in range(257, 1500, 38)] + [(200, 200)] * 3
     for queries, keys in lengths:

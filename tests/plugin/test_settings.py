@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from weft_attn import _settings
-from weft_attn._settings import SETTINGS, check_settings
+from weft_attn._base import settings
+from weft_attn._base.settings import SETTINGS, check_settings
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -88,11 +88,11 @@ def test_what_kubernetes_says_of_a_service_is_no_setting(service, monkeypatch):
     for suffix, value in links.items():
         monkeypatch.setenv(f"{service}_{suffix}", value)
     check_settings()
-    assert not _settings.metrics_ports()
+    assert not settings.metrics_ports()
 
 
 def test_checking_needs_no_torch():
-    program = "import sys, weft_attn._settings as s; s.check_settings(); sys.exit('torch' in sys.modules)"
+    program = "import sys, weft_attn._base.settings as s; s.check_settings(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from weft_attn._tape import Tape, recording
+from weft_attn._base.tape import Tape, recording
 
 PROGRAMS = [
     lambda a, b: max(1, min(264 // (a or 1), -(-b // 4))),

@@ -6,11 +6,12 @@ import torch
 from batches import DEVICE, Batch, launches
 
 import weft_attn
-from weft_attn import _contained, _recorder, telemetry
-from weft_attn._ledger import Launches, Ledger
-from weft_attn._rings import Rings
-from weft_attn.kernels import _launch
-from weft_attn.kernels._timer import BEGIN, END, LAUNCHES, PARTS, RING_SIZE, SPARED_BYTES
+from weft_attn import telemetry
+from weft_attn.kernels.runtime import launch
+from weft_attn.kernels.runtime.timer import BEGIN, END, LAUNCHES, PARTS, RING_SIZE, SPARED_BYTES
+from weft_attn.telemetry import _contained, _recorder
+from weft_attn.telemetry._rings import Rings
+from weft_attn.telemetry._series import Launches, Ledger
 
 SERIES = telemetry.Series("decode", "portable")
 
@@ -184,11 +185,11 @@ def test_peaks_are_known_only_for_one_model_of_gpu(monkeypatch):
 
 
 def test_the_recorder_listens_for_compilations_once(monkeypatch):
-    monkeypatch.setattr(_launch, "compile_listeners", [])
+    monkeypatch.setattr(launch, "compile_listeners", [])
     for _ in range(2):
         monkeypatch.setattr(_recorder, "_rings", {})
         _recorder.timer(torch.device(DEVICE), "decode")
-    assert _launch.compile_listeners == [_recorder.count_compilation]
+    assert launch.compile_listeners == [_recorder.count_compilation]
 
 
 def test_metrics_can_be_turned_off(monkeypatch):

@@ -9,8 +9,12 @@ import torch
 from batches import DEVICE, DTYPES, EIGHT_BIT, LAYOUTS, Batch, nans
 
 import weft_attn
-from weft_attn import _problem, _recorder, _reference, _verify, telemetry
-from weft_attn._options import Options
+from weft_attn import telemetry
+from weft_attn._arguments.options import Options
+from weft_attn._dispatch import problems
+from weft_attn._reference import attention as reference
+from weft_attn._reference import verify as _verify
+from weft_attn.telemetry import _recorder
 
 MIXED = [(20, 20), (1, 300)]
 
@@ -34,13 +38,13 @@ def verify(monkeypatch, caplog):
 @pytest.fixture
 def broken_kernels(monkeypatch):
     """The kernels get a scale that is a tenth too large."""
-    build = _problem.attention
+    build = problems.attention
 
     def skewed(*arguments):
         problem = build(*arguments)
         return problem._replace(scoring=problem.scoring._replace(scale=problem.scoring.scale * 1.1))
 
-    monkeypatch.setattr(_problem, "attention", skewed)
+    monkeypatch.setattr(problems, "attention", skewed)
 
 
 def small(layout="dense"):
@@ -111,7 +115,7 @@ def test_a_reference_that_fails_costs_only_the_check(verify, monkeypatch, caplog
 
     verify(1)
     batch = small()
-    monkeypatch.setattr(_reference, "attention", fail)
+    monkeypatch.setattr(reference, "attention", fail)
     assert batch.run()[0].isfinite().all()
     assert f"was not checked: the reference {reason}" in caplog.text
     assert telemetry.snapshot().verifications == {"skipped": 1}
@@ -126,7 +130,7 @@ def in_bfloat16(batch):
 
 
 def fault(batch, out):
-    return _verify.find_fault(batch.arguments, Options(), _reference.attention, out)
+    return _verify.find_fault(batch.arguments, Options(), reference.attention, out)
 
 
 @pytest.mark.parametrize("keys", [2, 7, 4096])
@@ -139,19 +143,19 @@ def test_bfloat16_rounding_passes(keys, sharpness):
 
 def test_one_lost_tile_of_a_long_decode_shows_in_bfloat16():
     batch = Batch("dense", [(1, 4096)], heads=4, kv_heads=4, dim=64, dtype=torch.bfloat16)
-    shorter, _ = _reference.attention(batch.q, batch.k[:, 64:], batch.v[:, 64:], Options(), torch.float32)
+    shorter, _ = reference.attention(batch.q, batch.k[:, 64:], batch.v[:, 64:], Options(), torch.float32)
     assert "values are wrong" in fault(batch, shorter.bfloat16())
 
 
 def test_a_prefill_does_not_hide_the_fault_of_a_long_decode_beside_it():
     batch = Batch("ragged", [(1, 40_000), (30, 30)], heads=2, kv_heads=2, dim=64, dtype=torch.bfloat16)
     right, skewed = (
-        _reference.ragged_attention(*batch.arguments, Options(scale=scale), torch.float32)[0].bfloat16()
+        reference.ragged_attention(*batch.arguments, Options(scale=scale), torch.float32)[0].bfloat16()
         for scale in (1 / 8, 1.1 / 8)
     )
-    assert _verify.find_fault(batch.arguments, Options(), _reference.ragged_attention, right) is None
+    assert _verify.find_fault(batch.arguments, Options(), reference.ragged_attention, right) is None
     right[0] = skewed[0]
-    assert "out[0, " in _verify.find_fault(batch.arguments, Options(), _reference.ragged_attention, right)
+    assert "out[0, " in _verify.find_fault(batch.arguments, Options(), reference.ragged_attention, right)
 
 
 def test_values_that_cancel_pass():

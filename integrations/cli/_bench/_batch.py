@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from weft_attn._options import Keywords
+from weft_attn._host.verify import Keywords
 from weft_attn.integrations.cli._bench._workload import Workload
 
 Call = Callable[[int], Tensor]  # attends in one layer, and returns [tokens, heads, value_dim]

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 import weft_attn
-from weft_attn._peaks import PEAKS, Peaks
-from weft_attn._settings import SETTINGS
+from weft_attn._host.metrics import PEAKS
+from weft_attn._host.settings import SETTINGS
 from weft_attn.integrations.cli._bench._workload import Workload
 from weft_attn.integrations.cli._device import has_gpu
 from weft_attn.integrations.cli._installation import installed_version
 from weft_attn.integrations.cli._output import CommandError
+from weft_attn.telemetry import Peaks
 
 _VERSIONED = ("weft-attn", "torch", "triton", "vllm", "flashinfer-python")
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from weft_attn._options import parse_options
-from weft_attn._reference import paged_attention
+from weft_attn._host.verify import paged_attention, parse_options
 from weft_attn.integrations.cli._bench._batch import Batch
 from weft_attn.integrations.cli._bench._report import Error
 

@@ -4,7 +4,7 @@ import tokenizers
 import torch
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from weft_attn import _problem
+from weft_attn._dispatch import problems
 
 from ..transformers.tiny_models import VOCAB, build
 
@@ -30,11 +30,11 @@ def save_config(folder, family, **sizes):
 
 def break_kernels(monkeypatch, when):
     """The kernels get twice the scale, in the launches for which `when(problem)` holds."""
-    describe = _problem.attention
+    describe = problems.attention
 
     def skewed(*arguments):
         problem = describe(*arguments)
         scale = problem.scoring.scale * (2 if when(problem) else 1)
         return problem._replace(scoring=problem.scoring._replace(scale=scale))
 
-    monkeypatch.setattr(_problem, "attention", skewed)
+    monkeypatch.setattr(problems, "attention", skewed)

@@ -12,13 +12,13 @@ import pytest
 import torch
 from batches import DEVICE
 
-from weft_attn._peaks import Peaks
 from weft_attn.integrations.cli import _preflight
 from weft_attn.integrations.cli._bench import _command, _implementations, _machine, _suites, _timing
 from weft_attn.integrations.cli._bench._implementations import IMPLEMENTATIONS, Implementation, Unsuited
 from weft_attn.integrations.cli._bench._reference import every_token
 from weft_attn.integrations.cli._bench._workload import Workload
 from weft_attn.integrations.cli._main import main
+from weft_attn.telemetry._peaks import Peaks
 
 from .helpers import break_kernels
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from weft_attn._peaks import Peaks
 from weft_attn.integrations.cli._bench import _suites
 from weft_attn.integrations.cli._bench._batch import Batch
 from weft_attn.integrations.cli._bench._machine import Machine
@@ -13,6 +12,7 @@ from weft_attn.integrations.cli._bench._model import reshape_for
 from weft_attn.integrations.cli._bench._timing import CAREFUL, QUICK
 from weft_attn.integrations.cli._bench._workload import Workload
 from weft_attn.integrations.cli._output import CommandError
+from weft_attn.telemetry._peaks import Peaks
 
 from .helpers import save_config
 

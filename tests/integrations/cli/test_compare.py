@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from weft_attn._schedules import least_spared
-from weft_attn._shape import make_shape
+from weft_attn._base.shape import make_shape
+from weft_attn._heuristics.schedules import least_spared
 from weft_attn.integrations.cli import _compare, _worker
 from weft_attn.integrations.cli._comparison import compare
 from weft_attn.integrations.cli._main import main

@@ -1,6 +1,6 @@
 import pytest
 
-from weft_attn import _contained
+from weft_attn.telemetry import _contained
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,12 @@ from deploy.kit import ROOT, needs, run
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 import weft_attn
-from weft_attn import _hopper, _latent, telemetry
-from weft_attn._ledger import SIZES
-from weft_attn._peaks import PEAKS
-from weft_attn._rings import _SERIES
+from weft_attn import telemetry
+from weft_attn._heuristics import hopper_mla, hopper_prefill
 from weft_attn.integrations.prometheus import register
+from weft_attn.telemetry._peaks import PEAKS
+from weft_attn.telemetry._rings import _SERIES
+from weft_attn.telemetry._series import SIZES
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PAGE = (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
@@ -121,7 +122,11 @@ def test_the_reference_lists_the_labels_values_and_the_gpus():
 
 def test_the_reference_explains_each_fallback_reason():
     section = PAGE.partition("## Fallback reasons")[2].partition("\n## ")[0]
-    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == {"reason", *_hopper.REASONS, *_latent.REASONS}
+    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == {
+        "reason",
+        *hopper_prefill.REASONS,
+        *hopper_mla.REASONS,
+    }
 
 
 def test_a_collector_that_fails_costs_one_warning_and_not_the_hosts_page(monkeypatch, caplog):

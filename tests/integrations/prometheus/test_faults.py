@@ -17,7 +17,7 @@ from weft_attn.integrations.prometheus._relay import collect_from_workers
 
 WORKER = """
 import sys
-from weft_attn import _recorder
+from weft_attn.telemetry import _recorder
 from weft_attn.integrations.prometheus import _publisher, _relay
 
 _publisher._PERIOD_SECONDS = 0.01

@@ -12,7 +12,8 @@ from prometheus_client.multiprocess import MultiProcessCollector
 PRELUDE = """
 import multiprocessing, os, signal, sys, time
 from prometheus_client import REGISTRY, CollectorRegistry
-from weft_attn import _recorder, telemetry
+from weft_attn import telemetry
+from weft_attn.telemetry import _recorder
 from weft_attn.integrations import prometheus
 from weft_attn.integrations.prometheus import _exporter, _relay
 

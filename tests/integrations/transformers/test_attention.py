@@ -7,7 +7,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import bidirectional_mask_function, sliding_window_causal_mask_function
 
 import weft_attn
-from weft_attn import _verify
+from weft_attn._reference import verify
 
 from .tiny_models import DEVICE
 
@@ -210,8 +210,8 @@ def test_offsets_meant_for_other_tokens_are_refused(qkv):
 
 
 def test_weft_verify_names_the_layer(qkv, monkeypatch, caplog):
-    monkeypatch.setattr(_verify, "_period", lambda: 1)
-    monkeypatch.setattr(_verify, "find_fault", lambda *arguments: "a planted fault")
+    monkeypatch.setattr(verify, "_period", lambda: 1)
+    monkeypatch.setattr(verify, "find_fault", lambda *arguments: "a planted fault")
     attend(layer(layer_idx=3), *qkv, None)
     assert "Module 3 differs from the reference" in caplog.text
 

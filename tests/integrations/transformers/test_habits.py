@@ -7,10 +7,11 @@ import torch
 import transformers
 from prometheus_client import REGISTRY
 
-from weft_attn import _checks, telemetry
-from weft_attn._replay import Replays
+from weft_attn import telemetry
+from weft_attn._arguments import checks
+from weft_attn._dispatch.replay import Replays
 from weft_attn.integrations.transformers import _attention, _warn
-from weft_attn.kernels import _launch
+from weft_attn.kernels.runtime import launch
 
 from .tiny_models import DEVICE, build, error, generated_logits, padded, tokens
 
@@ -102,7 +103,7 @@ def test_new_lengths_compile_nothing(masked, training, monkeypatch):
     for length in 24, 31, 32, 1023, 1024:
         run(length)
     compiled = []
-    monkeypatch.setattr(_launch, "compile_listeners", [lambda kernel, seconds: compiled.append(kernel)])
+    monkeypatch.setattr(launch, "compile_listeners", [lambda kernel, seconds: compiled.append(kernel)])
     for length in range(17, 17 + 200 * 7, 7):
         run(length)
     assert compiled == []
@@ -113,9 +114,9 @@ def test_new_lengths_compile_nothing(masked, training, monkeypatch):
 def test_replayed_steps_give_the_same_logits(batch, monkeypatch):
     model, inputs = build("llama", "weft"), {"input_ids": tokens(batch, 40), "attention_mask": padded(40)[:batch]}
     options = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False, "return_dict_in_generate": True}
-    logits, full_calls, check = {}, [], _checks.check_qkv
+    logits, full_calls, check = {}, [], checks.check_qkv
     monkeypatch.setattr(_attention, "_dense_calls", Replays())
-    monkeypatch.setattr(_checks, "check_qkv", lambda *arguments: (full_calls.append(None), check(*arguments))[1])
+    monkeypatch.setattr(checks, "check_qkv", lambda *arguments: (full_calls.append(None), check(*arguments))[1])
     for setting in "1", "0":  # calls whose contents are checked always run in full
         monkeypatch.setenv("WEFT_CHECK", setting)
         full_calls.clear()

@@ -32,7 +32,7 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from weft_attn.integrations.vllm import _registration, _startup, _warm_up
-from weft_attn.kernels import _launch
+from weft_attn.kernels.runtime import launch as _launch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HEADS, KV_HEADS, DIM, SCALE = 4, 2, 32, 0.3

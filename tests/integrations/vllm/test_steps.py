@@ -181,7 +181,7 @@ def test_profiling_holds_as_much_memory_as_the_builders_take(config, plans):
 
 def test_llama_8b_takes_under_256_mib_of_scratch_on_an_h100(config, plans, monkeypatch):
     h100 = weft_attn.Chip("cuda", capability=90, processors=132, shared_memory=232448)
-    monkeypatch.setattr("weft_attn._plan.chip_for", lambda *arguments: h100)
+    monkeypatch.setattr("weft_attn._api.plan.chip_for", lambda *arguments: h100)
     config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens = 1024, 16384
     layers = [make_layer(f"layers.{n}.attn", torch.bfloat16, heads=(32, 8, 128)) for n in range(32)]
     router = Router(Group(layers, config, 64, DEVICE))

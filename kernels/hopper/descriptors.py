@@ -1,0 +1,81 @@
+"""Tensors as the copy engine (TMA) sees them."""
+
+import functools
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from weft_attn.kernels.hopper.gluon import TensorDescriptor, gl, jit, swizzle
+from weft_attn.kernels.tiles.config import Tiling
+
+_layout = functools.cache(swizzle)
+_FAR = gl.constexpr(2**30)
+_ENDLESS = 2**31 - 2**16
+
+
+class Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """The tier's choice has checked alignment and strides, and checking again costs a launch's time."""
+
+    @property
+    def traits(self) -> Hashable:
+        return self.base.dtype, *self.block_shape
+
+
+class Runs(NamedTuple):
+    """How to find runs of keys in a descriptor from `describe_keys`."""
+
+    per_tile: int  # not a constant, so that the loop of copies stays rolled, which is faster
+    outer_step: int
+    token_step: int
+
+
+def describe_rows(tensor: torch.Tensor, width: int, tiling: Tiling) -> Descriptor:
+    """A warpgroup's rows of q or out. Columns past the head size load as zeros, and are not stored."""
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    if len(shape) == 3:
+        shape, strides = [1, *shape], [strides[0], *strides]
+    box = [1, tiling.tokens // 2, tiling.heads, width]
+    return Descriptor(tensor, shape, strides, box, _layout(width, 8 * tensor.itemsize, 4))
+
+
+def describe_keys(
+    cache: torch.Tensor, page_size: int | None, keys: int = 128, columns: int = 64
+) -> tuple[Descriptor, Runs]:
+    """Describe K or V so that each copy says how many of its rows exist, and the rest arrive as zeros.
+
+    Rows past a request's end may hold NaN, which a weight of 0 does not cancel. The copy engine fills in zeros only
+    past the end of an axis, so a copy of n rows starts n before the end of an axis of `_FAR` tokens. That overshoots
+    by `_FAR - n` tokens. The position axis, which steps through pages and tokens alike, adds n, and one more axis
+    takes `_FAR` back by wrapping around 2**64. Moving the base address back instead faults, once it is unmapped.
+    """
+    outer_stride, token_stride, head_stride, _ = (0, *cache.stride())[-4:]
+    unit, run = math.gcd(outer_stride, token_stride), math.gcd(page_size or 0, keys)
+    descriptor = Descriptor(
+        cache,
+        shape=[_ENDLESS, cache.shape[-2], _ENDLESS, _FAR.value, cache.shape[-1]],
+        strides=[2**64 // _FAR.value - token_stride, head_stride, unit, token_stride, 1],
+        block_shape=[1, 1, 1, run, columns],
+        layout=_layout(columns, 8 * cache.itemsize, 5),
+    )
+    return descriptor, Runs(keys // run, outer_stride // unit, token_stride // unit)
+
+
+@jit
+def run_corner(
+    runs: Runs, outer: gl.tensor, token: gl.tensor, rows: gl.tensor, head: gl.tensor, COLUMN: gl.constexpr
+) -> gl.tuple:
+    """Where to copy from, to get `rows` rows that start at (outer, token), and then zeros."""
+    return _FAR, head, outer * runs.outer_step + (token + rows) * runs.token_step, -rows + _FAR, COLUMN
+
+
+@jit
+def clipped_corner(
+    runs: Runs, outer: gl.tensor, token: gl.tensor, skipped: gl.tensor, rows: gl.tensor, head: gl.tensor,
+    COLUMN: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Like `run_corner`, but a run may instead start with `skipped` rows of zeros, from before the axis's start."""
+    far, cut = gl.where(skipped > 0, 0, _FAR), gl.where(skipped > 0, skipped, rows)
+    return far, head, outer * runs.outer_step + (token + cut) * runs.token_step, far - cut, COLUMN

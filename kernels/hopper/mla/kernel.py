@@ -1,0 +1,62 @@
+"""Decode over a latent cache: one program a multiprocessor, of a loader, a scorer and an accumulator."""
+
+from weft_attn.kernels.hopper.descriptors import Runs, describe_keys
+from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
+from weft_attn.kernels.hopper.mla.accumulator import accumulate
+from weft_attn.kernels.hopper.mla.items import Tour
+from weft_attn.kernels.hopper.mla.loader import load_keys
+from weft_attn.kernels.hopper.mla.merge import merge
+from weft_attn.kernels.hopper.mla.pipeline import KEYS, make_query, make_stages
+from weft_attn.kernels.hopper.mla.scorer import score_keys
+from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.runtime.launch import Launcher, begin_launch
+from weft_attn.kernels.runtime.timer import Timer, count_spared, start_timer, stop_timer
+from weft_attn.kernels.steps.cost import Rates, planned_cost, spared_bytes
+from weft_attn.kernels.steps.epilogue import Result
+from weft_attn.kernels.steps.prefixes import Sharing
+from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Queue
+from weft_attn.kernels.tiles.views import View
+
+
+@Launcher
+@jit(do_not_specialize=["page_table", "table_stride"])
+def _latent_decode(
+    q: View, keys: tma.tensor_descriptor, runs: Runs, result: Result, scale: gl.tensor, band: Band, queue: Queue,
+    sharing: Sharing | None, partials: Partials, timer: Timer | None, rates: Rates, page_table: gl.tensor,
+    table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CONFIG: gl.constexpr,
+) -> None:  # fmt: skip
+    stages, query, tour = make_stages(keys.dtype), make_query(keys.dtype), Tour(queue, sharing)
+    fence_async_shared()
+
+    now = begin_launch(True)
+    programs = gl.maximum(gl.load(queue.header + BUSY_PROGRAMS), gl.load(queue.header + SHARED_ITEMS))
+    busy = gl.program_id(0) < programs
+    if timer is not None and gl.program_id(0) == 0:
+        start_timer(timer, now, busy, planned_cost(queue, rates))
+        count_spared(timer, spared_bytes(queue, rates))
+    if not busy:
+        return
+    gl.warp_specialize(
+        [
+            (accumulate, (stages, tour, result, partials, timer, CONFIG)),
+            (score_keys, (stages, query, tour, q, scale, band, CONFIG)),
+            (load_keys, (stages, tour, keys, runs, page_table, table_stride, PAGE_SIZE, CONFIG)),
+        ],
+        [4, 1],  # warps and registers of all partitions but the first, which takes the rest
+        [104, 40],
+    )
+    stop_timer(timer)
+
+
+def decode(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
+    """Run a stream-K plan of paged keys, whose tiles have up to 64 rows."""
+    k = problem.cache.k.base
+    _latent_decode(
+        work.programs, problem.q, *describe_keys(k, k.shape[1], KEYS.value), problem.result, problem.scoring.scale,
+        problem.masking.band, work.queue, work.sharing, work.partials, timer, problem.rates, work.page_table,
+        work.table_stride, k.shape[1], config, num_warps=8, dependent=True,
+    )  # fmt: skip
+    merge(problem.result, work, config.tiling, timer)

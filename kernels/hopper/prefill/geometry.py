@@ -1,0 +1,74 @@
+"""The tiles of the Hopper prefill kernel, as shared memory and registers allow them. This needs no Gluon."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+
+from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.views import padded_width
+
+ROWS = 128
+_SHARED_MEMORY = 227 * 1024
+_BOOKKEEPING = 3 * 1024  # mailboxes, barriers and the compiler's scratch
+_HELD_COLUMNS = 128
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A row of q or K is cut in two. The first part of q is held in registers, and the rest stays in shared memory."""
+
+    keys: int
+    held: int
+    rest: int
+    values: int
+    q_bytes: int  # of an element; q and K are multiplied in this size, and the weights and V always in 16 bits
+    cache_bytes: int
+    staged: bool  # there is room for the output to leave through the copy engine
+
+    @property
+    def columns(self) -> int:
+        return self.held + self.rest
+
+    @property
+    def widens_keys(self) -> bool:
+        return self.cache_bytes < self.q_bytes
+
+    @property
+    def widens_values(self) -> bool:
+        return self.cache_bytes < 2
+
+    @property
+    def shared_memory(self) -> int:
+        """The rest of q is in use while the next item's arrives, so it has two slots, as all tiles of keys do."""
+        row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.values * self.staged
+        key = self.columns * (self.q_bytes + self.widens_keys) + self.values * (2 + self.widens_values)
+        return ROWS * row + 2 * self.keys * key + _BOOKKEEPING
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that the kernel's warps know at compile time, beside the problem's options."""
+
+    tiling: Tiling
+    geometry: Geometry
+    page_size: int | None
+    dense: bool
+    edges: bool  # an item's keys may start anywhere, and any of its key tiles may need a mask
+
+    @property
+    def run(self) -> int:
+        """The keys of one copy, which never crosses a page."""
+        return math.gcd(self.page_size or 0, self.geometry.keys)
+
+
+@functools.cache
+def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, cache_bytes: int) -> Geometry:
+    """The longest key tile whose scores fit in registers beside the output, and whose slots fit in shared memory."""
+    held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
+    rest = padded_width(head_dim - held, 128 // cache_bytes) if head_dim > held else 0
+    values = padded_width(value_dim, 64)
+    geometry = Geometry(128 if values <= 128 else 64, held, rest, values, q_bytes, cache_bytes, staged=False)
+    while geometry.shared_memory > _SHARED_MEMORY:
+        geometry = replace(geometry, keys=geometry.keys // 2)
+    staged = replace(geometry, staged=True)
+    return staged if staged.shared_memory <= _SHARED_MEMORY else geometry

@@ -1,0 +1,1 @@
+"""The kernels that turn a batch's lengths into work items, on the device."""

@@ -1,0 +1,153 @@
+"""Finds the groups of requests whose leading pages are equal, in two launches of one program a request.
+
+First each request picks the depth at which sharing spares it most, and checks its pages against the first request
+that meets it there. Then those that picked alike form a group, as deep as all of them agree. So a request is in one
+group at most, and where prefixes nest, that is the one that pays best. A group lies within one chunk of requests.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.planner.schedule import CHUNK, Batch, Findings, Schedule, load_requests
+from weft_attn.kernels.runtime.launch import Launcher, begin_launch
+from weft_attn.kernels.runtime.timer import Cost, Timer, start_timer
+from weft_attn.kernels.tiles.band import Band, visible_keys
+from weft_attn.kernels.tiles.items import Lengths, Request
+from weft_attn.kernels.tiles.records import load_records, store_records
+
+SHORTEST = tl.constexpr(256)  # prefix, in keys
+_LEVELS, _LEVELS_AT_ONCE = tl.constexpr(32), tl.constexpr(4)
+_PAGES_AT_ONCE = tl.constexpr(1024)
+
+
+class Match(NamedTuple):
+    label: tl.tensor  # names a level and the first request there; 0 if there is none
+    keys: tl.tensor  # in common with that request
+
+
+class Group(NamedTuple):
+    """All zero for a request that shares nothing."""
+
+    keys: tl.tensor  # in common, in whole tiles
+    tokens: tl.tensor  # of all members
+    leader: tl.tensor  # the first member
+    rank: tl.tensor  # the tokens of the members before this one
+
+
+MATCH_SIZE, GROUP_SIZE = tl.constexpr(len(Match._fields)), tl.constexpr(len(Group._fields))
+
+
+@triton.jit
+def _depth(level: tl.tensor) -> tl.tensor:
+    """256, 384, 512, 768 and so on: close enough that a pair one level down does not outbid a crowd."""
+    return ((level & 1) * (SHORTEST // 2) + SHORTEST) << (level >> 1)
+
+
+@triton.jit
+def _reach(request: Request, band: Band, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """The leading keys that all its tokens see. Pages outside them may be padding or freed, and are never compared."""
+    lo, _ = visible_keys(band, request.tokens - 1, request.queries, request.keys)
+    _, hi = visible_keys(band, request.tokens * 0, request.queries, request.keys)
+    return tl.where((request.tokens > 0) & (2 * request.tokens <= SCHEDULE.shared.tokens) & (lo == 0), hi, 0)
+
+
+@triton.jit
+def _best_level(
+    own: tl.tensor, others: tl.tensor, reach: tl.tensor, numbers: tl.tensor, PAGE_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Probe one page a level. `own` and `others` point at rows of the page table; returns the label."""
+    label, best, first_level = tl.full([], 0, tl.int32), tl.full([], 0.0, tl.float32), 0
+    while tl.sum((reach > 0).to(tl.int32)) > 1 and first_level < _LEVELS:
+        level = first_level + tl.arange(0, _LEVELS_AT_ONCE)
+        entry, live = (_depth(level) - 1) // PAGE_SIZE, _depth(level)[:, None] <= reach[None, :]
+        mine = tl.load(own + entry, _depth(level) <= tl.max(reach), 0)
+        meets = live & (tl.load(others[None, :] + entry[:, None], live, 0) == mine[:, None])
+        spared = _depth(level) * (1.0 - 1.0 / tl.maximum(tl.sum(meets.to(tl.float32), 1), 1.0))
+        labels = tl.min(tl.where(meets, numbers[None, :] % CHUNK, CHUNK), 1) * _LEVELS + level + 1
+        label = tl.where(tl.max(spared) > best, tl.max(tl.where(spared == tl.max(spared), labels, 0)), label)
+        best, first_level = tl.maximum(best, tl.max(spared)), first_level + _LEVELS_AT_ONCE
+        reach = tl.where(tl.min(meets.to(tl.int32), 0) != 0, reach, 0)
+    return label
+
+
+@triton.jit
+def _common_keys(own: tl.tensor, other: tl.tensor, most: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    pages, start = tl.cdiv(most, PAGE_SIZE), 0
+    while start < pages:
+        entry = start + tl.arange(0, _PAGES_AT_ONCE)
+        differs = tl.load(own + entry, entry < pages, 0) != tl.load(other + entry, entry < pages, 0)
+        pages, start = tl.min(tl.where(differs, entry, pages)), start + _PAGES_AT_ONCE
+    return tl.minimum(pages * PAGE_SIZE, most)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["row_offsets", "key_lengths", "requests", "page_table", "table_stride", "room"])
+def _match_prefixes(
+    row_offsets: tl.tensor, key_lengths: tl.tensor, requests: tl.tensor, page_table: tl.tensor,
+    table_stride: tl.tensor, room: tl.tensor, band: Band, findings: Findings, timer: Timer | None,
+    PAGE_SIZE: tl.constexpr, SCHEDULE: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """`room` is the number of members' tokens that the partial results can hold. It goes to the first requests."""
+    now, number = begin_launch(DEPENDENT), tl.program_id(0)
+    if timer is not None and number == 0:
+        start_timer(timer, now, True, Cost(0.0, 0.0))
+    batch, chunk = Batch(row_offsets, key_lengths, requests, number % CHUNK, Lengths()), number // CHUNK * CHUNK
+    for start in range(0, number + 1, CHUNK):
+        earlier = load_requests(batch, start + tl.arange(0, CHUNK), False, SCHEDULE)
+        room -= tl.sum(tl.where((earlier.number <= number) & (_reach(earlier, band, SCHEDULE) > 0), earlier.tokens, 0))
+
+    others = load_requests(batch, chunk + tl.arange(0, CHUNK), False, SCHEDULE)
+    own_reach = tl.where(room >= 0, _reach(load_requests(batch, number, False, SCHEDULE), band, SCHEDULE), 0)
+    reach, row = tl.minimum(_reach(others, band, SCHEDULE), own_reach), page_table + number.to(tl.int64) * table_stride
+    label = _best_level(row, page_table + others.number.to(tl.int64) * table_stride, reach, others.number, PAGE_SIZE)
+    keys = label * 0
+    if label != 0:
+        first = chunk + (label - 1) // _LEVELS
+        most = tl.max(tl.where(others.number == first, reach, 0))
+        keys = _common_keys(row, page_table + first.to(tl.int64) * table_stride, most, PAGE_SIZE)
+        label = tl.where(keys >= _depth((label - 1) % _LEVELS), label, 0)  # or a page before the probed one differs
+    store_records(findings.matches, number, Match(label, keys), number < requests)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["row_offsets", "key_lengths", "requests"])
+def _group_prefixes(
+    row_offsets: tl.tensor, key_lengths: tl.tensor, requests: tl.tensor, findings: Findings,
+    SCHEDULE: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    begin_launch(DEPENDENT)
+    KEYS: tl.constexpr = SCHEDULE.tiling.keys
+    number, place = tl.program_id(0), tl.arange(0, CHUNK)
+    batch = Batch(row_offsets, key_lengths, requests, number % CHUNK, Lengths())
+    others = load_requests(batch, number // CHUNK * CHUNK + place, False, SCHEDULE)
+    labels, keys = load_records(findings.matches, others.number, others.number < requests, MATCH_SIZE)
+    label, _ = load_records(findings.matches, number, number < requests, MATCH_SIZE)
+
+    spared = tl.sum(tl.where((labels != 0) & ((labels - 1) // _LEVELS != place), keys, 0).to(tl.int64))
+    joins = (labels == label) & (label != 0) & (spared >= SCHEDULE.least_spared)
+    joins &= tl.sum(joins.to(tl.int32)) > 1
+    tokens = tl.sum(tl.where(joins, others.tokens, 0))
+    group = Group(
+        keys=tl.where(tokens > 0, tl.min(tl.where(joins, keys, tl.max(keys))) // KEYS * KEYS, 0),
+        tokens=tokens,
+        leader=tl.where(tokens > 0, tl.min(tl.where(joins, others.number, number)), 0),
+        rank=tl.sum(tl.where(joins & (others.number < number), others.tokens, 0)),
+    )
+    store_records(findings.groups, number, group, number < requests)
+
+
+def find_prefixes(
+    row_offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor, page_size: int, room: int,
+    band: Band, findings: Findings, schedule: Schedule, timer: Timer | None, dependent: bool,
+) -> None:  # fmt: skip
+    """This starts the timer, which the planner stops."""
+    requests = row_offsets.shape[0] - 1
+    batch, programs = (row_offsets, key_lengths, requests), max(1, requests)
+    _match_prefixes(
+        programs, *batch, page_table, page_table.stride(0), room, band, findings, timer, page_size, schedule, dependent,
+        dependent=dependent,
+    )  # fmt: skip
+    _group_prefixes(programs, *batch, findings, schedule, dependent, dependent=dependent)

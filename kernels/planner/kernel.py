@@ -1,0 +1,184 @@
+"""The planner: turns lengths into work items on the device, so that any batch replays in one CUDA graph.
+
+Every program scans all the lengths, and writes the items of a few requests in one lane.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from weft_attn.kernels.planner.by_prefix import deal_prefixes
+from weft_attn.kernels.planner.by_tile import choose_cut, deal_tiles, measure_tiles
+from weft_attn.kernels.planner.schedule import CHUNK, Batch, Capacity, Lane, Schedule, load_requests
+from weft_attn.kernels.planner.stream_k import deal_stream, measure_line
+from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
+from weft_attn.kernels.steps.cost import Tally, store_tally, tally
+from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.items import (
+    BUSY_PROGRAMS,
+    OWNED_BEGIN,
+    OWNED_END,
+    PROCESSORS,
+    REFUSED,
+    SHARED_ITEMS,
+    SPARED_KEYS,
+    TICKET,
+    Lengths,
+)
+
+
+@triton.jit
+def _fits(
+    row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, max_tokens: tl.tensor, max_keys: tl.tensor,
+    PACKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Whether the batch is within the capacity that the queues were sized for. Requests without rows do not count."""
+    tokens, outside = tl.full([CHUNK], 0, tl.int64), tl.full([CHUNK], False, tl.int1)
+    for chunk in range(0, requests, CHUNK):
+        number = chunk + tl.arange(0, CHUNK)
+        exists = number < requests
+        begin, end = tl.load(row_offsets + number, exists, 0), tl.load(row_offsets + number + 1, exists, 0)
+        first_key, last_key = begin * 0, tl.load(key_extents + number, exists, 0)
+        if PACKED:
+            first_key, last_key = last_key, tl.load(key_extents + number + 1, exists, 0)
+        outside |= (begin < end) & ((begin < 0) | (end > max_tokens) | (first_key < 0) | (last_key > max_keys))
+        tokens += tl.where(begin < end, end - begin, 0)
+    return tl.sum(tl.where(outside, max_tokens + 1, tokens)) <= max_tokens
+
+
+@triton.jit
+def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
+    tokens = tl.full([CHUNK], 0, tl.int32)
+    for chunk in range(0, batch.size, CHUNK):
+        tokens |= load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE).tokens
+    return tl.max(tokens) > 0
+
+
+@triton.jit
+def _has_work(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """Few requests of a large batch are prefills, and the lane's other programs would only slow theirs."""
+    has_work = batch.place == 0
+    for number in range(batch.place, batch.size, CHUNK):
+        has_work |= load_requests(batch, number, PACKED, SCHEDULE).tokens > 0
+    return has_work
+
+
+@triton.jit
+def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Tally:
+    tokens, keys, pairs = 0.0, 0.0, 0.0
+    for chunk in range(0, batch.size, CHUNK):
+        requests = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
+        each, own = tally(requests, band), requests.tokens > 0
+        tokens += tl.sum(tl.where(own, each.tokens, 0.0))
+        keys += tl.sum(tl.where(own, each.keys, 0.0))
+        pairs += tl.sum(tl.where(own, each.pairs, 0.0))
+    return Tally(tokens, keys, pairs)
+
+
+@triton.jit
+def _write_header(
+    batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
+    spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
+) -> None:  # fmt: skip
+    header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
+    tl.store(header + BUSY_PROGRAMS, programs)
+    tl.store(header + PROCESSORS, processors)
+    tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets, batch.size != REFUSED, REFUSED))
+    tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size, batch.size != REFUSED, REFUSED))
+    tl.store(header + TICKET, 0)
+    tl.store(header + SHARED_ITEMS, shared_items)
+    tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
+    store_tally(lane.queue, Tally(total.tokens, total.keys - spared_keys, total.pairs))
+
+
+@triton.jit
+def _deal_prefill(
+    batch: Batch, lane: Lane, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> None:
+    """Beside a decode, the items get so many processors that the two end at about one time.
+
+    A part of the chip can fill the memory bus, so the two take less time together than in turn. The count is raised to
+    one that takes the items in whole rounds: the decode can move in when the prefill ends, but not the other way.
+    """
+    load, fair = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
+    if decode_time is not None:
+        time = load.steps * SCHEDULE.tile_nanoseconds
+        fair = tl.minimum((time * fair / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair)
+    cut = choose_cut(batch, band, load, fair, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
+    items = deal_tiles(batch, lane, band, cut, PACKED, SCHEDULE)
+    if batch.place == 0:  # servers put prefills last, so this program has the least to do
+        processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
+        _write_header(batch, lane, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
+
+
+@triton.jit
+def _deal_decode(
+    batch: Batch, lane: Lane, band: Band, crowded: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> None:
+    if SCHEDULE.stream_programs:
+        line = measure_line(batch, lane, band, PACKED, SCHEDULE)
+        programs = deal_stream(batch, lane, line, crowded, band, PACKED, SCHEDULE)
+    else:
+        programs = deal_tiles(batch, lane, band, 0, PACKED, SCHEDULE)
+    shared_items, spared_keys = 0, 0.0
+    if SCHEDULE.shared is not None:
+        shared_items, spared_keys = deal_prefixes(batch, lane.findings, lane.sharing, SCHEDULE)
+    if batch.place >= tl.minimum(batch.size, CHUNK) - 1:  # the last leads no group
+        _write_header(batch, lane, band, programs, programs, shared_items, spared_keys, PACKED, SCHEDULE)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["row_offsets", "key_extents", "requests", "max_tokens", "max_keys"])
+def _plan(
+    row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, max_tokens: tl.tensor, max_keys: tl.tensor,
+    lengths: Lengths, band: Band, decode: Lane, prefill: Lane | None, timer: Timer | None,
+    PACKED: tl.constexpr, DECODE: tl.constexpr, PREFILL: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """It never lets the next kernel start early, so later kernels may read the plan before they wait."""
+    if DEPENDENT:
+        cuda.gdc_wait()
+    if timer is not None and DECODE.shared is None and tl.program_id(0) == 0:
+        start_timer(timer, clock(), True, Cost(0.0, 0.0))
+    LANES: tl.constexpr = 1 if PREFILL is None else 2
+    size = tl.where(_fits(row_offsets, key_extents, requests, max_tokens, max_keys, PACKED), requests, REFUSED)
+    batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // LANES, lengths)
+    if PREFILL is None or tl.program_id(0) % LANES == 0:
+        crowded = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
+        _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
+    elif _has_work(batch, PACKED, PREFILL):
+        if DECODE.tile_nanoseconds:
+            tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.abreast
+            _deal_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
+        else:
+            _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
+    stop_timer(timer)
+    if DEPENDENT:
+        tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+def plan(
+    row_offsets: torch.Tensor,
+    key_extents: torch.Tensor,
+    capacity: Capacity,
+    lengths: Lengths,
+    band: Band,
+    lanes: Sequence[Lane],
+    schedules: Sequence[Schedule],
+    timer: Timer | None,
+    dependent: bool = False,
+) -> None:
+    """Fill one or two lanes. `key_extents` holds the lengths of paged keys, or the offsets of packed ones.
+
+    A batch past `capacity` gets no items, and its calls give NaN: the host could learn of it only by waiting.
+    """
+    requests = row_offsets.shape[0] - 1
+    packed = key_extents.shape[0] > requests
+    programs = max(1, min(requests, CHUNK.value)) * len(lanes)
+    _plan(
+        programs, row_offsets, key_extents, requests, capacity.tokens, capacity.keys, lengths, band,
+        *(*lanes, None)[:2], timer, packed, *(*schedules, None)[:2], dependent, dependent=dependent,
+    )  # fmt: skip

@@ -1,0 +1,133 @@
+"""Lanes: which requests go to a launch, how their work is dealt to its programs, and what room that takes."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.steps.prefixes import Sharing
+from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.items import Item, Lengths, Queue, Request, store_items, token_tiles, trim_padding
+
+CHUNK = tl.constexpr(256)  # requests scanned at once
+ITEMS = tl.constexpr(128)  # written at once
+GAP = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
+FEW_TOKENS = tl.constexpr(16)  # a request with more has row tiles enough, and keeps its segments together
+
+
+class Capacity(NamedTuple):
+    """The largest batch to make room for."""
+
+    requests: int
+    tokens: int  # of all requests' queries
+    keys: int  # of one request
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A lane deals by tile, unless it sets `stream_programs`."""
+
+    tiling: Tiling
+    fewest_tokens: int
+    most_tokens: int
+    splits: int = 1  # parts for every row tile
+    wave: int = 0  # the programs that the chip runs at once
+    chunk_slots: int = 0  # for the parts of short chunks, whose keys are split if the chip has room
+    tile_nanoseconds: int = 0  # that a key tile takes a processor; if both lanes say, they run side by side
+    stream_programs: int = 0  # deal by stream-K among up to this many programs
+    abreast: int = 1  # so many of them take one share, each for its own block of heads
+    most_parts: int = 128  # of a row tile, under stream-K
+    shared: Tiling | None = None  # of shared prefixes, under stream-K
+    least_spared: int = 0  # keys, for sharing to be worth its latency
+    segment_programs: int = 0  # where keys go by segments: the grid,
+    segment_slots: int = 0  # and how many segments may have an item of their own
+
+    def _most_tiles(self, capacity: Capacity) -> int:
+        requests = min(capacity.requests, capacity.tokens // self.fewest_tokens)
+        return self.tiling.most_tiles(requests, min(capacity.tokens, requests * self.most_tokens))
+
+    def _most_parts(self, capacity: Capacity) -> int:
+        """Of the tiles that the planner chooses to split, where it deals by tile."""
+        if not self.segment_slots:
+            return self.chunk_slots if capacity.tokens >= self.fewest_tokens else 0
+        tiles = self.tiling.most_tiles(capacity.requests, min(capacity.tokens, capacity.requests * FEW_TOKENS.value))
+        return min(self.segment_slots, tiles * (-(-capacity.keys // self.tiling.segment) + 1))
+
+    def items(self, capacity: Capacity) -> int:
+        return self.stream_programs + self._most_parts(capacity) + self._most_tiles(capacity) * self.splits
+
+    def programs(self, capacity: Capacity) -> int:
+        return self.stream_programs or min(self.items(capacity), self.segment_programs or sys.maxsize)
+
+    def slots(self, capacity: Capacity) -> int:
+        """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
+        return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._most_parts(capacity)
+
+    def members(self, capacity: Capacity) -> int:
+        """The query tokens that could join a group."""
+        assert self.shared is not None
+        return min(capacity.tokens, capacity.requests * min(self.most_tokens, self.shared.tokens // 2))
+
+    def shared_items(self, requests: int, members: int) -> int:
+        """One for each row tile of each group, and a wave more where their keys are cut."""
+        assert self.shared is not None
+        return self.shared.most_tiles(requests // 2, members) + self.wave
+
+    def shared_slots(self, members: int) -> int:
+        assert self.shared is not None
+        return 2 * members + self.wave * self.shared.tokens // self.shared.head_blocks
+
+
+class Findings(NamedTuple):
+    """Of the search for shared prefixes."""
+
+    matches: Any  # a Match for each request
+    groups: Any  # a Group for each request
+
+
+class Lane(NamedTuple):
+    """What the planner writes for one launch."""
+
+    queue: Queue
+    partials: Partials | None  # it zeroes their counters; None if the lane never splits
+    findings: Findings | None = None  # these two are None if it never shares
+    sharing: Sharing | None = None
+
+
+class Batch(NamedTuple):
+    row_offsets: tl.tensor
+    key_extents: tl.tensor  # offsets if the keys are packed, lengths if they are paged
+    size: tl.tensor
+    place: tl.tensor  # in each chunk, of the request that this program writes for
+    lengths: Lengths
+
+
+@triton.jit
+def load_requests(batch: Batch, number: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Request:
+    """Requests past the batch, and those of other lanes, come back with no rows."""
+    exists = number < batch.size
+    first_row = tl.load(batch.row_offsets + number, exists, 0).to(tl.int32)
+    tokens = tl.load(batch.row_offsets + number + 1, exists, 0).to(tl.int32) - first_row
+    keys = tl.load(batch.key_extents + number, exists, 0).to(tl.int32)
+    first_key = keys * 0
+    if PACKED:
+        first_key, keys = keys, tl.load(batch.key_extents + number + 1, exists, 0).to(tl.int32) - keys
+    tokens = tl.where((tokens >= SCHEDULE.fewest_tokens) & (tokens <= SCHEDULE.most_tokens), tokens, 0)
+    return trim_padding(Request(number, first_row, tokens, tokens, first_key, keys), batch.lengths, exists)
+
+
+@triton.jit
+def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
+    _, tiles = token_tiles(request, band, TILING)
+    return tiles * TILING.head_blocks
+
+
+@triton.jit
+def emit(lane: Lane, index: tl.tensor, item: Item, live: tl.tensor) -> None:
+    store_items(lane.queue, index, item, live)
+    if lane.partials is not None:
+        tl.store(lane.partials.arrivals + item.slot, 0, live & (item.parts > 1))

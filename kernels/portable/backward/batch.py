@@ -1,0 +1,74 @@
+"""How a backward program finds its request. It needs no plan, since no work is split."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.tiles.items import Item, Lengths, Request, trim_padding
+
+
+class Layout(NamedTuple):
+    """Where requests lie. A dense batch has no offsets."""
+
+    row_offsets: Any
+    key_offsets: Any
+    query_lengths: Any
+    key_lengths: Any
+
+
+class Sizes(NamedTuple):
+    requests: tl.tensor
+    tokens: tl.tensor  # of q's token axis
+    keys: tl.tensor  # of k's
+
+
+@triton.jit
+def _extent(offsets: tl.tensor | None, number: tl.tensor, whole: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    first, count = number * 0, whole
+    if offsets is not None:
+        first = tl.load(offsets + number).to(tl.int32)
+        count = tl.load(offsets + number + 1).to(tl.int32) - first
+    return first, count
+
+
+@triton.jit
+def load_request(layout: Layout, sizes: Sizes, number: tl.tensor) -> Request:
+    """Padding has no gradient, so its rows are left out."""
+    first_row, tokens = _extent(layout.row_offsets, number, sizes.tokens)
+    first_key, keys = _extent(layout.key_offsets, number, sizes.keys)
+    padded = Request(number, first_row, tokens, tokens, first_key, keys)
+    request = trim_padding(padded, Lengths(layout.query_lengths, layout.key_lengths), True)
+    return Request(number, first_row, request.queries, request.queries, first_key, request.keys)
+
+
+def tile_count(packed: bool, requests: int, length: int, size: int) -> int:
+    """How many tiles `find_tile` numbers."""
+    return length // size + requests if packed else -(-length // size) * requests
+
+
+@triton.jit
+def find_tile(
+    offsets: tl.tensor | None, requests: tl.tensor, length: tl.tensor, index: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The request that a batch's `index`-th tile of SIZE tokens is for, and its place there. It may lie outside.
+
+    Packed request b's tiles start at `offsets[b] // SIZE + b`, which leaves each request room enough.
+    """
+    if offsets is None:
+        number, place = index // tl.cdiv(length, SIZE), index % tl.cdiv(length, SIZE)
+    else:
+        number, beyond = index * 0, requests
+        while beyond - number > 1:
+            middle = (number + beyond) // 2
+            reached = tl.load(offsets + middle) // SIZE + middle <= index
+            number, beyond = tl.where(reached, middle, number), tl.where(reached, beyond, middle)
+        place = index - number - tl.load(offsets + number).to(tl.int32) // SIZE
+    return number, place
+
+
+@triton.jit
+def whole_item(request: Request, token: tl.tensor, head: tl.tensor) -> Item:
+    """A tile of rows against all of its request's keys."""
+    zero = request.keys * 0
+    return Item(*request, token, head, zero, request.keys, zero + 1, zero, zero, zero)

@@ -1,0 +1,142 @@
+"""The gradients of K and V: a tile of keys stays, and the tiles of rows that see it pass by."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request, whole_item
+from weft_attn.kernels.portable.backward.steps import (
+    Keys,
+    Upstream,
+    add_to_operand,
+    differentiate,
+    load_keys,
+    load_notes,
+    rescore,
+    rows_that_see,
+    store_operand,
+    through_softcap,
+    where_seen,
+    zero_operand,
+)
+from weft_attn.kernels.portable.mainloop import load_q
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
+from weft_attn.kernels.steps.cache import at_place
+from weft_attn.kernels.steps.masks import Masking
+from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.tiles.band import diagonal
+from weft_attn.kernels.tiles.items import Request, Rows, at_rows, first_head, item_rows
+from weft_attn.kernels.tiles.views import View, store_rows
+
+_SCAN = tl.constexpr(1024)  # spans read at once
+
+
+class _Sums(NamedTuple):
+    d_k: tl.tuple
+    d_v: tl.tensor
+
+
+@triton.jit
+def _band_viewers(masking: Masking, request: Request, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The range of tokens whose band ends at key `first` or later, and begins at key `last` or earlier."""
+    begin, end = first * 0, request.queries
+    centre = diagonal(masking.band, begin, request.queries, request.keys)
+    if masking.band.right is not None:
+        begin = tl.maximum(begin, first - centre - masking.band.right)
+    if masking.band.left is not None:
+        end = tl.minimum(end, last - centre + masking.band.left + 1)
+    return begin, end
+
+
+@triton.jit
+def _viewers(masking: Masking, request: Request, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A range that holds every token which sees one of the keys from `first` to `last`."""
+    begin, end = _band_viewers(masking, request, first, last)
+    if masking.band.leading is not None:
+        end = tl.where(first < masking.band.leading, request.queries, end)
+    if masking.span_starts is not None:
+        earliest, latest = end, begin
+        for start in range(begin, end, _SCAN):
+            token = start + tl.arange(0, _SCAN)
+            rows = Rows(request.number, request.first_row, token, first * 0, token < end)
+            sees = tl.load(at_rows(masking.span_ends, rows), rows.live, 0) > first
+            sees &= tl.load(at_rows(masking.span_starts, rows), rows.live, 0) <= last
+            earliest = tl.minimum(earliest, tl.min(tl.where(sees, token, end)))
+            latest = tl.maximum(latest, tl.max(tl.where(sees, token + 1, begin)))
+        begin, end = earliest, latest
+    return begin, end
+
+
+@triton.jit
+def _step(
+    sums: _Sums, problem: Problem, upstream: Upstream, request: Request, keys: Keys, begin: tl.tensor,
+    index: tl.tensor, EDGE: tl.constexpr, TILING: tl.constexpr,
+) -> _Sums:  # fmt: skip
+    """Take in the KV head's `index`-th tile of rows. Swapped products leave their transposes in registers."""
+    head_block = keys.place.head * TILING.blocks_per_group + index % TILING.blocks_per_group
+    token = index // TILING.blocks_per_group * TILING.tokens
+    item = whole_item(request, token, first_head(head_block, TILING))
+    rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
+    if EDGE:
+        rows = Rows(rows.request, rows.first_row, rows.token, rows.head, rows.live & (rows.token >= begin))
+    rows = rows_that_see(problem.masking, item, rows, keys, EDGE)
+    q, notes = load_q(problem, rows), load_notes(upstream, rows)
+    tile = rescore(problem, item, rows, q, keys, EDGE, True)
+    weights, d_scores = differentiate(problem, tile, notes, EDGE, True)
+    d_products = through_softcap(problem, tile, d_scores)
+    if EDGE or problem.masking.has_tables:
+        d_products = where_seen(tile, d_products)
+    d_v = multiply(tl.trans(weights).to(notes.d_out.dtype), notes.d_out, sums.d_v, False)
+    return _Sums(add_to_operand(sums.d_k, tl.trans(d_products), q), d_v)
+
+
+@triton.jit
+def _sum_rows(
+    problem: Problem, upstream: Upstream, request: Request, keys: Keys, start: tl.tensor, CONFIG: tl.constexpr
+) -> _Sums:
+    TILING: tl.constexpr = CONFIG.tiling
+    TOKENS: tl.constexpr = TILING.tokens
+    BLOCKS: tl.constexpr = TILING.blocks_per_group
+    sums = _Sums(zero_operand(problem.cache.k, TILING.keys), tl.full(keys.v[0].shape, 0.0, tl.float32))
+    begin, end = _viewers(problem.masking, request, start, tl.minimum(start + TILING.keys, request.keys) - 1)
+    viewers = Request(request.number, request.first_row, end, request.queries, request.first_key, request.keys)
+    first = begin // TOKENS * BLOCKS
+    stop = tl.where(begin < end, tl.cdiv(end, TOKENS) * BLOCKS, first)
+    inner_first, inner_count = first, 0
+    if CONFIG.finds_edges and problem.masking.span_starts is None:
+        inner_begin, inner_end = _band_viewers(problem.masking, request, start + TILING.keys - 1, start)
+        inner_first = tl.cdiv(inner_begin, TOKENS) * BLOCKS
+        inner_count = tl.maximum(inner_end // TOKENS * BLOCKS - inner_first, 0)
+        inner_count = tl.where(tl.load(upstream.coarse + request.number), 0, inner_count)  # only edges cap weights
+        for index in range(inner_first, inner_first + inner_count):
+            sums = _step(sums, problem, upstream, viewers, keys, begin, start * 0 + index, False, TILING)
+    for edge in range(first, stop - inner_count):
+        index = tl.where(edge < inner_first, edge, edge + inner_count)
+        sums = _step(sums, problem, upstream, viewers, keys, begin, index, True, TILING)
+    return sums
+
+
+@Launcher
+@triton.jit(do_not_specialize=["requests", "tokens", "keys"])
+def _backward_keys(
+    problem: Problem, upstream: Upstream, d_k: View, d_v: View, layout: Layout, timer: Timer | None,
+    requests: tl.tensor, tokens: tl.tensor, keys: tl.tensor, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    TILING: tl.constexpr = CONFIG.tiling
+    program = tl.program_id(0)
+    if timer is not None and program == 0:
+        start_timer(timer, clock(), True, Cost(0.0, 0.0))
+    number, tile = find_tile(layout.key_offsets, requests, keys, program // TILING.kv_heads, TILING.keys)
+    request, start = load_request(layout, Sizes(requests, tokens, keys), number), tile * TILING.keys
+    if (tile >= 0) & (start < request.keys):
+        own = load_keys(
+            problem, whole_item(request, start * 0, program % TILING.kv_heads * TILING.group), start, TILING
+        )
+        sums = _sum_rows(problem, upstream, request, own, start, CONFIG)
+        store_operand(d_k, at_place(d_k, own.place), sums.d_k, problem.scoring.scale, own.live)
+        values = sums.d_v if problem.result.gain is None else sums.d_v * problem.result.gain
+        store_rows(d_v, at_place(d_v, own.place), tl.arange(0, d_v.padded), values, own.live)
+    stop_timer(timer)

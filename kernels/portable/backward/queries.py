@@ -1,0 +1,113 @@
+"""The gradient of q: a tile of rows walks over its keys as in the forward pass. It runs first, and takes the notes."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request
+from weft_attn.kernels.portable.backward.steps import (
+    Notes,
+    Upstream,
+    add_to_operand,
+    differentiate,
+    load_rows,
+    spans_meet,
+    store_operand,
+    through_softcap,
+    where_seen,
+    zero_operand,
+)
+from weft_attn.kernels.portable.forward import sweep
+from weft_attn.kernels.portable.mainloop import Scored, walk
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
+from weft_attn.kernels.steps.softmax import add_sink, to_base_2
+from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows, tiled_item, with_keys
+from weft_attn.kernels.tiles.views import View
+
+# Huge scores and their log-sum-exp come back a few ulps off. Lowered by that, it still gives a row's best key weight 1.
+_COARSE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-20)
+
+
+class _State(NamedTuple):
+    notes: Notes
+    d_q: tl.tuple
+
+
+@triton.jit
+def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Notes:
+    """`upstream.deltas` comes in with the negated gradient of the log-sum-exp."""
+    d_out, deltas = load_rows(upstream.d_out, rows), at_rows(upstream.deltas, rows)
+    delta = tl.load(deltas, rows.live, 0.0) + tl.sum(d_out.to(tl.float32) * load_rows(problem.result.out, rows), 1)
+    if problem.masking.bias is None:
+        base = to_base_2(tl.load(at_rows(problem.result.lse, rows), rows.live, 0.0))
+        base -= tl.where(tl.abs(base) > _COARSE, tl.abs(base) * _ROUNDING, 0.0)
+        norm = base
+    else:
+        softmax = sweep(problem, None, None, item, rows, CONFIG)
+        if problem.result.sinks is not None:
+            softmax = add_sink(softmax, tl.load(problem.result.sinks + rows.head, rows.live, 0))
+        base, norm = softmax.peak, 1.0 / tl.maximum(softmax.total, 1.0)
+        tl.store(at_rows(upstream.norms, rows), norm, rows.live)
+    base = tl.where(base == -float("inf"), 0.0, base)
+    tl.store(at_rows(upstream.bases, rows), base, rows.live)
+    tl.debug_barrier()  # several threads read each delta
+    tl.store(deltas, delta, rows.live)
+    return Notes(d_out, delta, base, norm)
+
+
+@triton.jit
+def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr, CAPPED: tl.constexpr = False) -> _State:
+    _, d_scores = differentiate(problem, tile, state.notes, CAPPED, False)
+    d_products = through_softcap(problem, tile, d_scores)
+    if problem.masking.has_tables:
+        d_products = where_seen(tile, d_products)
+    return _State(state.notes, add_to_operand(state.d_q, d_products, tile.k))
+
+
+@triton.jit
+def _capped_step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr) -> _State:
+    return _step(state, problem, tile, TILING, True)
+
+
+@triton.jit
+def _keys_if(wanted: tl.tensor, item: Item) -> Item:
+    """The item, or else one with no keys, not even leading ones. In a branch, ptxas serialises the products."""
+    return with_keys(item, item.begin, tl.where(wanted, item.end, item.begin), tl.where(wanted, item.slot, -1))
+
+
+@triton.jit
+def _where_rows(sees: tl.tensor, gradient: tl.tuple) -> tl.tuple:
+    """A row that sees no key may hold NaN."""
+    kept: tl.tuple = ()
+    for i in tl.static_range(len(gradient)):
+        kept += (tl.where(sees[:, None], gradient[i], 0.0),)
+    return kept
+
+
+@Launcher
+@triton.jit(do_not_specialize=["requests", "tokens", "keys"])
+def _backward_queries(
+    problem: Problem, upstream: Upstream, d_q: View, layout: Layout, timer: Timer | None,
+    requests: tl.tensor, tokens: tl.tensor, keys: tl.tensor, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    TILING: tl.constexpr = CONFIG.tiling
+    program = tl.program_id(0)
+    if timer is not None and program == 0:
+        start_timer(timer, clock(), True, Cost(0.0, 0.0))
+    number, tile = find_tile(layout.row_offsets, requests, tokens, program // TILING.head_blocks, TILING.tokens)
+    request = load_request(layout, Sizes(requests, tokens, keys), number)
+    if (tile >= 0) & (tile * TILING.tokens < request.queries):
+        ordinal = tile * TILING.head_blocks + program % TILING.head_blocks
+        item = tiled_item(request, ordinal, program, program, 1, problem.masking.band, TILING)
+        rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
+        state = _State(_take_notes(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
+        coarse = tl.max(((tl.abs(state.notes.base) > _COARSE) & rows.live).to(tl.int32)) != 0
+        tl.store(upstream.coarse + number, True, coarse)
+        state = walk(_capped_step, state, problem, None, None, _keys_if(coarse, item), rows, CONFIG.all_edges)
+        state = walk(_step, state, problem, None, None, _keys_if(~coarse, item), rows, CONFIG)
+        sees = spans_meet(problem.masking, item, rows, 0, item.keys)
+        store_operand(d_q, at_rows(d_q, rows), _where_rows(sees, state.d_q), problem.scoring.scale, rows.live)
+    stop_timer(timer)

@@ -1,0 +1,178 @@
+"""What the backward kernels share: from a tile's scores to their gradients."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.portable.mainloop import Scored
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.steps.cache import Place, at_place, load_operand, load_values, multiply_keys
+from weft_attn.kernels.steps.dropout import kept_pairs
+from weft_attn.kernels.steps.masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
+from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.steps.scores import score, score_unit, softcap_slope
+from weft_attn.kernels.tiles.items import Item, Rows, at_rows
+from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, store_rows
+
+_KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+
+
+class Upstream(NamedTuple):
+    """The output's gradient, and the float32 notes on each row that the query kernel leaves for the others."""
+
+    d_out: View
+    deltas: Table  # the mean of the weights' gradients, less the gradient of the log-sum-exp
+    bases: Table  # a weight is 2 ** (score - base)
+    norms: Table | None  # times this, under a bias: a huge one leaves a log-sum-exp no digits for the total
+    coarse: tl.tensor  # for each request, whether a row's scores are huge
+
+
+class Notes(NamedTuple):
+    """A tile of rows of `Upstream`."""
+
+    d_out: tl.tensor
+    delta: tl.tensor
+    base: tl.tensor
+    norm: tl.tensor
+
+
+class Keys(NamedTuple):
+    """A tile of keys, which stays while rows pass by."""
+
+    start: tl.tensor
+    key: tl.tensor
+    live: tl.tensor
+    place: Place
+    k: tl.tuple
+    v: tl.tuple
+
+
+@triton.jit
+def load_rows(view: View, rows: Rows) -> tl.tensor:
+    return load_columns(view, at_rows(view, rows), rows.live, 0, view.padded)
+
+
+@triton.jit
+def load_notes(upstream: Upstream, rows: Rows) -> Notes:
+    """A row that is not live has a zero q, output gradient and delta, and so adds nothing."""
+    delta = tl.load(at_rows(upstream.deltas, rows), rows.live, 0.0)
+    base = tl.load(at_rows(upstream.bases, rows), rows.live, 0.0)
+    norm = base if upstream.norms is None else tl.load(at_rows(upstream.norms, rows), rows.live, 0.0)
+    return Notes(load_rows(upstream.d_out, rows), delta, base, norm)
+
+
+@triton.jit
+def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constexpr) -> Keys:
+    """These keys stay through a loop, which has no registers for offsets that are kept apart."""
+    key = start + tl.arange(0, TILING.keys)
+    live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group, key * 0)
+    k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
+    return Keys(start, key, live, place, k, load_values(problem.cache, k, place, live, TILING.rows))
+
+
+@triton.jit
+def _in_spans(masking: Masking, item: Item, rows: Rows, key: tl.tensor) -> tl.tensor:
+    seen = within(key, *row_spans(masking, item, rows))
+    if masking.band.leading is not None:
+        seen |= within(key, *leading_spans(masking, item, rows))
+    return seen
+
+
+@triton.jit
+def spans_meet(masking: Masking, item: Item, rows: Rows, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """For each row, whether its spans hold any of the keys [begin, end)."""
+    lo, hi = row_spans(masking, item, rows)
+    meets = tl.maximum(lo, begin) < tl.minimum(hi, end)
+    if masking.band.leading is not None:
+        lo, hi = leading_spans(masking, item, rows)
+        meets |= tl.maximum(lo, begin) < tl.minimum(hi, end)
+    return meets
+
+
+@triton.jit
+def rows_that_see(masking: Masking, item: Item, rows: Rows, keys: Keys, EDGE: tl.constexpr) -> Rows:
+    """Of rows whose band meets the keys. Another's q may hold NaN, which a gradient of 0 does not cancel."""
+    live = rows.live
+    if masking.has_tables:
+        allowed, _ = read_tables(masking, rows, keys.key, keys.live)
+        if EDGE:
+            allowed &= _in_spans(masking, item, rows, keys.key)
+        live = tl.max(allowed.to(tl.int32), 1) != 0
+    elif masking.span_starts is not None:
+        live &= spans_meet(masking, item, rows, keys.start, keys.start + keys.key.shape[0])
+    return Rows(rows.request, rows.first_row, rows.token, rows.head, live)
+
+
+@triton.jit
+def rescore(
+    problem: Problem, item: Item, rows: Rows, q: tl.tuple, keys: Keys, EDGE: tl.constexpr, SWAPPED: tl.constexpr
+) -> Scored:
+    """Score keys that are already loaded. Unless this is an EDGE, every live row's span holds them all."""
+    products = multiply_keys(problem.cache, q, keys.k, keys.place, keys.live, SWAPPED)
+    scores = score(products, problem.scoring, problem.masking.band, item, rows, keys.key)
+    if problem.masking.has_tables:
+        allowed, bias = read_tables(problem.masking, rows, keys.key, keys.live)
+        scores = apply_tables(problem.masking, scores, allowed, bias)
+    if EDGE:
+        scores = tl.where(_in_spans(problem.masking, item, rows, keys.key), scores, -float("inf"))
+    kept = True if problem.dropout is None else kept_pairs(problem.dropout, rows, keys.key)  # 3.6 returns no None
+    return Scored(keys.k, keys.v, products, scores, kept)
+
+
+@triton.jit
+def differentiate(
+    problem: Problem, tile: Scored, notes: Notes, CAPPED: tl.constexpr, SWAPPED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights that dropout kept, and the gradient of the scores.
+
+    Huge scores need their weights CAPPED at 1: one that rounds the other way this time would overflow.
+    """
+    exponents = tile.scores * score_unit(problem.scoring) - notes.base[:, None]
+    weights = tl.exp2(tl.minimum(exponents, 0.0, _KEEP_NAN) if CAPPED else exponents)
+    if problem.masking.bias is not None:
+        weights *= notes.norm[:, None]
+    survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v[0]), None, SWAPPED)
+    if problem.result.gain is not None:
+        d_weights *= problem.result.gain
+    if problem.dropout is not None:
+        survivors, d_weights = tl.where(tile.kept, weights, 0.0), tl.where(tile.kept, d_weights, 0.0)
+    return survivors, weights * (d_weights - notes.delta[:, None])
+
+
+@triton.jit
+def through_softcap(problem: Problem, tile: Scored, d_scores: tl.tensor) -> tl.tensor:
+    """The gradient of the products, but for their scale."""
+    return d_scores if problem.scoring.softcap is None else d_scores * softcap_slope(tile.products, problem.scoring)
+
+
+@triton.jit
+def where_seen(tile: Scored, gradient: tl.tensor) -> tl.tensor:
+    """A hidden key may hold NaN, which its weight of 0 does not cancel."""
+    return tl.where(tile.scores == -float("inf"), 0.0, gradient)
+
+
+@triton.jit
+def zero_operand(view: View, ROWS: tl.constexpr) -> tl.tuple:
+    """A gradient of q or k, in the column tiles of `load_operand`."""
+    WIDTHS: tl.constexpr = column_tiles(view.width, view.padded)
+    tiles: tl.tuple = (tl.full([ROWS, WIDTHS[0]], 0.0, tl.float32),)
+    if WIDTHS[1] != 0:
+        tiles += (tl.full([ROWS, WIDTHS[1]], 0.0, tl.float32),)
+    return tiles
+
+
+@triton.jit
+def add_to_operand(gradient: tl.tuple, factors: tl.tensor, other: tl.tuple) -> tl.tuple:
+    """gradient + factors @ other."""
+    sums: tl.tuple = ()
+    for i in tl.static_range(len(other)):
+        sums += (multiply(factors.to(other[i].dtype), other[i], gradient[i], False),)
+    return sums
+
+
+@triton.jit
+def store_operand(view: View, starts: tl.tensor, gradient: tl.tuple, scale: tl.tensor, live: tl.tensor) -> None:
+    for i in tl.static_range(len(gradient)):
+        column = tl.arange(0, gradient[i].shape[1]) + i * gradient[0].shape[1]
+        store_rows(view, starts, column, gradient[i] * scale, live)

@@ -1,0 +1,135 @@
+"""The portable attention kernel. Prefill and decode are this one kernel, with different tiles and work items."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from weft_attn.kernels.portable.forward import sweep
+from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Timer, book_launch, clock, count_part, count_spared, read_timer, stop_timer
+from weft_attn.kernels.steps.cost import dense_cost, planned_cost, spared_bytes
+from weft_attn.kernels.steps.epilogue import clear_unowned, finish
+from weft_attn.kernels.steps.prefixes import (
+    Sharing,
+    add_prefix,
+    draw_item,
+    finish_shared,
+    gather_members,
+    load_shared_item,
+)
+from weft_attn.kernels.steps.split_k import Partials, finish_part
+from weft_attn.kernels.steps.tma import Copier, describe_tiles
+from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.items import (
+    BUSY_PROGRAMS,
+    OWNED_BEGIN,
+    OWNED_END,
+    SHARED_ITEMS,
+    Item,
+    Lengths,
+    Queue,
+    dense_item,
+    item_rows,
+    load_item,
+)
+
+
+@triton.jit
+def _attend_shared(
+    problem: Problem, sharing: Sharing, count: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Take shared items until none is left. Returns the goal for `add_prefix`."""
+    TILING: tl.constexpr = CONFIG.tiling
+    index, goal = draw_item(sharing, count)
+    while index < count:
+        shared = load_shared_item(sharing, index)
+        item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
+        pages = page_table + shared.request.to(tl.int64) * table_stride
+        finish_shared(sharing, place, rows, sweep(problem, pages, None, item, rows, CONFIG), TILING)
+        index, goal = draw_item(sharing, count)
+    return goal
+
+
+@triton.jit
+def _attend_own(
+    problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None,
+    timer: Timer | None, item: Item, busy: tl.tensor, page_table: tl.tensor | None, table_stride: tl.tensor,
+    copier: Copier | None, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Take an item and its successors."""
+    TILING: tl.constexpr = CONFIG.tiling
+    while busy:
+        rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
+        pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
+        softmax = sweep(problem, pages, copier, item, rows, CONFIG)
+        if sharing is not None:
+            softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
+        if partials is None or item.parts == 1:
+            finish(problem.result, rows, softmax)
+        else:
+            finish_part(partials, problem.result, item, rows, softmax, TILING)
+            count_part(timer)
+        busy = item.successor != 0
+        if not busy:
+            stop_timer(timer)
+        elif queue is not None:
+            item = load_item(queue, item.successor)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["page_table", "table_stride", "tokens", "keys", "splits", "beside"])
+def _attend(
+    problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, lengths: Lengths,
+    timer: Timer | None, page_table: tl.tensor | None, table_stride: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
+    splits: tl.tensor, beside: tl.tensor, k_tiles: tl.tensor_descriptor | None, v_tiles: tl.tensor_descriptor | None,
+    CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Program p helps with the shared prefixes, then takes item p and its successors."""
+    TILING: tl.constexpr = CONFIG.tiling
+    SHARED: tl.constexpr = None if sharing is None else CONFIG.shared
+    program = tl.program_id(0)
+    if queue is not None:  # the planner lets no kernel start before it has ended, so this needs no wait
+        item, busy = load_item(queue, program), program < tl.load(queue.header + BUSY_PROGRAMS)
+        owned_begin, owned_end = tl.load(queue.header + OWNED_BEGIN), tl.load(queue.header + OWNED_END)
+        shared_items, cost = tl.load(queue.header + SHARED_ITEMS), planned_cost(queue, problem.rates)
+    if CONFIG.dependent_launch:
+        if beside == 0:
+            cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+    now = clock()
+    if queue is None:
+        item, busy = dense_item(program, tokens, keys, lengths, splits, problem.masking.band, TILING), program >= 0
+        cost = dense_cost(tokens, keys, problem.masking.band, problem.rates)
+    if timer is not None:
+        reading = read_timer(timer, program == 0)
+
+    copier = None if k_tiles is None else Copier(k_tiles, v_tiles)
+    alone = busy if sharing is None else busy & (shared_items == 0)  # its own copy: a prefix costs the loop registers
+    _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, copier, CONFIG)
+    if sharing is not None and shared_items != 0:
+        goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
+        if timer is not None and program == 0:
+            count_spared(timer, spared_bytes(queue, problem.rates))
+        _attend_own(
+            problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, copier, CONFIG
+        )
+
+    if timer is not None and program == 0:
+        book_launch(timer, reading, now, busy, cost)
+    if CLEARS_UNOWNED:
+        clear_unowned(problem.result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
+    if CONFIG.dependent_launch and program == tl.num_programs(0) - 1:
+        cuda.gdc_wait()  # whoever waits for this launch has then waited for the one beside it
+
+
+def attend(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
+    tiles = describe_tiles(problem.cache, config.tiling.keys) if config.copies_tiles else (None, None)
+    _attend(
+        work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,
+        work.table_stride, problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.beside,
+        *tiles, work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
+        dependent=config.dependent_launch,
+        enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two copies of the fold differently
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Launching a kernel, and timing it on the device."""

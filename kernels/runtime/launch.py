@@ -1,0 +1,112 @@
+"""Starting a kernel at the least cost, on the host and on the device."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+
+from weft_attn.kernels.runtime.timer import clock
+
+# Each is told the kernel's name and the seconds spent, when a launch had to compile it or load it from disk.
+compile_listeners: list[Callable[[str, float], None]] = []
+# While it is set, it gets (compiled kernel or None, programs, arguments) in place of each launch.
+diverted: ContextVar[Callable[[Any, int, tuple[Any, ...]], None] | None] = ContextVar("diverted", default=None)
+
+
+class CompileError(RuntimeError):
+    """This release of Triton cannot build a Gluon kernel."""
+
+
+class Launcher:
+    """Launches a kernel, and goes straight to the compiled code when it has met such arguments before.
+
+    Triton's own dispatch takes longer than a small decode, mostly to compare every constant that the kernel names.
+    """
+
+    def __init__(self, kernel: triton.JITFunction) -> None:
+        self._kernel = kernel
+        self._variants: dict[Hashable, Any] = {}
+        self._met: set[Any] = {None}  # the interpreter compiles nothing
+        parameters = inspect.signature(kernel.fn).parameters.values()
+        self._first_constant = [parameter.annotation for parameter in parameters].index(tl.constexpr)
+        unspecialised = getattr(kernel, "do_not_specialize", ())
+        self._specialised = [parameter.name not in unspecialised for parameter in parameters]
+        if isinstance(kernel, triton.JITFunction):
+            kernel._call_hook = functools.partial(_with_configs_as_text, kernel._call_hook)
+
+    def __call__(self, programs: int, *arguments: Any, dependent: bool = False, **options: int) -> None:
+        """A `dependent` launch (sm_90 and later) is set up while the kernel before it runs; see `begin_launch`."""
+        values, constants = arguments[: self._first_constant], arguments[self._first_constant :]
+        key = tuple(map(_traits, values, self._specialised)), constants, dependent, *options.items()
+        compiled = self._variants.get(key)
+        if (divert := diverted.get()) is not None:
+            return divert(compiled, programs, (*values, *(None for _ in constants)))
+        if compiled is not None:
+            return compiled[programs, 1, 1](*arguments)
+        start = time.perf_counter()
+        options = {"enable_fp_fusion": True, **options, **({"launch_pdl": True} if dependent else {})}
+        if isinstance(self._kernel, triton.JITFunction) and self._kernel.is_gluon():
+            self._compile(arguments, options)
+        compiled = self._kernel[(programs,)](*arguments, **options)
+        if not torch.version.hip:  # there Triton also looks at the size of each tensor's storage
+            self._variants[key] = compiled
+        if compiled not in self._met:
+            self._met.add(compiled)
+            for listener in compile_listeners:
+                listener(compiled.name.lstrip("_"), time.perf_counter() - start)
+
+    def _compile(self, arguments: tuple[Any, ...], options: dict[str, int]) -> None:
+        """Apart from the launch, since both fail with errors of any type, and only this failure is sure to recur."""
+        try:
+            self._kernel.run(*arguments, grid=None, warmup=True, **options)
+        except (OSError, MemoryError):  # of the machine, such as a full disk
+            raise
+        except Exception as error:
+            raise CompileError(repr(error)) from error
+
+
+def _with_configs_as_text(call_hook: Callable[..., Any], *arguments: Any) -> Any:
+    """If a compile hook is set, as vLLM's is once it serves, Triton writes the constants as JSON, or else raises."""
+
+    def as_text(constants: dict[Any, Any]) -> dict[Any, Any]:
+        return {path: repr(value) if is_dataclass(value) else value for path, value in constants.items()}
+
+    return call_hook(*(as_text(argument) if isinstance(argument, dict) else argument for argument in arguments))
+
+
+def _traits(value: Any, specialised: bool = True) -> Hashable:
+    """All that Triton compiles into a kernel of an argument. Of one of another type, that is its `traits`."""
+    if isinstance(value, bool):
+        return bool
+    if isinstance(value, int):
+        if specialised and value == 1:
+            return "one"
+        return -(2**31) <= value < 2**31, specialised and value % 16 == 0
+    if value is None:
+        return None
+    if isinstance(value, tuple):
+        return tuple(map(_traits, value))
+    if type(value) is tl.constexpr:
+        return "constant", value.value
+    if isinstance(value, float):
+        return float
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.get_device(), specialised and value.data_ptr() % 16 == 0
+    return value.traits
+
+
+@triton.jit
+def begin_launch(DEPENDENT: tl.constexpr) -> tl.tensor:
+    """Wait until earlier kernels' writes are visible, and return the time. It precedes every global access."""
+    if DEPENDENT:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+    return clock()

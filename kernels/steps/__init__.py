@@ -1,0 +1,1 @@
+"""The steps of attention on one tile, from which every kernel is built."""

@@ -1,0 +1,142 @@
+"""Keys and values in memory, and the steps that read a tile of them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.tiles.encodings import decode_byte
+from weft_attn.kernels.tiles.items import Item
+from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, load_head_scale, row_starts
+
+
+class Cache(NamedTuple):
+    """K and V. Without a page size, each request has one run of keys: its own batch entry, or its packed rows."""
+
+    k: View
+    v: View
+    k_scale: Table | None  # by head, or by (outer, token, head)
+    v_scale: Table | None
+    page_size: tl.constexpr | None
+    latent: tl.constexpr  # V is the first column tile of K, as in MLA, and so needs no load of its own
+    paired: tl.constexpr  # V has 8-bit elements, which can be loaded two at a time
+
+
+class Place(NamedTuple):
+    """Where the rows of a key tile lie."""
+
+    outer: tl.tensor
+    token: tl.tensor
+    head: tl.tensor
+    offset: tl.tensor  # of each row from `token`. Kept apart, its addresses are worked out only once
+
+
+@triton.jit
+def at_place(tensor: View | Table, place: Place) -> tl.tensor:
+    return row_starts(tensor, place.outer, place.token, place.head) + place.offset.to(tl.int64) * tensor.strides[1]
+
+
+@triton.jit
+def locate_run(cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor | None) -> tl.tuple:
+    """The (outer, token) of the key at `start`. `pages` points at the request's page numbers."""
+    if cache.page_size is None:
+        outer, token = item.request, item.first_key + start
+    else:
+        page = start // cache.page_size
+        outer, token = tl.load(pages + page, live), start - page * cache.page_size
+    return outer, token
+
+
+@triton.jit
+def locate_keys(
+    cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor, TILING: tl.constexpr
+) -> Place:
+    """Find the key tile at `start`."""
+    offset = tl.arange(0, TILING.keys)
+    if cache.page_size is None or cache.page_size % TILING.keys == 0:
+        outer, token = locate_run(cache, pages, item, start, None)
+    else:
+        entries, token = pages + (start + offset) // cache.page_size, item.first_key * 0
+        outer = tl.load(entries, live, 0)
+        offset = (offset if tl.constexpr(TILING.keys) % cache.page_size == 0 else start + offset) % cache.page_size
+    return Place(outer, token, item.head // TILING.group, offset)
+
+
+@triton.jit
+def load_operand(view: View, starts: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """Rows of q or k, as one or two column tiles."""
+    WIDTHS: tl.constexpr = column_tiles(view.width, view.padded)
+    tiles: tl.tuple = (load_columns(view, starts, live, 0, WIDTHS[0]).to(DTYPE),)
+    if WIDTHS[1] != 0:
+        tiles += (load_columns(view, starts, live, WIDTHS[0], WIDTHS[1]).to(DTYPE),)
+    return tiles
+
+
+@triton.jit
+def _key_scales(scales: Table, place: Place, live: tl.tensor) -> tl.tensor:
+    return tl.load(at_place(scales, place), live, 0).to(tl.float32)
+
+
+@triton.jit
+def multiply_keys(
+    cache: Cache, q: tl.tuple, k: tl.tuple, place: Place, live: tl.tensor, SWAPPED: tl.constexpr
+) -> tl.tensor:
+    """The [rows, keys] products of q and the real keys."""
+    products = multiply(q[0], tl.trans(k[0]), None, SWAPPED)
+    if len(q) == 2:
+        products = multiply(q[1], tl.trans(k[1]), products, SWAPPED)
+    if cache.k_scale is not None:
+        if len(cache.k_scale.strides) == 1:
+            products *= load_head_scale(cache.k_scale, place.head, True)
+        else:
+            products *= _key_scales(cache.k_scale, place, live)[None, :]
+    return products
+
+
+@triton.constexpr_function
+def _goes_by_pairs(paired: bool, columns: int, rows: int) -> bool:
+    """Tall tiles are multiplied from shared memory, where narrow halves would break the rule of `narrowest_tile`."""
+    return paired and (rows < 64 or columns // 2 >= 64)
+
+
+@triton.jit
+def _load_pairs(view: View, starts: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """A tile's even columns, and its odd ones. V is transposed on its way to the tensor cores, 16 bits at a time."""
+    pair = tl.arange(0, view.padded // 2)[None, :]
+    wanted = live[:, None] & (pair < view.width // 2)
+    pairs = tl.load(starts.to(tl.pointer_type(tl.uint16))[:, None] + pair, wanted, 0)
+    return decode_byte(pairs, 0, view.encoding), decode_byte(pairs, 1, view.encoding)
+
+
+@triton.jit
+def restore_columns(cache: Cache, acc: tl.tensor) -> tl.tensor:
+    """Put sums of the tiles from `load_values` in the order of V's columns."""
+    if _goes_by_pairs(cache.paired, cache.v.padded, acc.shape[0]):
+        acc = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).reshape(acc.shape)
+    return acc
+
+
+@triton.jit
+def load_values(cache: Cache, k: tl.tuple, place: Place, live: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """V for a tile of rows, as one or two column tiles. A scale that all its keys share is left to `scale_values`."""
+    if cache.latent:
+        stored = (k[0],)
+    elif _goes_by_pairs(cache.paired, cache.v.padded, ROWS):
+        stored = _load_pairs(cache.v, at_place(cache.v, place), live)
+    else:
+        stored = (load_columns(cache.v, at_place(cache.v, place), live, 0, cache.v.padded),)
+    tiles: tl.tuple = ()
+    for half in tl.static_range(len(stored)):
+        v = stored[half]
+        if cache.v_scale is not None and len(cache.v_scale.strides) > 1:
+            v = v.to(tl.float32) * _key_scales(cache.v_scale, place, live)[:, None]
+        tiles += (v.to(k[0].dtype),)
+    return tiles
+
+
+@triton.jit
+def scale_values(cache: Cache, acc: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    if cache.v_scale is not None and len(cache.v_scale.strides) == 1:
+        acc *= load_head_scale(cache.v_scale, kv_head, True)
+    return acc

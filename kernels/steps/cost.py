@@ -1,0 +1,75 @@
+"""What an attention launch has to move and compute. It follows from the lengths and the band, whatever masks hide."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.runtime.timer import Cost
+from weft_attn.kernels.tiles.band import Band, diagonal
+from weft_attn.kernels.tiles.items import SPARED_KEYS, TALLY, Queue, Request, key_range
+
+
+class Rates(NamedTuple):
+    """The cost of each thing in a tally, over all heads. In a dense batch, also over all requests."""
+
+    token_bytes: float
+    key_bytes: float
+    pair_flops: float
+
+
+class Tally(NamedTuple):
+    """In float32, since the pairs can pass 2**31."""
+
+    tokens: tl.tensor
+    keys: tl.tensor
+    pairs: tl.tensor  # of a query and a key that it sees
+
+
+@triton.jit
+def _pairs_before(edge: tl.tensor, request: Request) -> tl.tensor:
+    """The pairs left of a diagonal that starts at key `edge`: a trapezium, and whole rows once it has left the keys."""
+    first = tl.minimum(tl.maximum(edge, 0), request.keys)
+    last = tl.minimum(tl.maximum(edge + request.queries, 0), request.keys)
+    whole = tl.minimum(tl.maximum(edge + request.queries - request.keys, 0), request.queries)
+    return (last - first).to(tl.float32) * (first + last - 1) * 0.5 + whole.to(tl.float32) * request.keys
+
+
+@triton.jit
+def tally(request: Request, band: Band) -> Tally:
+    zero = request.keys * 0
+    centre = diagonal(band, zero, request.queries, request.keys)
+    pairs = _pairs_before(request.keys if band.right is None else centre + band.right + 1, request)
+    if band.left is not None:
+        pairs -= _pairs_before(centre - band.left, request)
+    begin, end = key_range(request, band, zero, request.queries)
+    return Tally(request.queries.to(tl.float32), (end - begin).to(tl.float32), pairs)
+
+
+@triton.jit
+def store_tally(queue: Queue, total: Tally) -> None:
+    for field in tl.static_range(3):
+        tl.store(queue.header + TALLY + field, tl.cast(total[field], tl.int32, bitcast=True))
+
+
+@triton.jit
+def _price(total: Tally, rates: Rates) -> Cost:
+    return Cost(total.tokens * rates.token_bytes + total.keys * rates.key_bytes, total.pairs * rates.pair_flops)
+
+
+@triton.jit
+def planned_cost(queue: Queue, rates: Rates) -> Cost:
+    fields: tl.tuple = ()
+    for field in tl.static_range(3):
+        fields += (tl.load(queue.header + TALLY + field).to(tl.float32, bitcast=True),)
+    return _price(Tally(*fields), rates)
+
+
+@triton.jit
+def spared_bytes(queue: Queue, rates: Rates) -> tl.tensor:
+    return tl.load(queue.header + SPARED_KEYS).to(tl.float32, bitcast=True) * rates.key_bytes
+
+
+@triton.jit
+def dense_cost(queries: tl.tensor, keys: tl.tensor, band: Band, rates: Rates) -> Cost:
+    return _price(tally(Request(keys * 0, keys * 0, queries, queries, keys * 0, keys), band), rates)

@@ -1,0 +1,60 @@
+"""From products of q and k to the scores that enter the softmax: scale, softcap, then biases."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.steps.softmax import LOG2_E
+from weft_attn.kernels.tiles.band import Band, diagonal
+from weft_attn.kernels.tiles.items import Item, Rows, row_entries
+from weft_attn.kernels.tiles.views import Table, load_head_scale
+
+
+class Scoring(NamedTuple):
+    """What changes a score. An option that is None is compiled out."""
+
+    scale: float  # with those of q and k that the host knows
+    softcap: float | None
+    q_scale: Table | None  # by head
+    slopes: Table | None  # by request and head
+    root: tl.constexpr  # the slopes multiply the square root of the distance
+    linear: tl.constexpr  # no softcap or bias, and a positive scale, which the exponent's multiply-add applies for free
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential form cancels, and the softcap would magnify that; there the series is exact."""
+    xx = x * x
+    series = x * (1.0 + xx * (-1 / 3 + xx * (2 / 15 + xx * (-17 / 315 + xx * (62 / 2835)))))
+    return tl.where(xx < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def score(products: tl.tensor, scoring: Scoring, band: Band, item: Item, rows: Rows, key: tl.tensor) -> tl.tensor:
+    """A tile's scores. Times `score_unit`, they are in base 2."""
+    if scoring.q_scale is not None:
+        products *= load_head_scale(scoring.q_scale, rows.head, rows.live)[:, None]
+    if scoring.linear:
+        scores = products
+    elif scoring.softcap is None:
+        scores = products * (scoring.scale * LOG2_E)
+    else:
+        scores = _tanh(products * (scoring.scale / scoring.softcap)) * (scoring.softcap * LOG2_E)
+    if scoring.slopes is not None:
+        slope = tl.load(row_entries(scoring.slopes, rows), rows.live, 0).to(tl.float32) * LOG2_E
+        distance = tl.abs(diagonal(band, rows.token, item.queries, item.keys)[:, None] - key[None, :])
+        scores -= slope[:, None] * (tl.sqrt(distance.to(tl.float32)) if scoring.root else distance.to(tl.float32))
+    return scores
+
+
+@triton.jit
+def score_unit(scoring: Scoring) -> tl.tensor:
+    return scoring.scale * LOG2_E if scoring.linear else 1.0
+
+
+@triton.jit
+def softcap_slope(products: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """The softcap's derivative."""
+    capped = _tanh(products * (scoring.scale / scoring.softcap))  # type: ignore[operator]
+    return 1.0 - capped * capped

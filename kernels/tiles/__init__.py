@@ -1,0 +1,1 @@
+"""How tensors, tiles and work items are described to kernels."""

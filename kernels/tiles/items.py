@@ -1,0 +1,234 @@
+"""Work items: what one program attends to in one go. The planner writes them, and both tiers read them."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.tiles.band import Band, diagonal, visible_keys
+from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.views import Table, View, row_starts
+
+
+class Request(NamedTuple):
+    """Where a request's queries and keys lie."""
+
+    number: tl.tensor
+    first_row: tl.tensor  # of q and out, when they are packed
+    tokens: tl.tensor  # its rows of them, of which
+    queries: tl.tensor  # these first ones are not padding
+    first_key: tl.tensor  # of k and v, when they are packed
+    keys: tl.tensor
+
+
+class Item(NamedTuple):
+    """One tile of a request's rows against a range of its keys. It starts with the fields of `Request`."""
+
+    request: tl.tensor
+    first_row: tl.tensor
+    tokens: tl.tensor
+    queries: tl.tensor
+    first_key: tl.tensor
+    keys: tl.tensor
+    token: tl.tensor  # the tile's first token within the request; negative if an aligned tile starts before it
+    head: tl.tensor  # the tile's first query head
+    begin: tl.tensor  # the key range
+    end: tl.tensor
+    parts: tl.tensor  # the tile's keys are split among this many items,
+    first_slot: tl.tensor  # whose partial results lie in consecutive slots from here
+    slot: tl.tensor
+    successor: tl.tensor  # the item that the same program takes next, or 0
+
+
+class Rows(NamedTuple):
+    """Query rows, each a (token, head) of one request."""
+
+    request: tl.tensor
+    first_row: tl.tensor
+    token: tl.tensor
+    head: tl.tensor
+    live: tl.tensor  # false for a tile's padding
+
+
+class Lengths(NamedTuple):
+    """The true lengths of requests that are padded within their rows; None if they fill them."""
+
+    queries: Any = None
+    keys: Any = None
+
+
+class Queue(NamedTuple):
+    """The planned work of one launch."""
+
+    header: Any  # int32 [HEADER_SIZE]
+    items: Any  # int32 [capacity, ITEM_SIZE]
+
+
+BUSY_PROGRAMS = tl.constexpr(0)  # the first field of the header
+PROCESSORS = tl.constexpr(1)  # that a persistent launch may take
+TICKET = tl.constexpr(2)  # a counter for dynamic scheduling
+OWNED_BEGIN, OWNED_END = tl.constexpr(3), tl.constexpr(4)  # the span of rows that requests own
+REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests, if a batch does not fit the queues
+SHARED_ITEMS, SPARED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
+TALLY = tl.constexpr(7)  # the fields of a `Tally`
+HEADER_SIZE = tl.constexpr(16)
+FIELD_COUNT = tl.constexpr(len(Item._fields))
+ITEM_SIZE = tl.constexpr(16)
+
+_SECTION_KEYS = tl.constexpr(32768)  # this many keys and values stay in L2 while several tiles read them
+
+
+@triton.jit
+def load_item(queue: Queue, index: tl.tensor) -> Item:
+    record = queue.items + index.to(tl.int64) * ITEM_SIZE
+    fields: tl.tuple = ()
+    for field in tl.static_range(FIELD_COUNT):
+        fields += (tl.load(record + field),)
+    return Item(*fields)
+
+
+@triton.jit
+def store_items(queue: Queue, index: tl.tensor, item: Item, live: tl.tensor) -> None:
+    record = queue.items + index.to(tl.int64) * ITEM_SIZE
+    for field in tl.static_range(FIELD_COUNT):
+        tl.store(record + field, item[field], live)
+
+
+@triton.jit
+def with_keys(item: Item, begin: tl.tensor, end: tl.tensor, slot: tl.tensor) -> Item:
+    return Item(
+        item.request, item.first_row, item.tokens, item.queries, item.first_key, item.keys, item.token, item.head,
+        begin, end, item.parts, item.first_slot, slot, item.successor,
+    )  # fmt: skip
+
+
+@triton.jit
+def item_rows(item: Item, row: tl.tensor, TILING: tl.constexpr) -> Rows:
+    """Name the given rows of an item's tile."""
+    token = item.token + row // TILING.heads
+    head = item.head + row % TILING.heads
+    live = (row < TILING.tokens * TILING.heads) & (token >= 0) & (token < item.tokens)
+    if TILING.group % TILING.heads != 0:
+        live &= head // TILING.group == item.head // TILING.group
+    return Rows(item.request, item.first_row, token, head, live)
+
+
+@triton.jit
+def at_rows(tensor: View | Table, rows: Rows) -> tl.tensor:
+    """Pointers into a tensor that is indexed like q."""
+    return row_starts(tensor, rows.request, rows.first_row + rows.token, rows.head)
+
+
+@triton.jit
+def row_entries(table: Table, rows: Rows) -> tl.tensor:
+    """Pointers into a table that is indexed by request and head, and perhaps by query."""
+    entries = table.base + rows.request.to(tl.int64) * table.strides[0] + rows.head.to(tl.int64) * table.strides[1]
+    if len(table.strides) > 2:
+        entries += rows.token.to(tl.int64) * table.strides[2]
+    return entries
+
+
+@triton.jit
+def trim_padding(request: Request, lengths: Lengths, exists: tl.tensor) -> Request:
+    queries, keys = request.queries, request.keys
+    if lengths.queries is not None:
+        queries = tl.load(lengths.queries + request.number, exists, 0).to(tl.int32)
+    if lengths.keys is not None:
+        keys = tl.load(lengths.keys + request.number, exists, 0).to(tl.int32)
+    return Request(request.number, request.first_row, request.tokens, queries, request.first_key, keys)
+
+
+@triton.jit
+def first_head(head_block: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    return head_block // TILING.blocks_per_group * TILING.group + head_block % TILING.blocks_per_group * TILING.heads
+
+
+@triton.jit
+def token_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The token at which a request's tiles start, and how many cover its rows."""
+    origin = request.queries * 0
+    if TILING.aligned and band.right is not None:
+        origin -= (diagonal(band, origin, request.queries, request.keys) + band.right) & (TILING.tokens - 1)
+    return origin, tl.where(request.tokens > 0, (request.tokens - origin + TILING.tokens - 1) // TILING.tokens, 0)
+
+
+@triton.jit
+def key_range(request: Request, band: Band, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The keys that any of the tokens from `first` to `last` sees; (0, 0) if there are none."""
+    begin, _ = visible_keys(band, tl.maximum(first, 0), request.queries, request.keys)
+    _, end = visible_keys(band, tl.minimum(last, request.queries - 1), request.queries, request.keys)
+    sees = (begin < end) & (first < request.queries)
+    return tl.where(sees, begin, 0), tl.where(sees, end, 0)
+
+
+@triton.jit
+def key_tiles(begin: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """Key tiles lie at multiples of their size. An empty range counts as one, since its rows still get a result."""
+    return tl.maximum((end + KEYS - 1) // KEYS - begin // KEYS, 1)
+
+
+@triton.jit
+def slice_keys(
+    begin: tl.tensor, end: tl.tensor, first: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The part of a key range that lies in its tiles [first, stop)."""
+    origin = begin // KEYS
+    return tl.maximum(begin, (origin + first) * KEYS), tl.minimum(end, (origin + stop) * KEYS)
+
+
+@triton.jit
+def leading_parts(band: Band) -> tl.tensor:
+    """Where keys go by segments, the band's leading keys are one more, before the others."""
+    return 0 if band.leading is None else 1
+
+
+@triton.jit
+def tiled_item(
+    request: Request, ordinal: tl.tensor, slot: tl.tensor, successor: tl.tensor, splits: tl.tensor, band: Band,
+    TILING: tl.constexpr,
+) -> Item:  # fmt: skip
+    """A request's `ordinal`-th item, when each row tile's keys are cut into `splits` equal parts, or segments.
+
+    Heads come in sections whose keys fit in L2. Within a section the last tokens come first: under a causal mask
+    they take longest, and a launch that ends on short items keeps every program busy to the end.
+    """
+    origin, tiles = token_tiles(request, band, TILING)
+    kv_heads = tl.minimum(tl.maximum(_SECTION_KEYS.value // tl.maximum(request.keys, 1), 1), TILING.kv_heads)
+    section = kv_heads * TILING.blocks_per_group
+    part, place = ordinal % splits, ordinal // splits
+    first_block, place = place // (section * tiles) * section, place % (section * tiles)
+    blocks = tl.maximum(tl.minimum(section, TILING.head_blocks - first_block), 1)
+    token = origin + (tiles - 1 - place // blocks) * TILING.tokens
+    head = first_head(first_block + place % blocks, TILING)
+
+    begin, end = key_range(request, band, token, token + TILING.tokens - 1)
+    zero = ordinal * 0
+    if TILING.segment:
+        segment = part - leading_parts(band)
+        first, stop = slice_keys(begin, end, segment, segment + 1, TILING.segment)
+        begin, end = tl.where(zero + splits > 1, first, begin), tl.where(zero + splits > 1, stop, end)
+    else:
+        share = (key_tiles(begin, end, TILING.keys) + splits - 1) // splits
+        begin, end = slice_keys(begin, end, part * share, (part + 1) * share, TILING.keys)
+    return Item(*request, token, head, begin, end, zero + splits, slot - part, slot, successor)
+
+
+@triton.jit
+def dense_item(
+    index: tl.tensor, tokens: tl.tensor, keys: tl.tensor, lengths: Lengths, splits: tl.tensor, band: Band,
+    TILING: tl.constexpr,
+) -> Item:  # fmt: skip
+    """Requests of one shape need no plan: an item follows from its index. Aligned tiles cannot have `lengths`."""
+    zero = index * 0
+    _, tiles = token_tiles(Request(zero, zero, tokens, tokens, zero, keys), band, TILING)
+    items = tiles * TILING.head_blocks * splits
+    request = trim_padding(Request(index // items, zero, tokens, tokens, zero, keys), lengths, True)
+    return tiled_item(request, index % items, index, zero, splits, band, TILING)
+
+
+def dense_item_count(batch: int, queries: int, keys: int, band: Band, tiling: Tiling) -> int:
+    """The host's count of the row tiles that `dense_item` numbers."""
+    lead = 0
+    if tiling.aligned and band.right is not None:
+        lead = (band.right + (0 if band.top_left else keys - queries)) % tiling.tokens
+    return batch * tiling.head_blocks * -(-(queries + lead) // tiling.tokens)

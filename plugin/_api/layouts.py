@@ -1,0 +1,39 @@
+"""Converters between Weft's tensors and two packed layouts."""
+
+import torch
+from torch import Tensor
+
+from weft_attn._arguments.checks import check_tensor
+from weft_attn._base.shape import ELEMENTS
+
+_LANES = 32
+
+
+def pack_mask(mask: Tensor) -> Tensor:
+    """Pack a boolean mask's last axis for `packed_mask`: key j becomes bit `j % 32` of int32 word `j // 32`.
+
+    An axis of one key broadcasts, as it does in `mask`, and so fills its word.
+    """
+    check_tensor("mask", mask, (torch.bool,), None)
+    mask = torch.atleast_1d(mask)
+    if mask.shape[-1] == 1:
+        return -mask.int()
+    bits = torch.nn.functional.pad(mask, (0, -mask.shape[-1] % _LANES))
+    words = bits.unflatten(-1, (bits.shape[-1] // _LANES, _LANES)).int()
+    return (words << torch.arange(_LANES, dtype=torch.int32, device=mask.device)).sum(-1, dtype=torch.int32)
+
+
+def from_interleaved(tensor: Tensor) -> Tensor:
+    """Copy [..., heads, dim / 32, tokens, 32], TensorRT's interleaved INT8 layout, into [..., tokens, heads, dim]."""
+    check_tensor("tensor", tensor, ELEMENTS, None)
+    if tensor.ndim < 4 or tensor.shape[-1] != _LANES:
+        raise ValueError(f"tensor must have shape [..., heads, dim / 32, tokens, 32]; got {list(tensor.shape)}")
+    return tensor.movedim(-2, -4).contiguous().flatten(-2)
+
+
+def to_interleaved(tensor: Tensor) -> Tensor:
+    """The inverse of `from_interleaved`."""
+    check_tensor("tensor", tensor, ELEMENTS, None)
+    if tensor.ndim < 3 or tensor.shape[-1] % _LANES:
+        raise ValueError(f"tensor must have shape [..., tokens, heads, a multiple of 32]; got {list(tensor.shape)}")
+    return tensor.unflatten(-1, (tensor.shape[-1] // _LANES, _LANES)).movedim(-4, -2).contiguous()

@@ -1,0 +1,144 @@
+"""The public calls as `torch.library` ops, which `torch.compile` and autograd go through. Other calls skip them.
+
+Each op runs its public function, checks included. Their schemas are private.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+import weft_attn
+from weft_attn._api.autograd import refuse_transforms
+from weft_attn._api.flat import FIELDS, SCHEMA, flatten, join_scale, restore
+from weft_attn._api.plan import FIXED_OPTIONS, PLANS
+from weft_attn._arguments import checks
+from weft_attn._arguments.options import SCALES, Options, parse_options
+from weft_attn._base.shape import ELEMENTS
+from weft_attn._base.values import check_dtype
+from weft_attn._dispatch import backward
+from weft_attn._reference import dropout
+
+_OPTIONS = len(FIELDS)  # they follow q, k, v and the index tensors
+_PAGING = "Tensor input_row_offsets, Tensor cached_lengths, Tensor page_table, "
+
+
+def attend(op: Any, arguments: tuple[Any, ...], options: Options) -> Any:
+    """Call one of the attention ops as its public function was called."""
+    q, given = arguments[0], options.out
+    seed = dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
+    dtype = options.out_dtype
+    if given is not None:  # the op never sees it
+        checks.check_size("out", given, (*q.shape[:-1], arguments[2].shape[-1]))
+        check_dtype("out", given.dtype, ELEMENTS if dtype is None else (dtype,))
+        dtype = given.dtype
+    out, lse = op(*arguments, *flatten(options._replace(dropout_seed=seed, out_dtype=dtype)))
+    out = out if given is None else given.copy_(out)
+    return (out, lse) if options.return_lse else out
+
+
+def _named(values: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(FIELDS, values[-_OPTIONS:], strict=True))
+
+
+def _attend_with_plan(*arguments: Any, **keywords: Any) -> Any:
+    q, k, v, offsets, key_lengths, page_table, plan = arguments
+    free = {name: value for name, value in keywords.items() if name not in FIXED_OPTIONS}
+    return weft_attn.paged_attention(q, k, v, offsets, key_lengths, page_table, PLANS[plan], **free)
+
+
+def _attention_op(name: str, layout: str = "", function: Callable[..., Any] | None = None) -> Any:
+    def run(*values: Any) -> tuple[Tensor, Tensor]:
+        keywords = restore(values[-_OPTIONS:])
+        out, lse = (function or getattr(weft_attn, name))(*values[:-_OPTIONS], **keywords, return_lse=True)
+        return out, lse.contiguous()
+
+    def fake(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_named(values)["out_dtype"] or q.dtype)
+        return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+    schema = f"(Tensor q, Tensor k, Tensor v, {layout}{SCHEMA}) -> (Tensor, Tensor)"
+    op = torch.library.custom_op(f"weft::_{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    return op
+
+
+attention = _attention_op("attention")
+ragged_attention = _attention_op("ragged_attention", "Tensor input_row_offsets, Tensor key_row_offsets, ")
+paged_attention = _attention_op("paged_attention", _PAGING)
+planned_attention = _attention_op("planned_attention", f"{_PAGING}SymInt plan, ", _attend_with_plan)
+planned_attention.register_effect(EffectType.ORDERED)
+
+
+@torch.library.custom_op(
+    "weft::_attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor[] arguments, Tensor[] results, Tensor[] upstream, bool of_bias, {SCHEMA}) -> Tensor[]",
+)
+def attention_backward(
+    arguments: list[Tensor], results: list[Tensor], upstream: list[Tensor], of_bias: bool, *values: Any
+) -> list[Tensor]:
+    keywords: Any = restore(values)
+    lengths = Options(query_lengths=keywords.pop("query_lengths", None), key_lengths=keywords.pop("key_lengths", None))
+    pairs = backward.Results(*results), backward.Results(*upstream)
+    return backward.gradients(tuple(arguments), parse_options(keywords, lengths), *pairs, of_bias)
+
+
+@attention_backward.register_fake
+def _(arguments: list[Tensor], results: object, upstream: object, of_bias: bool, *values: Any) -> list[Tensor]:
+    inputs = *arguments[:3], _named(values)["sinks"], _named(values)["bias"] if of_bias else None
+    return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.scalars = [None if isinstance(value, Tensor) else value for value in inputs]
+    ctx.save_for_backward(*output, *(value if isinstance(value, Tensor) else None for value in inputs))
+
+
+def _pull_back(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_transforms(*upstream)
+    out, lse, *tensors = ctx.saved_tensors
+    values = tuple(scalar if tensor is None else tensor for tensor, scalar in zip(tensors, ctx.scalars, strict=True))
+    wanted, arguments = _named(ctx.needs_input_grad), list(values[:-_OPTIONS])
+    for name in "alibi_slopes", *SCALES:
+        if wanted[name]:
+            raise NotImplementedError(f"Weft computes no gradient of {name}: detach it")
+    found = attention_backward(arguments, [out, lse], list(upstream), wanted["bias"], *values[-_OPTIONS:])
+    of_options = {"sinks": found[3] if wanted["sinks"] else None, "bias": found[-1] if wanted["bias"] else None}
+    return *found[:3], *(None for _ in arguments[3:]), *map(of_options.get, FIELDS)
+
+
+attention.register_autograd(_pull_back, setup_context=_save)
+ragged_attention.register_autograd(_pull_back, setup_context=_save)
+
+
+@torch.library.custom_op("weft::_write_cache", mutates_args=("k_cache", "v_cache", "k_scale", "v_scale"))
+def write_cache(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
+    k_scale: Tensor | None, k_number: float | None, v_scale: Tensor | None, v_number: float | None,
+) -> None:  # fmt: skip
+    weft_attn.write_cache(k, v, k_cache, v_cache, slots, join_scale(k_scale, k_number), join_scale(v_scale, v_number))
+
+
+@torch.library.custom_op("weft::_combine", mutates_args=())
+def combine(
+    outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, like: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`like` lends the result its shape and dtype."""
+    out, lse = weft_attn.combine(
+        outputs, lses, sinks, offsets, out=None if like is None else like.new_empty(like.shape)
+    )
+    return out, lse.contiguous()
+
+
+@combine.register_fake
+def _(
+    outputs: Tensor, lses: Tensor, sinks: object, offsets: Tensor | None, like: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if like is None:
+        like = outputs[0]
+        if offsets is not None:
+            like = like.new_empty((torch.library.get_ctx().new_dynamic_size(), *like.shape[2:]))
+    return like.new_empty(like.shape), like.new_empty(like.shape[:-1], dtype=torch.float32)

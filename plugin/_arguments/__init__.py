@@ -1,0 +1,1 @@
+"""The options of a call, and the checks of its arguments."""

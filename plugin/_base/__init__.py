@@ -1,0 +1,1 @@
+"""Shapes, chips, limits and settings, which all other folders use."""

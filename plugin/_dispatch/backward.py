@@ -1,0 +1,94 @@
+"""The gradients of `attention` and `ragged_attention`, from the backward kernels or, for CPU tensors, the reference."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from weft_attn._arguments.options import SCALES, Options
+from weft_attn._base.chip import Chip, chip_for
+from weft_attn._base.shape import FLOATS, make_shape
+from weft_attn._dispatch import problems
+from weft_attn._dispatch.dense import launching
+from weft_attn._dispatch.run import table_bytes
+from weft_attn._heuristics.portable import backward_launches
+from weft_attn._reference import attention as _reference
+from weft_attn.kernels.portable.backward.batch import Layout
+from weft_attn.kernels.portable.backward.launch import Backward
+from weft_attn.kernels.portable.backward.steps import Upstream
+from weft_attn.kernels.tiles.views import Table, narrowest_tile, view
+from weft_attn.telemetry import _recorder
+
+
+class Results(NamedTuple):
+    """The two results of a call, or their gradients."""
+
+    out: Tensor
+    lse: Tensor
+
+
+def gradients(
+    arguments: tuple[Tensor, ...], options: Options, results: Results, upstream: Results, of_bias: bool
+) -> list[Tensor]:
+    """Those of q, k and v, then of the sinks if there are any, then of the bias if asked for. All are contiguous."""
+    q, k = arguments[:2]
+    if any(tensor.dtype not in FLOATS for tensor in (q, k, results.out)):
+        raise NotImplementedError("Weft has no backward pass through 8-bit tensors")
+    for name in SCALES:
+        if isinstance(getattr(options, name), Tensor):
+            raise NotImplementedError(f"Weft's backward pass needs {name} as a number, not a tensor")
+    if (chip := chip_for(q.device, q.dtype)) is None:
+        return _from_reference(arguments, options, upstream, of_bias)
+    return _from_kernels(arguments, options, results, upstream, of_bias, chip)
+
+
+def _from_reference(arguments: tuple[Tensor, ...], options: Options, upstream: Results, of_bias: bool) -> list[Tensor]:
+    reference: Any = _reference.ragged_attention if arguments[3:] else _reference.attention
+    names = ["sinks"] * (options.sinks is not None) + ["bias"] * of_bias
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        given = options._replace(**dict(zip(names, others, strict=True)))  # type: ignore[arg-type]
+        real, lse = reference(q, k, v, *arguments[3:], given, torch.float32)
+        return _reference.stored(real, options.out_scale, upstream.out.dtype), lse
+
+    with _recorder.time_reference(), torch.autocast("cpu", enabled=False):
+        pull_back = torch.func.vjp(forward, *arguments[:3], *(getattr(options, name) for name in names))[1]
+        return [gradient.contiguous() for gradient in pull_back(tuple(upstream))]
+
+
+def _from_kernels(
+    arguments: tuple[Tensor, ...], options: Options, results: Results, upstream: Results, of_bias: bool, chip: Chip
+) -> list[Tensor]:
+    q, k, v, *offsets = arguments
+    shape = make_shape(q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1], q.dtype, None, None)
+    row_offsets, key_offsets = map(problems.contiguous, offsets or (None, None))
+    layout = Layout(row_offsets, key_offsets, *problems.lengths(options))
+    requests = len(offsets[0]) - 1 if offsets else len(q)
+    has_work = bool(requests and q.numel() and k.numel())
+    whole = has_work and all(index is None for index in layout)  # else some rows belong to no program
+    found = [(x.new_empty if whole else x.new_zeros)(x.shape) for x in (q, k, v)]
+    deltas, bias, d_bias = upstream.lse.neg().contiguous(), options.bias if of_bias else None, None
+    if has_work:
+        rows = functools.partial(view, narrowest=narrowest_tile(shape.head_dim, shape.value_dim))
+        norms = None if options.bias is None else _notes(torch.empty_like(deltas))
+        problem = problems.attention(q, k, v, *results, shape, chip, options)
+        by_queries, by_keys = backward_launches(shape, chip, table_bytes(problem))
+        with launching(q.device):
+            d_out = rows(upstream.out.to(q.dtype).contiguous())
+            coarse = q.new_zeros(requests, dtype=torch.bool)
+            given = Upstream(d_out, _notes(deltas), _notes(torch.empty_like(deltas)), norms, coarse)
+            backward = Backward(problem, given, layout, requests, _recorder.timer(q.device, "backward"))
+            backward.queries(rows(found[0]), by_queries)
+            backward.keys(rows(found[1]), rows(found[2]), by_keys)
+            d_bias = None if bias is None else backward.bias(bias, by_queries)
+    if options.sinks is not None:
+        weights = (options.sinks - results.lse).exp().masked_fill(results.lse.isneginf(), 0)
+        found.append(-(weights * deltas).sum_to_size(shape.heads).to(options.sinks.dtype))
+    if bias is not None:
+        found.append(bias.new_zeros(bias.shape) if d_bias is None else d_bias.to(bias.dtype).contiguous())
+    return found
+
+
+def _notes(tensor: Tensor) -> Table:
+    return Table(tensor, (0, *tensor.stride())[-3:])

@@ -1,0 +1,83 @@
+"""Sizes launches, gives them their buffers, and starts them on the tensors' device."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from weft_attn._arguments.options import Options
+from weft_attn._base import settings
+from weft_attn._base.chip import Chip
+from weft_attn._base.shape import Shape
+from weft_attn._base.tape import replayed
+from weft_attn._dispatch import problems, run
+from weft_attn._heuristics.config import forced_launch
+from weft_attn._heuristics.constraints import Demands
+from weft_attn._heuristics.portable import DECODE_QUERIES, choose_launch, dense_splits
+from weft_attn.kernels.portable import combine as _combine
+from weft_attn.kernels.portable import write_cache as _write
+from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.items import dense_item_count
+from weft_attn.telemetry import _recorder
+
+
+@contextlib.contextmanager
+def launching(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, which need not be the tensors'."""
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        yield
+        _drain(device)
+
+
+@replayed
+def _drain(device: torch.device) -> None:
+    _recorder.drain(device)
+
+
+def demands_of(shape: Shape, chip: Chip, options: Options) -> Demands:
+    forced = None if options.config is None else forced_launch(options.config, shape, chip, options.batch_invariant)
+    padded = options.query_lengths is not None or options.key_lengths is not None
+    splits = options.num_splits or (None if options.batch_invariant else settings.num_splits())
+    return Demands(options.max_query_length, splits, options.batch_invariant, forced, padded)
+
+
+def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Partials:
+    rows = (arrivals.shape[0], config.tiling.rows)
+    outputs = arrivals.new_empty((*rows, shape.value_columns), dtype=config.partial_dtype)
+    return Partials(outputs, arrivals.new_empty((*rows, 2), dtype=torch.float32), arrivals)
+
+
+def dense(problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
+    q, keys = problem.q.base, problem.cache.k.base.shape[1]
+    batch, queries = q.shape[:2]
+    demands, decode = demands_of(shape, chip, options), queries <= DECODE_QUERIES
+    tier = run.tier_for_shape(shape, chip, demands)
+    if not decode:
+        tier = run.tier_for_call(tier, problem)
+    size = min(queries, DECODE_QUERIES + 1)
+    config = demands.forced or choose_launch(shape, chip, size, demands.batch_invariant, tier.hopper)
+    tiles = dense_item_count(batch, queries, keys, problem.masking.band, config.tiling)
+    splits = demands.num_splits or dense_splits(config, shape, chip, tiles, queries, keys)
+    partials = make_partials(q.new_zeros(tiles * splits, dtype=torch.int32), config, shape) if splits > 1 else None
+    work = Work(tiles * splits, partials, splits=splits, lengths=problems.lengths(options))
+    with launching(q.device):
+        (run.run_decode if decode else run.run_prefill)(problem, work, config, tier)
+
+
+def write_cache(k: _write.Copy, v: _write.Copy, slots: Tensor, chip: Chip) -> None:
+    with launching(slots.device):
+        timer = _recorder.timer(slots.device, "write_cache")
+        _write.write_cache(k, v, slots.contiguous(), timer, dependent=chip.capability >= 90)
+
+
+def combine(
+    outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, out: Tensor, lse: Tensor
+) -> None:
+    while outputs.ndim < 5:
+        outputs, lses, out, lse = outputs[:, None], lses[:, None], out[None], lse[None]
+    result = problems.result(out, lse, Options(sinks=sinks))
+    with launching(out.device):
+        _combine.combine(outputs, lses, result, problems.contiguous(offsets), _recorder.timer(out.device, "combine"))

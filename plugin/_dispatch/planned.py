@@ -1,0 +1,111 @@
+"""A planned batch on its device."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from weft_attn._arguments.options import Options
+from weft_attn._base import settings
+from weft_attn._base.chip import Chip
+from weft_attn._base.limits import MAX_LENGTH
+from weft_attn._base.shape import Shape
+from weft_attn._dispatch import problems
+from weft_attn._dispatch import run as _tiers
+from weft_attn._dispatch.dense import demands_of, launching, make_partials
+from weft_attn._heuristics.schedules import LaneConfig, lane_configs, least_spared
+from weft_attn.kernels.planner import kernel
+from weft_attn.kernels.planner.find_prefixes import GROUP_SIZE, MATCH_SIZE, SHORTEST, find_prefixes
+from weft_attn.kernels.planner.schedule import Capacity, Findings, Lane, Schedule
+from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
+from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, Queue
+from weft_attn.telemetry import _recorder
+
+_MEMBER_SCRATCH = 16 << 20  # bytes for one partial result of each token that shares in a step, which bounds them
+_ANY_BATCH = Capacity(MAX_LENGTH, MAX_LENGTH, MAX_LENGTH)
+
+
+def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -> bool:
+    """Only requests that see their first keys share them."""
+    left, _ = options.reach
+    sees_a_prefix = left is None or (left >= SHORTEST.value and not options.leading_keys)
+    can_pay = (capacity.requests - 1) * capacity.keys > least_spared(shape, chip)
+    return shape.page_size is not None and can_pay and sees_a_prefix and settings.shared_prefix()
+
+
+def _empty(like: Tensor, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
+def _unit_stride(page_table: Tensor) -> Tensor:
+    return page_table if page_table.stride(1) == 1 else page_table.contiguous()
+
+
+class Lanes:
+    """The buffers of a planned batch, and the launches that fill and use them."""
+
+    def __init__(self, shape: Shape, chip: Chip, like: Tensor, capacity: Capacity, options: Options) -> None:
+        """The buffers go on the device of `like`."""
+        self._device, self._capacity, self._dependent = like.device, capacity, chip.capability >= 90
+        self._band, self._lengths = problems.band(options), problems.lengths(options)
+        demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, chip, capacity, options))
+        self._tier = _tiers.tier_for_shape(shape, chip, demands)
+        self._configs = lane_configs(shape, chip, demands, self._tier.hopper, self._tier.latent)
+        self._lanes = tuple(self._allocate(config, like) for config in self._configs)
+
+    def _allocate(self, config: LaneConfig, like: Tensor) -> Lane:
+        empty, schedule = functools.partial(_empty, like), config.schedule
+        items, slots = max(1, schedule.items(self._capacity)), max(1, schedule.slots(self._capacity))
+        queue = Queue(empty(HEADER_SIZE.value), empty(items, ITEM_SIZE.value))
+        may_split = schedule.slots(_ANY_BATCH) > 0  # kernels are compiled for this, so no capacity may change it
+        partials = make_partials(empty(slots), config.launch, self._tier.shape) if may_split else None
+        return Lane(queue, partials) if schedule.shared is None else Lane(queue, partials, *self._share(schedule, like))
+
+    def _share(self, schedule: Schedule, like: Tensor) -> tuple[Findings, Sharing]:
+        empty = functools.partial(_empty, like)
+        requests, heads, width = self._capacity.requests, self._tier.shape.heads, self._tier.shape.value_columns
+        members = max(1, min(schedule.members(self._capacity), _MEMBER_SCRATCH // (heads * width * 4)))
+        slots = schedule.shared_slots(members)
+        return Findings(empty(requests, MATCH_SIZE.value), empty(requests, GROUP_SIZE.value)), Sharing(
+            items=empty(schedule.shared_items(requests, members), ITEM_SIZE.value),
+            members=empty(members, MEMBER_SIZE.value),
+            prefixes=empty(requests, PREFIX_SIZE.value),
+            progress=empty(2, dtype=torch.int64),
+            outputs=empty(slots, heads, width, dtype=torch.float32),
+            lses=empty(slots, heads, 2, dtype=torch.float32),
+        )
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [buffer for lane in self._lanes for buffers in lane for buffer in buffers or ()]
+
+    def plan(self, row_offsets: Tensor, key_extents: Tensor, page_table: Tensor | None = None) -> None:
+        batch, schedules = (row_offsets.contiguous(), key_extents.contiguous()), [c.schedule for c in self._configs]
+        _, _, findings, sharing = self._lanes[0]
+        with launching(self._device):
+            timer = _recorder.timer(self._device, "plan")
+            if findings and sharing and page_table is not None and (page_size := self._tier.shape.page_size):
+                pages, room = _unit_stride(page_table), sharing.members.shape[0]
+                find_prefixes(
+                    *batch, pages, page_size, room, self._band, findings, schedules[0], timer, self._dependent
+                )
+            kernel.plan(
+                *batch, self._capacity, self._lengths, self._band, self._lanes, schedules, timer, self._dependent
+            )
+
+    def run(self, problem: Problem, page_table: Tensor | None) -> None:
+        """A prefill starts first and takes its part of the chip, and the decode starts beside it."""
+        pages = None if page_table is None else _unit_stride(page_table)
+        capacity, beside = Capacity(self._capacity.requests, problem.q.base.shape[0], self._capacity.keys), 0
+        with launching(self._device):
+            for config, lane in reversed(list(zip(self._configs, self._lanes, strict=True))):
+                programs, last = config.schedule.programs(capacity), lane is self._lanes[0]
+                work = Work(
+                    max(1, programs), lane.partials, lane.queue, pages, last, sharing=lane.sharing, beside=beside
+                )
+                if config.decode:
+                    _tiers.run_decode(problem, work, config.launch, self._tier)
+                elif programs or last:
+                    _tiers.run_prefill(problem, work, config.launch, _tiers.tier_for_call(self._tier, problem))
+                    beside = 1

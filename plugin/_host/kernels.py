@@ -1,0 +1,42 @@
+"""Which kernels a layer gets."""
+
+from typing import NamedTuple
+
+import torch
+
+from weft_attn._base import settings
+from weft_attn._base.chip import Chip, chip_for
+from weft_attn._base.shape import Shape, make_shape
+from weft_attn._dispatch.run import tier_for_shape
+from weft_attn._heuristics import hopper_mla, hopper_prefill
+from weft_attn._heuristics.constraints import Demands
+
+__all__ = ["MAX_MLA_QUERIES", "Shape", "explain", "make_shape", "runs_kernels", "takes_fp8_queries"]
+
+MAX_MLA_QUERIES = hopper_mla.MOST_QUERIES
+
+
+class Explanation(NamedTuple):
+    tier: str
+    reason: str | None  # of a fallback
+
+
+def explain(
+    shape: Shape, chip: Chip, *, decode: bool, batch_invariant: bool = False, bias: bool = False
+) -> Explanation:
+    """The kernel of a long prompt or of a one-token decode, under the present settings."""
+    tier = tier_for_shape(shape, chip, Demands(num_splits=settings.num_splits(), batch_invariant=batch_invariant))
+    if not (tier.wants_latent if decode else tier.wants_hopper):
+        return Explanation("portable", None)
+    reason = tier.latent_obstacle if decode else tier.obstacle or ("options" if bias else None)
+    return Explanation("portable" if reason else "hopper", reason)
+
+
+def takes_fp8_queries(head_dim: int) -> bool:
+    """Whether the Hopper prefill multiplies FP8 queries with an FP8 cache as it is, which is faster."""
+    return hopper_prefill.takes_head_size(head_dim, torch.float8_e4m3fn)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """If not, the reference serves the device."""
+    return chip_for(device) is not None

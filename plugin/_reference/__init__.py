@@ -1,0 +1,1 @@
+"""Attention in plain PyTorch, which defines every option."""
