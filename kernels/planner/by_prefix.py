@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.planner.find_prefixes import GROUP_SIZE, Group
-from weft_attn.kernels.planner.schedule import CHUNK, ITEMS, Batch, Findings, Lane, load_requests
+from weft_attn.kernels.planner.schedule import CHUNK, ITEMS, Batch, Findings, SubBatch, load_requests
 from weft_attn.kernels.steps.prefixes import DRAWN, FINISHED, Member, Prefix, Sharing
 from weft_attn.kernels.tiles.items import Item, Queue, Request, first_head, store_items
 from weft_attn.kernels.tiles.records import load_records, store_records
@@ -19,9 +19,11 @@ def _load_groups(batch: Batch, findings: Findings, number: tl.tensor) -> Group:
 
 
 @triton.jit
-def shared_keys(batch: Batch, lane: Lane, request: Request) -> tl.tensor:
+def shared_keys(batch: Batch, sub_batch: SubBatch, request: Request) -> tl.tensor:
     """The leading keys that a request leaves to its group."""
-    return request.keys * 0 if lane.findings is None else _load_groups(batch, lane.findings, request.number).keys
+    return (
+        request.keys * 0 if sub_batch.findings is None else _load_groups(batch, sub_batch.findings, request.number).keys
+    )
 
 
 @triton.jit
@@ -65,11 +67,11 @@ def deal_prefixes(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the number of shared items, and the keys that they spare. A group is counted at its leader."""
     TILING: tl.constexpr = SCHEDULE.shared
-    work, spared = tl.full([], 0, tl.int64), 0.0
+    work, saved = tl.full([], 0, tl.int64), 0.0
     for chunk in range(0, batch.size, CHUNK):
         groups = _load_groups(batch, findings, chunk + tl.arange(0, CHUNK))
         work += tl.sum(tl.where(groups.rank == 0, _row_tiles(groups, TILING).to(tl.int64) * groups.keys, 0))
-        spared += tl.sum(tl.where(groups.rank == 0, 0, groups.keys).to(tl.float32))
+        saved += tl.sum(tl.where(groups.rank == 0, 0, groups.keys).to(tl.float32))
 
     items, members, slots = 0, 0, 0
     for chunk in range(0, tl.where(work > 0, batch.size, 0), CHUNK):
@@ -97,4 +99,4 @@ def deal_prefixes(
     if batch.place == 0:
         tl.store(sharing.progress + DRAWN, 0)
         tl.store(sharing.progress + FINISHED, 0)
-    return items, spared
+    return items, saved

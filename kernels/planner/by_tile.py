@@ -11,7 +11,7 @@ from weft_attn.kernels.planner.schedule import (
     GAP,
     ITEMS,
     Batch,
-    Lane,
+    SubBatch,
     emit,
     load_requests,
     row_tiles,
@@ -105,8 +105,8 @@ def choose_cut(
     best = load.longest
     if load.longest > 2 * (_LEAVING + _TAKING):
         trial = tl.arange(0, 16)
-        most_parts = 1 + trial + trial * trial * trial // 64
-        cut, slots, long_items = tl.cdiv(load.longest, most_parts), trial * 0.0, trial * 0.0
+        max_splits = 1 + trial + trial * trial * trial // 64
+        cut, slots, long_items = tl.cdiv(load.longest, max_splits), trial * 0.0, trial * 0.0
         for chunk in range(0, batch.size, CHUNK):
             requests = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
             length = _chunk_length(requests, band, TILING)[:, None]
@@ -114,8 +114,8 @@ def choose_cut(
             items = row_tiles(requests, band, TILING).to(tl.float32)[:, None] * parts
             slots += tl.sum(tl.where(parts > 1, items, 0.0), 0)
             long_items += tl.sum(tl.where(2 * length > cut[None, :], items, 0.0), 0)
-        rounds = tl.ceil(long_items / programs) * tl.where(most_parts > 1, cut + _LEAVING, cut)
-        time = tl.maximum((load.steps + slots * _LEAVING) / programs, rounds) + most_parts * _TAKING
+        rounds = tl.ceil(long_items / programs) * tl.where(max_splits > 1, cut + _LEAVING, cut)
+        time = tl.maximum((load.steps + slots * _LEAVING) / programs, rounds) + max_splits * _TAKING
         time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))
         best = tl.max(tl.where(time == tl.min(time), cut, 0))
     return best
@@ -123,7 +123,7 @@ def choose_cut(
 
 @triton.jit
 def deal_tiles(
-    batch: Batch, lane: Lane, band: Band, cut: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, sub_batch: SubBatch, band: Band, cut: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> tl.tensor:
     """Returns the number of items. Each has a program, except by segments, where a fixed grid takes them in turn."""
     TILING: tl.constexpr = SCHEDULE.tiling
@@ -143,7 +143,7 @@ def deal_tiles(
             successor = first_item + ordinal + SCHEDULE.segment_programs
             successor = tl.where(successor < total, successor, 0)
             item = tiled_item(own, ordinal, first_slot + ordinal, successor, own_splits, band, TILING)
-            emit(lane, first_item + ordinal, item, ordinal < count)
+            emit(sub_batch, first_item + ordinal, item, ordinal < count)
         items_dealt += tl.sum(items)
         slots_dealt += tl.sum(slots)
     return items_dealt

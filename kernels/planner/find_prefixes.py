@@ -65,10 +65,10 @@ def _best_level(
         entry, live = (_depth(level) - 1) // PAGE_SIZE, _depth(level)[:, None] <= reach[None, :]
         mine = tl.load(own + entry, _depth(level) <= tl.max(reach), 0)
         meets = live & (tl.load(others[None, :] + entry[:, None], live, 0) == mine[:, None])
-        spared = _depth(level) * (1.0 - 1.0 / tl.maximum(tl.sum(meets.to(tl.float32), 1), 1.0))
+        saved = _depth(level) * (1.0 - 1.0 / tl.maximum(tl.sum(meets.to(tl.float32), 1), 1.0))
         labels = tl.min(tl.where(meets, numbers[None, :] % CHUNK, CHUNK), 1) * _LEVELS + level + 1
-        label = tl.where(tl.max(spared) > best, tl.max(tl.where(spared == tl.max(spared), labels, 0)), label)
-        best, first_level = tl.maximum(best, tl.max(spared)), first_level + _LEVELS_AT_ONCE
+        label = tl.where(tl.max(saved) > best, tl.max(tl.where(saved == tl.max(saved), labels, 0)), label)
+        best, first_level = tl.maximum(best, tl.max(saved)), first_level + _LEVELS_AT_ONCE
         reach = tl.where(tl.min(meets.to(tl.int32), 0) != 0, reach, 0)
     return label
 
@@ -126,8 +126,8 @@ def _group_prefixes(
     labels, keys = load_records(findings.matches, others.number, others.number < requests, MATCH_SIZE)
     label, _ = load_records(findings.matches, number, number < requests, MATCH_SIZE)
 
-    spared = tl.sum(tl.where((labels != 0) & ((labels - 1) // _LEVELS != place), keys, 0).to(tl.int64))
-    joins = (labels == label) & (label != 0) & (spared >= SCHEDULE.least_spared)
+    saved = tl.sum(tl.where((labels != 0) & ((labels - 1) // _LEVELS != place), keys, 0).to(tl.int64))
+    joins = (labels == label) & (label != 0) & (saved >= SCHEDULE.min_saved_keys)
     joins &= tl.sum(joins.to(tl.int32)) > 1
     tokens = tl.sum(tl.where(joins, others.tokens, 0))
     group = Group(

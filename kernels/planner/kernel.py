@@ -1,6 +1,6 @@
 """The planner: turns lengths into work items on the device, so that any batch replays in one CUDA graph.
 
-Every program scans all the lengths, and writes the items of a few requests in one lane.
+Every program scans all the lengths, and writes the items of a few requests in one sub-batch.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from triton.language.extra import cuda
 
 from weft_attn.kernels.planner.by_prefix import deal_prefixes
 from weft_attn.kernels.planner.by_tile import choose_cut, deal_tiles, measure_tiles
-from weft_attn.kernels.planner.schedule import CHUNK, Batch, Capacity, Lane, Schedule, load_requests
+from weft_attn.kernels.planner.schedule import CHUNK, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.stream_k import deal_stream, measure_line
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
@@ -22,10 +22,10 @@ from weft_attn.kernels.tiles.items import (
     BUSY_PROGRAMS,
     OWNED_BEGIN,
     OWNED_END,
-    PROCESSORS,
     REFUSED,
+    SAVED_KEYS,
     SHARED_ITEMS,
-    SPARED_KEYS,
+    SMS,
     TICKET,
     Lengths,
 )
@@ -60,7 +60,7 @@ def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) ->
 
 @triton.jit
 def _has_work(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
-    """Few requests of a large batch are prefills, and the lane's other programs would only slow theirs."""
+    """Few requests of a large batch are prefills, and the sub-batch's other programs would only slow theirs."""
     has_work = batch.place == 0
     for number in range(batch.place, batch.size, CHUNK):
         has_work |= load_requests(batch, number, PACKED, SCHEDULE).tokens > 0
@@ -68,7 +68,7 @@ def _has_work(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Tally:
+def _tally_sub_batch(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Tally:
     tokens, keys, pairs = 0.0, 0.0, 0.0
     for chunk in range(0, batch.size, CHUNK):
         requests = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
@@ -81,23 +81,28 @@ def _tally_lane(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.con
 
 @triton.jit
 def _write_header(
-    batch: Batch, lane: Lane, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
-    spared_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
+    batch: Batch, sub_batch: SubBatch, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
+    saved_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
-    header, total = lane.queue.header, _tally_lane(batch, band, PACKED, SCHEDULE)
+    header, total = sub_batch.queue.header, _tally_sub_batch(batch, band, PACKED, SCHEDULE)
     tl.store(header + BUSY_PROGRAMS, programs)
-    tl.store(header + PROCESSORS, processors)
+    tl.store(header + SMS, processors)
     tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets, batch.size != REFUSED, REFUSED))
     tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size, batch.size != REFUSED, REFUSED))
     tl.store(header + TICKET, 0)
     tl.store(header + SHARED_ITEMS, shared_items)
-    tl.store(header + SPARED_KEYS, tl.cast(spared_keys, tl.int32, bitcast=True))
-    store_tally(lane.queue, Tally(total.tokens, total.keys - spared_keys, total.pairs))
+    tl.store(header + SAVED_KEYS, tl.cast(saved_keys, tl.int32, bitcast=True))
+    store_tally(sub_batch.queue, Tally(total.tokens, total.keys - saved_keys, total.pairs))
 
 
 @triton.jit
 def _deal_prefill(
-    batch: Batch, lane: Lane, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch,
+    sub_batch: SubBatch,
+    band: Band,
+    decode_time: tl.tensor | None,
+    PACKED: tl.constexpr,
+    SCHEDULE: tl.constexpr,
 ) -> None:
     """Beside a decode, the items get so many processors that the two end at about one time.
 
@@ -109,33 +114,33 @@ def _deal_prefill(
         time = load.steps * SCHEDULE.tile_nanoseconds
         fair = tl.minimum((time * fair / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair)
     cut = choose_cut(batch, band, load, fair, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
-    items = deal_tiles(batch, lane, band, cut, PACKED, SCHEDULE)
+    items = deal_tiles(batch, sub_batch, band, cut, PACKED, SCHEDULE)
     if batch.place == 0:  # servers put prefills last, so this program has the least to do
         processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
-        _write_header(batch, lane, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
+        _write_header(batch, sub_batch, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
 
 
 @triton.jit
 def _deal_decode(
-    batch: Batch, lane: Lane, band: Band, crowded: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, sub_batch: SubBatch, band: Band, crowded: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> None:
     if SCHEDULE.stream_programs:
-        line = measure_line(batch, lane, band, PACKED, SCHEDULE)
-        programs = deal_stream(batch, lane, line, crowded, band, PACKED, SCHEDULE)
+        line = measure_line(batch, sub_batch, band, PACKED, SCHEDULE)
+        programs = deal_stream(batch, sub_batch, line, crowded, band, PACKED, SCHEDULE)
     else:
-        programs = deal_tiles(batch, lane, band, 0, PACKED, SCHEDULE)
-    shared_items, spared_keys = 0, 0.0
+        programs = deal_tiles(batch, sub_batch, band, 0, PACKED, SCHEDULE)
+    shared_items, saved_keys = 0, 0.0
     if SCHEDULE.shared is not None:
-        shared_items, spared_keys = deal_prefixes(batch, lane.findings, lane.sharing, SCHEDULE)
+        shared_items, saved_keys = deal_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
     if batch.place >= tl.minimum(batch.size, CHUNK) - 1:  # the last leads no group
-        _write_header(batch, lane, band, programs, programs, shared_items, spared_keys, PACKED, SCHEDULE)
+        _write_header(batch, sub_batch, band, programs, programs, shared_items, saved_keys, PACKED, SCHEDULE)
 
 
 @Launcher
 @triton.jit(do_not_specialize=["row_offsets", "key_extents", "requests", "max_tokens", "max_keys"])
 def _plan(
     row_offsets: tl.tensor, key_extents: tl.tensor, requests: tl.tensor, max_tokens: tl.tensor, max_keys: tl.tensor,
-    lengths: Lengths, band: Band, decode: Lane, prefill: Lane | None, timer: Timer | None,
+    lengths: Lengths, band: Band, decode: SubBatch, prefill: SubBatch | None, timer: Timer | None,
     PACKED: tl.constexpr, DECODE: tl.constexpr, PREFILL: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """It never lets the next kernel start early, so later kernels may read the plan before they wait."""
@@ -151,7 +156,7 @@ def _plan(
         _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
     elif _has_work(batch, PACKED, PREFILL):
         if DECODE.tile_nanoseconds:
-            tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.abreast
+            tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.head_swizzle
             _deal_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
         else:
             _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
@@ -166,19 +171,19 @@ def plan(
     capacity: Capacity,
     lengths: Lengths,
     band: Band,
-    lanes: Sequence[Lane],
+    sub_batches: Sequence[SubBatch],
     schedules: Sequence[Schedule],
     timer: Timer | None,
     dependent: bool = False,
 ) -> None:
-    """Fill one or two lanes. `key_extents` holds the lengths of paged keys, or the offsets of packed ones.
+    """Fill one or two sub-batches. `key_extents` holds the lengths of paged keys, or the offsets of packed ones.
 
     A batch past `capacity` gets no items, and its calls give NaN: the host could learn of it only by waiting.
     """
     requests = row_offsets.shape[0] - 1
     packed = key_extents.shape[0] > requests
-    programs = max(1, min(requests, CHUNK.value)) * len(lanes)
+    programs = max(1, min(requests, CHUNK.value)) * len(sub_batches)
     _plan(
         programs, row_offsets, key_extents, requests, capacity.tokens, capacity.keys, lengths, band,
-        *(*lanes, None)[:2], timer, packed, *(*schedules, None)[:2], dependent, dependent=dependent,
+        *(*sub_batches, None)[:2], timer, packed, *(*schedules, None)[:2], dependent, dependent=dependent,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Lanes: which requests go to a launch, how their work is dealt to its programs, and what room that takes."""
+"""Sub-batches: which requests go to a launch, how their work is dealt to its programs, and what room that takes."""
 
 import sys
 from dataclasses import dataclass
@@ -29,53 +29,53 @@ class Capacity(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A lane deals by tile, unless it sets `stream_programs`."""
+    """A sub-batch deals by tile, unless it sets `stream_programs`."""
 
     tiling: Tiling
-    fewest_tokens: int
-    most_tokens: int
+    min_tokens: int
+    max_tokens: int
     splits: int = 1  # parts for every row tile
     wave: int = 0  # the programs that the chip runs at once
     chunk_slots: int = 0  # for the parts of short chunks, whose keys are split if the chip has room
-    tile_nanoseconds: int = 0  # that a key tile takes a processor; if both lanes say, they run side by side
+    tile_nanoseconds: int = 0  # that a key tile takes a processor; if both sub-batches say, they run side by side
     stream_programs: int = 0  # deal by stream-K among up to this many programs
-    abreast: int = 1  # so many of them take one share, each for its own block of heads
-    most_parts: int = 128  # of a row tile, under stream-K
+    head_swizzle: int = 1  # so many of them take one share, each for its own block of heads
+    max_splits: int = 128  # of a row tile, under stream-K
     shared: Tiling | None = None  # of shared prefixes, under stream-K
-    least_spared: int = 0  # keys, for sharing to be worth its latency
+    min_saved_keys: int = 0  # keys, for sharing to be worth its latency
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # and how many segments may have an item of their own
 
-    def _most_tiles(self, capacity: Capacity) -> int:
-        requests = min(capacity.requests, capacity.tokens // self.fewest_tokens)
-        return self.tiling.most_tiles(requests, min(capacity.tokens, requests * self.most_tokens))
+    def _max_tiles(self, capacity: Capacity) -> int:
+        requests = min(capacity.requests, capacity.tokens // self.min_tokens)
+        return self.tiling.max_tiles(requests, min(capacity.tokens, requests * self.max_tokens))
 
-    def _most_parts(self, capacity: Capacity) -> int:
+    def _max_splits(self, capacity: Capacity) -> int:
         """Of the tiles that the planner chooses to split, where it deals by tile."""
         if not self.segment_slots:
-            return self.chunk_slots if capacity.tokens >= self.fewest_tokens else 0
-        tiles = self.tiling.most_tiles(capacity.requests, min(capacity.tokens, capacity.requests * FEW_TOKENS.value))
+            return self.chunk_slots if capacity.tokens >= self.min_tokens else 0
+        tiles = self.tiling.max_tiles(capacity.requests, min(capacity.tokens, capacity.requests * FEW_TOKENS.value))
         return min(self.segment_slots, tiles * (-(-capacity.keys // self.tiling.segment) + 1))
 
     def items(self, capacity: Capacity) -> int:
-        return self.stream_programs + self._most_parts(capacity) + self._most_tiles(capacity) * self.splits
+        return self.stream_programs + self._max_splits(capacity) + self._max_tiles(capacity) * self.splits
 
     def programs(self, capacity: Capacity) -> int:
         return self.stream_programs or min(self.items(capacity), self.segment_programs or sys.maxsize)
 
     def slots(self, capacity: Capacity) -> int:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
-        return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._most_parts(capacity)
+        return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._max_splits(capacity)
 
     def members(self, capacity: Capacity) -> int:
         """The query tokens that could join a group."""
         assert self.shared is not None
-        return min(capacity.tokens, capacity.requests * min(self.most_tokens, self.shared.tokens // 2))
+        return min(capacity.tokens, capacity.requests * min(self.max_tokens, self.shared.tokens // 2))
 
     def shared_items(self, requests: int, members: int) -> int:
         """One for each row tile of each group, and a wave more where their keys are cut."""
         assert self.shared is not None
-        return self.shared.most_tiles(requests // 2, members) + self.wave
+        return self.shared.max_tiles(requests // 2, members) + self.wave
 
     def shared_slots(self, members: int) -> int:
         assert self.shared is not None
@@ -89,11 +89,11 @@ class Findings(NamedTuple):
     groups: Any  # a Group for each request
 
 
-class Lane(NamedTuple):
+class SubBatch(NamedTuple):
     """What the planner writes for one launch."""
 
     queue: Queue
-    partials: Partials | None  # it zeroes their counters; None if the lane never splits
+    partials: Partials | None  # it zeroes their counters; None if the sub-batch never splits
     findings: Findings | None = None  # these two are None if it never shares
     sharing: Sharing | None = None
 
@@ -108,7 +108,7 @@ class Batch(NamedTuple):
 
 @triton.jit
 def load_requests(batch: Batch, number: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Request:
-    """Requests past the batch, and those of other lanes, come back with no rows."""
+    """Requests past the batch, and those of other sub-batches, come back with no rows."""
     exists = number < batch.size
     first_row = tl.load(batch.row_offsets + number, exists, 0).to(tl.int32)
     tokens = tl.load(batch.row_offsets + number + 1, exists, 0).to(tl.int32) - first_row
@@ -116,7 +116,7 @@ def load_requests(batch: Batch, number: tl.tensor, PACKED: tl.constexpr, SCHEDUL
     first_key = keys * 0
     if PACKED:
         first_key, keys = keys, tl.load(batch.key_extents + number + 1, exists, 0).to(tl.int32) - keys
-    tokens = tl.where((tokens >= SCHEDULE.fewest_tokens) & (tokens <= SCHEDULE.most_tokens), tokens, 0)
+    tokens = tl.where((tokens >= SCHEDULE.min_tokens) & (tokens <= SCHEDULE.max_tokens), tokens, 0)
     return trim_padding(Request(number, first_row, tokens, tokens, first_key, keys), batch.lengths, exists)
 
 
@@ -127,7 +127,7 @@ def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def emit(lane: Lane, index: tl.tensor, item: Item, live: tl.tensor) -> None:
-    store_items(lane.queue, index, item, live)
-    if lane.partials is not None:
-        tl.store(lane.partials.arrivals + item.slot, 0, live & (item.parts > 1))
+def emit(sub_batch: SubBatch, index: tl.tensor, item: Item, live: tl.tensor) -> None:
+    store_items(sub_batch.queue, index, item, live)
+    if sub_batch.partials is not None:
+        tl.store(sub_batch.partials.arrivals + item.slot, 0, live & (item.parts > 1))

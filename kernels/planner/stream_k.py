@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.planner.by_prefix import shared_keys
-from weft_attn.kernels.planner.schedule import CHUNK, GAP, ITEMS, Batch, Lane, emit, load_requests, row_tiles
+from weft_attn.kernels.planner.schedule import CHUNK, GAP, ITEMS, Batch, SubBatch, emit, load_requests, row_tiles
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Item, Request, first_head, key_range, key_tiles, slice_keys
 
@@ -37,19 +37,19 @@ class _Stretch(NamedTuple):
 
 @triton.jit
 def _stretch(
-    batch: Batch, lane: Lane, number: tl.tensor, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, sub_batch: SubBatch, number: tl.tensor, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> _Stretch:
     TILING: tl.constexpr = SCHEDULE.tiling
     request = load_requests(batch, number, PACKED, SCHEDULE)
     begin, end = key_range(request, band, request.tokens * 0, request.tokens)
-    begin = tl.maximum(begin, shared_keys(batch, lane, request))
-    tiles = row_tiles(request, band, TILING) // SCHEDULE.abreast
+    begin = tl.maximum(begin, shared_keys(batch, sub_batch, request))
+    tiles = row_tiles(request, band, TILING) // SCHEDULE.head_swizzle
     return _Stretch(request, begin, end, tiles, key_tiles(begin, end, TILING.keys).to(tl.int64) + GAP)
 
 
 @triton.jit
 def _cut_request(
-    lane: Lane, own: _Stretch, origin: tl.tensor, tiles_before: tl.tensor, line: tl.tensor, share: tl.tensor,
+    sub_batch: SubBatch, own: _Stretch, origin: tl.tensor, tiles_before: tl.tensor, line: tl.tensor, share: tl.tensor,
     SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write the items of a request that starts at `origin` on the line.
@@ -58,7 +58,7 @@ def _cut_request(
     tile, and has the index of that tile after those of the shares. Items that go abreast are interleaved.
     """
     TILING: tl.constexpr = SCHEDULE.tiling
-    ABREAST: tl.constexpr = SCHEDULE.abreast
+    ABREAST: tl.constexpr = SCHEDULE.head_swizzle
     SHARES: tl.constexpr = SCHEDULE.stream_programs // ABREAST
     first_cut = (origin + share - 1) // share
     cuts = (origin + own.tiles * own.pitch + share - 1) // share - first_cut
@@ -89,15 +89,15 @@ def _cut_request(
             slot=first_slot + holder - first_holder,
             successor=tl.where(tile_end + GAP < tl.minimum(share_end, line), (own_index + 1) * ABREAST + side, 0),
         )
-        emit(lane, tl.where(position - holder * share <= GAP, holder, own_index) * ABREAST + side, item, live)
+        emit(sub_batch, tl.where(position - holder * share <= GAP, holder, own_index) * ABREAST + side, item, live)
 
 
 @triton.jit
-def measure_line(batch: Batch, lane: Lane, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Line:
+def measure_line(batch: Batch, sub_batch: SubBatch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Line:
     length = tl.full([], 0, tl.int64)
     longest = length
     for chunk in range(0, batch.size, CHUNK):
-        each = _stretch(batch, lane, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
+        each = _stretch(batch, sub_batch, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
         length += tl.sum(each.tiles * each.pitch)
         longest = tl.maximum(longest, tl.max(tl.where(each.tiles > 0, each.pitch, 0)))
     return Line(length, longest)
@@ -105,28 +105,34 @@ def measure_line(batch: Batch, lane: Lane, band: Band, PACKED: tl.constexpr, SCH
 
 @triton.jit
 def deal_stream(
-    batch: Batch, lane: Lane, line: Line, crowded: tl.tensor, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch,
+    sub_batch: SubBatch,
+    line: Line,
+    crowded: tl.tensor,
+    band: Band,
+    PACKED: tl.constexpr,
+    SCHEDULE: tl.constexpr,
 ) -> tl.tensor:
     """Returns the number of programs with a share.
 
     That is one wave of them, unless a prefill has `crowded` the chip. Then shares are short, and start as room appears.
     """
-    ABREAST: tl.constexpr = SCHEDULE.abreast
+    ABREAST: tl.constexpr = SCHEDULE.head_swizzle
     share = tl.cdiv(line.length, SCHEDULE.wave // ABREAST)
     whole = tl.cdiv(share, tl.maximum(line.longest, 1)) * line.longest  # with it, requests of one length are not cut
     share = tl.where(whole <= share + share // _SLACK, whole, share)
     if crowded:
         short = tl.cdiv(line.length, SCHEDULE.stream_programs // ABREAST)
         share = tl.minimum(share, tl.maximum(short, _SHORTEST_LATE_SHARE))
-    share = tl.maximum(tl.maximum(share, tl.cdiv(line.longest, SCHEDULE.most_parts)), GAP + 1)
+    share = tl.maximum(tl.maximum(share, tl.cdiv(line.longest, SCHEDULE.max_splits)), GAP + 1)
 
     origin, dealt = share * 0, tl.full([], 0, tl.int32)
     for chunk in range(0, batch.size, CHUNK):
-        each = _stretch(batch, lane, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
-        own = _stretch(batch, lane, chunk + batch.place, band, PACKED, SCHEDULE)
+        each = _stretch(batch, sub_batch, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
+        own = _stretch(batch, sub_batch, chunk + batch.place, band, PACKED, SCHEDULE)
         earlier = tl.where(each.request.number < own.request.number, each.tiles, 0)
         start, before = origin + tl.sum(earlier * each.pitch), dealt + tl.sum(earlier)
-        _cut_request(lane, own, start, before, line.length, share, SCHEDULE)
+        _cut_request(sub_batch, own, start, before, line.length, share, SCHEDULE)
         origin += tl.sum(each.tiles * each.pitch)
         dealt += tl.sum(each.tiles)
     return tl.cdiv(tl.maximum(line.length - GAP, 0), share).to(tl.int32) * ABREAST

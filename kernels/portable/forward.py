@@ -37,7 +37,7 @@ def _sweep_segments(problem: Problem, pages: tl.tensor | None, item: Item, rows:
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
         slot = tl.where(segment < 0, item.slot, -1)  # only the first pass may take the leading keys
         found = _sweep_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG)
-        softmax = fold_part(softmax, as_part(found, CONFIG.tiling.keeps_totals))
+        softmax = fold_part(softmax, as_part(found, CONFIG.tiling.keeps_row_sums))
     return softmax
 
 

@@ -7,8 +7,8 @@ from triton.language.extra import cuda
 from weft_attn.kernels.portable.forward import sweep
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
-from weft_attn.kernels.runtime.timer import Timer, book_launch, clock, count_part, count_spared, read_timer, stop_timer
-from weft_attn.kernels.steps.cost import dense_cost, planned_cost, spared_bytes
+from weft_attn.kernels.runtime.timer import Timer, book_launch, clock, count_part, count_saved, read_timer, stop_timer
+from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
 from weft_attn.kernels.steps.epilogue import clear_unowned, finish
 from weft_attn.kernels.steps.prefixes import (
     Sharing,
@@ -111,7 +111,7 @@ def _attend(
     if sharing is not None and shared_items != 0:
         goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
-            count_spared(timer, spared_bytes(queue, problem.rates))
+            count_saved(timer, saved_bytes(queue, problem.rates))
         _attend_own(
             problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, copier, CONFIG
         )
@@ -125,7 +125,7 @@ def _attend(
 
 
 def attend(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
-    tiles = describe_tiles(problem.cache, config.tiling.keys) if config.copies_tiles else (None, None)
+    tiles = describe_tiles(problem.cache, config.tiling.keys) if config.uses_tma else (None, None)
     _attend(
         work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,
         work.table_stride, problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.beside,

@@ -126,14 +126,14 @@ def _visit_copies(
 @triton.jit
 def _visit_all(
     STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, tile: _Tile,
-    sight: _Sight, FINDS_EDGES: tl.constexpr, CONFIG: tl.constexpr,
+    sight: _Sight, PEELS_MASKED_TILES: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     TILING: tl.constexpr = CONFIG.tiling
     KEYS: tl.constexpr = TILING.keys
     first = sight.begin // KEYS
     stop = tl.where(sight.begin < sight.end, (sight.end + KEYS - 1) // KEYS, first)
     inner_first, inner_count = first, 0
-    if FINDS_EDGES:  # the inner tiles get a loop of their own: a branch around the mask is slower
+    if PEELS_MASKED_TILES:  # the inner tiles get a loop of their own: a branch around the mask is slower
         inner_first = (tl.max(tl.where(tile.rows.live, sight.lo, 0)) + KEYS - 1) // KEYS
         inner_count = tl.maximum(tl.min(tl.where(tile.rows.live, sight.hi, sight.end)) // KEYS - inner_first, 0)
         inner_stop = inner_first + inner_count
@@ -151,13 +151,13 @@ def _visit_all(
 @triton.jit
 def _visit_runs(
     STEP: tl.constexpr, state: tl.tuple, problem: Problem, pages: tl.tensor | None, copier: Copier | None, tile: _Tile,
-    lo: tl.tensor, hi: tl.tensor, FINDS_EDGES: tl.constexpr, CONFIG: tl.constexpr,
+    lo: tl.tensor, hi: tl.tensor, PEELS_MASKED_TILES: tl.constexpr, CONFIG: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Spans may leave gaps between them, which no row sees."""
     done, last = tl.full([], 0, tl.int32), tl.max(tl.where(tile.rows.live & (lo < hi), hi, 0))
     while done < last:
         run = _next_run(tile.rows, lo, hi, done)
-        state = _visit_all(STEP, state, problem, pages, copier, tile, run, FINDS_EDGES, CONFIG)
+        state = _visit_all(STEP, state, problem, pages, copier, tile, run, PEELS_MASKED_TILES, CONFIG)
         done = run.end
     return state
 
@@ -175,7 +175,7 @@ def walk(
     lo, hi = row_spans(problem.masking, item, rows)
     if problem.masking.span_starts is None:
         sight = _Sight(lo, hi, item.begin, item.end)
-        state = _visit_all(STEP, state, problem, pages, copier, tile, sight, CONFIG.finds_edges, CONFIG)
+        state = _visit_all(STEP, state, problem, pages, copier, tile, sight, CONFIG.peels_masked_tiles, CONFIG)
     else:
-        state = _visit_runs(STEP, state, problem, pages, copier, tile, lo, hi, CONFIG.finds_edges, CONFIG)
+        state = _visit_runs(STEP, state, problem, pages, copier, tile, lo, hi, CONFIG.peels_masked_tiles, CONFIG)
     return state

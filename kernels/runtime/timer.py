@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.language.extra import cuda, hip
 from triton.language.target_info import is_hip
 
-# The last two are sums over all launches: split-K's parts, and the bytes that shared prefixes spared them.
-LAUNCHES, BEGIN, END, PARTS, SPARED_BYTES, STATE_SIZE = map(tl.constexpr, range(6))
+# The last two are sums over all launches: split-K's parts, and the bytes that shared prefixes saved them.
+LAUNCHES, BEGIN, END, SPLITS, SAVED_BYTES, STATE_SIZE = map(tl.constexpr, range(6))
 NANOSECONDS, BYTES, FLOPS, ENTRY_SIZE = map(tl.constexpr, range(4))
 RING_SIZE = tl.constexpr(4096)
 _AMD_TICK_NS = tl.constexpr(10)
@@ -76,14 +76,14 @@ def start_timer(timer: Timer, now: tl.tensor, busy: tl.tensor, cost: Cost) -> No
 
 
 @triton.jit
-def count_spared(timer: Timer, spared_bytes: tl.tensor) -> None:
-    tl.atomic_add(timer.state + SPARED_BYTES, spared_bytes.to(tl.int64), sem="relaxed")
+def count_saved(timer: Timer, saved_bytes: tl.tensor) -> None:
+    tl.atomic_add(timer.state + SAVED_BYTES, saved_bytes.to(tl.int64), sem="relaxed")
 
 
 @triton.jit
 def count_part(timer: Timer | None) -> None:
     if timer is not None:
-        tl.atomic_add(timer.state + PARTS, 1, sem="relaxed")
+        tl.atomic_add(timer.state + SPLITS, 1, sem="relaxed")
 
 
 @triton.jit

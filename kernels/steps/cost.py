@@ -7,7 +7,7 @@ import triton.language as tl
 
 from weft_attn.kernels.runtime.timer import Cost
 from weft_attn.kernels.tiles.band import Band, diagonal
-from weft_attn.kernels.tiles.items import SPARED_KEYS, TALLY, Queue, Request, key_range
+from weft_attn.kernels.tiles.items import SAVED_KEYS, TALLY, Queue, Request, key_range
 
 
 class Rates(NamedTuple):
@@ -66,8 +66,8 @@ def planned_cost(queue: Queue, rates: Rates) -> Cost:
 
 
 @triton.jit
-def spared_bytes(queue: Queue, rates: Rates) -> tl.tensor:
-    return tl.load(queue.header + SPARED_KEYS).to(tl.float32, bitcast=True) * rates.key_bytes
+def saved_bytes(queue: Queue, rates: Rates) -> tl.tensor:
+    return tl.load(queue.header + SAVED_KEYS).to(tl.float32, bitcast=True) * rates.key_bytes
 
 
 @triton.jit

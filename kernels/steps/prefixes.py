@@ -86,7 +86,7 @@ def gather_members(sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.cons
 
 @triton.jit
 def finish_shared(sharing: Sharing, place: tl.tensor, rows: Rows, softmax: Softmax, TILING: tl.constexpr) -> None:
-    store_parts(sharing.outputs, sharing.lses, place, rows.live, softmax, TILING.keeps_totals)
+    store_parts(sharing.outputs, sharing.lses, place, rows.live, softmax, TILING.keeps_row_sums)
     tl.atomic_add(sharing.progress + FINISHED, 1, sem="release")
 
 
@@ -105,7 +105,7 @@ def add_prefix(
             pass
         found, place = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_places(prefix, rows, HEADS)
         found = merge_parts(
-            found, sharing.outputs, sharing.lses, place, rows.live, prefix.parts, HEADS, TILING.keeps_totals
+            found, sharing.outputs, sharing.lses, place, rows.live, prefix.parts, HEADS, TILING.keeps_row_sums
         )
-        softmax = fold_part(softmax, as_part(found, TILING.keeps_totals))
+        softmax = fold_part(softmax, as_part(found, TILING.keeps_row_sums))
     return softmax

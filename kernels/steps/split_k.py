@@ -22,13 +22,18 @@ class Partials(NamedTuple):
 
 @triton.jit
 def store_parts(
-    outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, softmax: Softmax, KEEPS_TOTALS: tl.constexpr
+    outputs: tl.tensor,
+    lses: tl.tensor,
+    place: tl.tensor,
+    live: tl.tensor,
+    softmax: Softmax,
+    KEEPS_ROW_SUMS: tl.constexpr,
 ) -> None:
     """Afterwards one thread may announce them, on behalf of all."""
     WIDTH: tl.constexpr = softmax.acc.shape[1]
-    part = as_part(softmax, KEEPS_TOTALS)
+    part = as_part(softmax, KEEPS_ROW_SUMS)
     tl.store(outputs + place.to(tl.int64)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], part.out, live[:, None])
-    if KEEPS_TOTALS:
+    if KEEPS_ROW_SUMS:
         tl.store(lses + 2 * place, part.lse, live)
         tl.store(lses + 2 * place + 1, part.total, live)
     else:
@@ -39,28 +44,28 @@ def store_parts(
 @triton.jit
 def _load_parts(
     outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr,
-    KEEPS_TOTALS: tl.constexpr,
+    KEEPS_ROW_SUMS: tl.constexpr,
 ) -> Part:  # fmt: skip
     """Loads go past L1, which another program cannot write."""
     pointers = outputs + place.expand_dims(-1) * WIDTH + tl.arange(0, WIDTH)
     out = tl.load(pointers, live.expand_dims(-1), 0.0, cache_modifier=".cg").to(tl.float32)
-    entry = lses + 2 * place if KEEPS_TOTALS else lses + place
+    entry = lses + 2 * place if KEEPS_ROW_SUMS else lses + place
     lse = tl.load(entry, live, -float("inf"), cache_modifier=".cg")
-    return Part(out, lse, tl.load(entry + 1, live, 0.0, cache_modifier=".cg") if KEEPS_TOTALS else 1.0)
+    return Part(out, lse, tl.load(entry + 1, live, 0.0, cache_modifier=".cg") if KEEPS_ROW_SUMS else 1.0)
 
 
 @triton.jit
 def merge_parts(
     softmax: Softmax, outputs: tl.tensor, lses: tl.tensor, place: tl.tensor, live: tl.tensor, parts: tl.tensor,
-    PITCH: tl.constexpr, KEEPS_TOTALS: tl.constexpr = False,
+    PITCH: tl.constexpr, KEEPS_ROW_SUMS: tl.constexpr = False,
 ) -> Softmax:  # fmt: skip
     """The rows at `place` have a part every PITCH places."""
     WIDTH: tl.constexpr = softmax.acc.shape[1]
-    PARTS: tl.constexpr = max(_MERGE_ELEMENTS // (place.shape[0] * WIDTH), 1)
-    for first_part in range(0, parts, PARTS):
-        part = first_part + tl.arange(0, PARTS)
+    SPLITS: tl.constexpr = max(_MERGE_ELEMENTS // (place.shape[0] * WIDTH), 1)
+    for first_part in range(0, parts, SPLITS):
+        part = first_part + tl.arange(0, SPLITS)
         places, wanted = place.to(tl.int64)[None, :] + part[:, None] * PITCH, live[None, :] & (part < parts)[:, None]
-        softmax = add_parts(softmax, _load_parts(outputs, lses, places, wanted, WIDTH, KEEPS_TOTALS))
+        softmax = add_parts(softmax, _load_parts(outputs, lses, places, wanted, WIDTH, KEEPS_ROW_SUMS))
     return softmax
 
 
@@ -74,7 +79,7 @@ def _fold_parts(
         found: tl.tuple = ()
         for part in tl.static_range(_FOLD_PARTS):
             places, wanted = place + (first_part + part) * TILING.rows, live & (item.parts > first_part + part)
-            found += (_load_parts(partials.outputs, partials.lses, places, wanted, WIDTH, TILING.keeps_totals),)
+            found += (_load_parts(partials.outputs, partials.lses, places, wanted, WIDTH, TILING.keeps_row_sums),)
         for part in tl.static_range(_FOLD_PARTS):
             softmax = fold_part(softmax, found[part])
     return softmax
@@ -92,7 +97,14 @@ def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexp
             softmax = _fold_parts(softmax, partials, item, place, rows.live, TILING)
         else:
             softmax = merge_parts(
-                softmax, partials.outputs, partials.lses, place, rows.live, item.parts, TILING.rows, TILING.keeps_totals
+                softmax,
+                partials.outputs,
+                partials.lses,
+                place,
+                rows.live,
+                item.parts,
+                TILING.rows,
+                TILING.keeps_row_sums,
             )
         finish(result, rows, softmax)
 
@@ -102,7 +114,7 @@ def finish_part(
     partials: Partials, result: Result, item: Item, rows: Rows, softmax: Softmax, TILING: tl.constexpr
 ) -> None:
     place = item.slot.to(tl.int64) * TILING.rows + tl.arange(0, rows.head.shape[0])
-    store_parts(partials.outputs, partials.lses, place, rows.live, softmax, TILING.keeps_totals)
+    store_parts(partials.outputs, partials.lses, place, rows.live, softmax, TILING.keeps_row_sums)
     if tl.atomic_add(partials.arrivals + item.first_slot, 1, sem="acq_rel") == item.parts - 1:
         tl.store(partials.arrivals + item.first_slot, 0)
         _combine(partials, result, item, TILING)

@@ -24,7 +24,7 @@ class Tiles(TensorDescriptor):
         return self.base.dtype, *self.block_shape
 
 
-def suits_copy_engine(tensor: torch.Tensor) -> bool:
+def suits_tma(tensor: torch.Tensor) -> bool:
     *strides, last = tensor.stride()
     aligned = math.gcd(*strides) * tensor.itemsize % 16 == 0 and tensor.data_ptr() % 16 == 0
     return last == 1 and aligned and 0 not in tensor.shape and 0 not in strides

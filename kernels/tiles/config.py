@@ -20,7 +20,7 @@ class Tiling:
     keys: int
     aligned: bool = False  # shift the tiles so that the causal diagonal crosses one key tile of each
     segment: int = 0  # for batch invariance: keys are summed in segments of this many, and split only between them
-    keeps_totals: bool = False  # under a bias: partial results hold a peak and a total in place of a log-sum-exp
+    keeps_row_sums: bool = False  # under a bias: partial results hold a peak and a total in place of a log-sum-exp
 
     @property
     def tokens(self) -> int:
@@ -34,7 +34,7 @@ class Tiling:
     def head_blocks(self) -> int:
         return self.kv_heads * self.blocks_per_group
 
-    def most_tiles(self, requests: int, tokens: int) -> int:
+    def max_tiles(self, requests: int, tokens: int) -> int:
         """An upper bound on the row tiles of `tokens` queries, however the requests divide them."""
         padding = (self.tokens - 1) * (2 if self.aligned else 1)
         return (tokens + min(requests, tokens) * padding) // self.tokens * self.head_blocks
@@ -47,20 +47,20 @@ class LaunchConfig:
     tiling: Tiling
     warps: int
     stages: int
-    finds_edges: bool  # mask only the tiles that need it: saves arithmetic, but each item takes longer to start
+    peels_masked_tiles: bool  # mask only the tiles that need it: saves arithmetic, but each item takes longer to start
     dependent_launch: bool  # let the launch overlap the end of the kernel before it
     partial_dtype: torch.dtype = torch.float32
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
-    copies_tiles: bool = False  # in the forward pass, the copy engine fetches the tiles that are not edges
-    least_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
+    uses_tma: bool = False  # in the forward pass, the copy engine fetches the tiles that are not edges
+    min_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
 
     @property
     def rows(self) -> int:
-        return max(self.tiling.rows, self.least_rows)
+        return max(self.tiling.rows, self.min_rows)
 
     @property
-    def all_edges(self) -> "LaunchConfig":
-        return replace(self, finds_edges=False)
+    def all_masked(self) -> "LaunchConfig":
+        return replace(self, peels_masked_tiles=False)
 
     @property
     def shared(self) -> "LaunchConfig":

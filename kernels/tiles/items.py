@@ -65,11 +65,11 @@ class Queue(NamedTuple):
 
 
 BUSY_PROGRAMS = tl.constexpr(0)  # the first field of the header
-PROCESSORS = tl.constexpr(1)  # that a persistent launch may take
+SMS = tl.constexpr(1)  # that a persistent launch may take
 TICKET = tl.constexpr(2)  # a counter for dynamic scheduling
 OWNED_BEGIN, OWNED_END = tl.constexpr(3), tl.constexpr(4)  # the span of rows that requests own
 REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests, if a batch does not fit the queues
-SHARED_ITEMS, SPARED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
+SHARED_ITEMS, SAVED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
 TALLY = tl.constexpr(7)  # the fields of a `Tally`
 HEADER_SIZE = tl.constexpr(16)
 FIELD_COUNT = tl.constexpr(len(Item._fields))

@@ -20,7 +20,7 @@ from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import EIGHT_BIT, Shape
 from weft_attn._base.values import parse_scale
 from weft_attn._dispatch import dense, problems
-from weft_attn._dispatch.planned import Lanes
+from weft_attn._dispatch.planned import SubBatches
 from weft_attn._dispatch.replay import Replays
 from weft_attn._reference import attention as _reference
 from weft_attn._reference import verify
@@ -132,9 +132,9 @@ def _ragged_attention(
         contents.check_options(parsed, offsets.diff(), key_offsets.diff())
 
     def launch(problem: Problem, chip: Chip) -> None:
-        lanes = Lanes(shape, chip, q, Capacity(requests, q.shape[0], k.shape[0]), parsed)
-        lanes.plan(offsets, key_offsets)
-        lanes.run(problem, None)
+        sub_batches = SubBatches(shape, chip, q, Capacity(requests, q.shape[0], k.shape[0]), parsed)
+        sub_batches.plan(offsets, key_offsets)
+        sub_batches.run(problem, None)
 
     return _attend((q, k, v, offsets, key_offsets), shape, parsed, _reference.ragged_attention, launch)
 

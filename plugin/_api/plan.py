@@ -19,7 +19,7 @@ from weft_attn._base.chip import chip_for
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape, make_shape
 from weft_attn._base.values import check_limit, parse_bool, parse_int
-from weft_attn._dispatch.planned import Lanes
+from weft_attn._dispatch.planned import SubBatches
 from weft_attn._dispatch.replay import Replays
 from weft_attn._heuristics.config import KernelConfig
 from weft_attn.kernels.planner.schedule import Capacity
@@ -94,8 +94,8 @@ class Plan:
         self._device = like.device  # "cuda" gets its index
         self._updates, self._calls = Replays(), Replays()
         chip = chip_for(self._device, self._shape.dtype, self._shape.kv_dtype, self._options.partial_dtype)
-        self._lanes = chip and Lanes(self._shape, chip, like, self._capacity, self._options)
-        self._streams = StreamOrder(self._lanes.buffers) if self._lanes and like.is_cuda else None
+        self._sub_batches = chip and SubBatches(self._shape, chip, like, self._capacity, self._options)
+        self._streams = StreamOrder(self._sub_batches.buffers) if self._sub_batches and like.is_cuda else None
         self._batch: PlannedBatch | None = None
         self._captured = False  # a graph holds an update
         self._handle = next(_handles)
@@ -113,7 +113,7 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """The device memory that the plan holds."""
-        return sum(buffer.nbytes for buffer in self._lanes.buffers) if self._handle and self._lanes else 0
+        return sum(buffer.nbytes for buffer in self._sub_batches.buffers) if self._handle and self._sub_batches else 0
 
     def update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
         """Plan a batch. It neither allocates nor waits for the GPU, so a CUDA graph can capture it."""
@@ -134,8 +134,8 @@ class Plan:
             contents.check_offsets("input_row_offsets", input_row_offsets, self._capacity.tokens)
             contents.check_query_lengths(input_row_offsets, self._options.max_query_length)
             contents.check_key_lengths(key_lengths, page_table, self._page_size)
-        if self._lanes is not None:
-            self._lanes.plan(input_row_offsets, key_lengths, page_table)
+        if self._sub_batches is not None:
+            self._sub_batches.plan(input_row_offsets, key_lengths, page_table)
 
     def _join(self) -> None:
         if not self._handle:
@@ -146,7 +146,7 @@ class Plan:
     def _prepare(self, layout: Layout) -> None:
         """Before a call: wait for other streams, and see that the plan holds the call's batch."""
         self._join()
-        if not self._updated or self._lanes is None or not all(map(torch.is_tensor, layout)):
+        if not self._updated or self._sub_batches is None or not all(map(torch.is_tensor, layout)):
             return  # the call's checks will speak
         if self._batch is None:
             self.update(*layout)
@@ -175,8 +175,8 @@ class Plan:
         return options
 
     def _run(self, problem: Problem, page_table: Tensor) -> None:
-        assert self._lanes is not None
-        self._lanes.run(problem, page_table)
+        assert self._sub_batches is not None
+        self._sub_batches.run(problem, page_table)
 
 
 def check_agreement(options: Options, planned: Options) -> None:

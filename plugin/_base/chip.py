@@ -28,7 +28,7 @@ class Chip(NamedTuple):
         return self.capability >= 89
 
     @property
-    def has_copy_engine(self) -> bool:
+    def has_tma(self) -> bool:
         return self.capability >= 90 or self.backend == "interpreter"
 
 

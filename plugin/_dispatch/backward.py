@@ -71,13 +71,13 @@ def _from_kernels(
     deltas, bias, d_bias = upstream.lse.neg().contiguous(), options.bias if of_bias else None, None
     if has_work:
         rows = functools.partial(view, narrowest=narrowest_tile(shape.head_dim, shape.value_dim))
-        norms = None if options.bias is None else _notes(torch.empty_like(deltas))
+        norms = None if options.bias is None else _row_statistics(torch.empty_like(deltas))
         problem = problems.attention(q, k, v, *results, shape, chip, options)
         by_queries, by_keys = backward_launches(shape, chip, table_bytes(problem))
         with launching(q.device):
             d_out = rows(upstream.out.to(q.dtype).contiguous())
             coarse = q.new_zeros(requests, dtype=torch.bool)
-            given = Upstream(d_out, _notes(deltas), _notes(torch.empty_like(deltas)), norms, coarse)
+            given = Upstream(d_out, _row_statistics(deltas), _row_statistics(torch.empty_like(deltas)), norms, coarse)
             backward = Backward(problem, given, layout, requests, _recorder.timer(q.device, "backward"))
             backward.queries(rows(found[0]), by_queries)
             backward.keys(rows(found[1]), rows(found[2]), by_keys)
@@ -90,5 +90,5 @@ def _from_kernels(
     return found
 
 
-def _notes(tensor: Tensor) -> Table:
+def _row_statistics(tensor: Tensor) -> Table:
     return Table(tensor, (0, *tensor.stride())[-3:])

@@ -13,7 +13,7 @@ from weft_attn._base.shape import Shape
 from weft_attn._base.tape import replayed
 from weft_attn._dispatch import problems, run
 from weft_attn._heuristics.config import forced_launch
-from weft_attn._heuristics.constraints import Demands
+from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.portable import DECODE_QUERIES, choose_launch, dense_splits
 from weft_attn.kernels.portable import combine as _combine
 from weft_attn.kernels.portable import write_cache as _write
@@ -37,11 +37,11 @@ def _drain(device: torch.device) -> None:
     _recorder.drain(device)
 
 
-def demands_of(shape: Shape, chip: Chip, options: Options) -> Demands:
+def constraints_of(shape: Shape, chip: Chip, options: Options) -> Constraints:
     forced = None if options.config is None else forced_launch(options.config, shape, chip, options.batch_invariant)
     padded = options.query_lengths is not None or options.key_lengths is not None
     splits = options.num_splits or (None if options.batch_invariant else settings.num_splits())
-    return Demands(options.max_query_length, splits, options.batch_invariant, forced, padded)
+    return Constraints(options.max_query_length, splits, options.batch_invariant, forced, padded)
 
 
 def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Partials:
@@ -53,14 +53,14 @@ def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Parti
 def dense(problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
     q, keys = problem.q.base, problem.cache.k.base.shape[1]
     batch, queries = q.shape[:2]
-    demands, decode = demands_of(shape, chip, options), queries <= DECODE_QUERIES
-    tier = run.tier_for_shape(shape, chip, demands)
+    constraints, decode = constraints_of(shape, chip, options), queries <= DECODE_QUERIES
+    tier = run.tier_for_shape(shape, chip, constraints)
     if not decode:
         tier = run.tier_for_call(tier, problem)
     size = min(queries, DECODE_QUERIES + 1)
-    config = demands.forced or choose_launch(shape, chip, size, demands.batch_invariant, tier.hopper)
+    config = constraints.forced or choose_launch(shape, chip, size, constraints.batch_invariant, tier.hopper)
     tiles = dense_item_count(batch, queries, keys, problem.masking.band, config.tiling)
-    splits = demands.num_splits or dense_splits(config, shape, chip, tiles, queries, keys)
+    splits = constraints.num_splits or dense_splits(config, shape, chip, tiles, queries, keys)
     partials = make_partials(q.new_zeros(tiles * splits, dtype=torch.int32), config, shape) if splits > 1 else None
     work = Work(tiles * splits, partials, splits=splits, lengths=problems.lengths(options))
     with launching(q.device):

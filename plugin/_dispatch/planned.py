@@ -12,11 +12,11 @@ from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._dispatch import problems
 from weft_attn._dispatch import run as _tiers
-from weft_attn._dispatch.dense import demands_of, launching, make_partials
-from weft_attn._heuristics.schedules import LaneConfig, lane_configs, least_spared
+from weft_attn._dispatch.dense import constraints_of, launching, make_partials
+from weft_attn._heuristics.schedules import SubBatchConfig, min_saved_keys, sub_batch_configs
 from weft_attn.kernels.planner import kernel
 from weft_attn.kernels.planner.find_prefixes import GROUP_SIZE, MATCH_SIZE, SHORTEST, find_prefixes
-from weft_attn.kernels.planner.schedule import Capacity, Findings, Lane, Schedule
+from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
 from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, Queue
@@ -30,7 +30,7 @@ def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -
     """Only requests that see their first keys share them."""
     left, _ = options.reach
     sees_a_prefix = left is None or (left >= SHORTEST.value and not options.leading_keys)
-    can_pay = (capacity.requests - 1) * capacity.keys > least_spared(shape, chip)
+    can_pay = (capacity.requests - 1) * capacity.keys > min_saved_keys(shape, chip)
     return shape.page_size is not None and can_pay and sees_a_prefix and settings.shared_prefix()
 
 
@@ -42,25 +42,29 @@ def _unit_stride(page_table: Tensor) -> Tensor:
     return page_table if page_table.stride(1) == 1 else page_table.contiguous()
 
 
-class Lanes:
+class SubBatches:
     """The buffers of a planned batch, and the launches that fill and use them."""
 
     def __init__(self, shape: Shape, chip: Chip, like: Tensor, capacity: Capacity, options: Options) -> None:
         """The buffers go on the device of `like`."""
         self._device, self._capacity, self._dependent = like.device, capacity, chip.capability >= 90
         self._band, self._lengths = problems.band(options), problems.lengths(options)
-        demands = demands_of(shape, chip, options)._replace(shares=_may_share(shape, chip, capacity, options))
-        self._tier = _tiers.tier_for_shape(shape, chip, demands)
-        self._configs = lane_configs(shape, chip, demands, self._tier.hopper, self._tier.latent)
-        self._lanes = tuple(self._allocate(config, like) for config in self._configs)
+        constraints = constraints_of(shape, chip, options)._replace(shares=_may_share(shape, chip, capacity, options))
+        self._tier = _tiers.tier_for_shape(shape, chip, constraints)
+        self._configs = sub_batch_configs(shape, chip, constraints, self._tier.hopper, self._tier.latent)
+        self._sub_batches = tuple(self._allocate(config, like) for config in self._configs)
 
-    def _allocate(self, config: LaneConfig, like: Tensor) -> Lane:
+    def _allocate(self, config: SubBatchConfig, like: Tensor) -> SubBatch:
         empty, schedule = functools.partial(_empty, like), config.schedule
         items, slots = max(1, schedule.items(self._capacity)), max(1, schedule.slots(self._capacity))
         queue = Queue(empty(HEADER_SIZE.value), empty(items, ITEM_SIZE.value))
         may_split = schedule.slots(_ANY_BATCH) > 0  # kernels are compiled for this, so no capacity may change it
         partials = make_partials(empty(slots), config.launch, self._tier.shape) if may_split else None
-        return Lane(queue, partials) if schedule.shared is None else Lane(queue, partials, *self._share(schedule, like))
+        return (
+            SubBatch(queue, partials)
+            if schedule.shared is None
+            else SubBatch(queue, partials, *self._share(schedule, like))
+        )
 
     def _share(self, schedule: Schedule, like: Tensor) -> tuple[Findings, Sharing]:
         empty = functools.partial(_empty, like)
@@ -78,11 +82,11 @@ class Lanes:
 
     @property
     def buffers(self) -> list[Tensor]:
-        return [buffer for lane in self._lanes for buffers in lane for buffer in buffers or ()]
+        return [buffer for sub_batch in self._sub_batches for buffers in sub_batch for buffer in buffers or ()]
 
     def plan(self, row_offsets: Tensor, key_extents: Tensor, page_table: Tensor | None = None) -> None:
         batch, schedules = (row_offsets.contiguous(), key_extents.contiguous()), [c.schedule for c in self._configs]
-        _, _, findings, sharing = self._lanes[0]
+        _, _, findings, sharing = self._sub_batches[0]
         with launching(self._device):
             timer = _recorder.timer(self._device, "plan")
             if findings and sharing and page_table is not None and (page_size := self._tier.shape.page_size):
@@ -91,7 +95,7 @@ class Lanes:
                     *batch, pages, page_size, room, self._band, findings, schedules[0], timer, self._dependent
                 )
             kernel.plan(
-                *batch, self._capacity, self._lengths, self._band, self._lanes, schedules, timer, self._dependent
+                *batch, self._capacity, self._lengths, self._band, self._sub_batches, schedules, timer, self._dependent
             )
 
     def run(self, problem: Problem, page_table: Tensor | None) -> None:
@@ -99,10 +103,16 @@ class Lanes:
         pages = None if page_table is None else _unit_stride(page_table)
         capacity, beside = Capacity(self._capacity.requests, problem.q.base.shape[0], self._capacity.keys), 0
         with launching(self._device):
-            for config, lane in reversed(list(zip(self._configs, self._lanes, strict=True))):
-                programs, last = config.schedule.programs(capacity), lane is self._lanes[0]
+            for config, sub_batch in reversed(list(zip(self._configs, self._sub_batches, strict=True))):
+                programs, last = config.schedule.programs(capacity), sub_batch is self._sub_batches[0]
                 work = Work(
-                    max(1, programs), lane.partials, lane.queue, pages, last, sharing=lane.sharing, beside=beside
+                    max(1, programs),
+                    sub_batch.partials,
+                    sub_batch.queue,
+                    pages,
+                    last,
+                    sharing=sub_batch.sharing,
+                    beside=beside,
                 )
                 if config.decode:
                     _tiers.run_decode(problem, work, config.launch, self._tier)

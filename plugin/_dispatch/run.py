@@ -12,12 +12,12 @@ from weft_attn._base import settings
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics import hopper_mla, hopper_prefill
-from weft_attn._heuristics.constraints import Demands
+from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.portable import check_fits, fit, for_tables
 from weft_attn.kernels.portable.kernel import attend
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import CompileError
-from weft_attn.kernels.steps.tma import suits_copy_engine
+from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.telemetry import _recorder
 
@@ -53,12 +53,12 @@ class Tier(NamedTuple):
         return self.wants_latent and self.latent_obstacle is None
 
 
-def tier_for_shape(shape: Shape, chip: Chip, demands: Demands) -> Tier:
+def tier_for_shape(shape: Shape, chip: Chip, constraints: Constraints) -> Tier:
     """Asking for the portable kernel, by a setting, a config or batch invariance, is no fallback."""
     automatic = settings.tier() == "auto"
-    wants_hopper = automatic and chip.capability == 90 and not (demands.forced or demands.batch_invariant)
-    obstacles = hopper_prefill.shape_obstacle(shape, demands), hopper_mla.shape_obstacle(shape, demands)
-    return Tier(shape, chip, demands.forced is not None, wants_hopper, *obstacles)
+    wants_hopper = automatic and chip.capability == 90 and not (constraints.forced or constraints.batch_invariant)
+    obstacles = hopper_prefill.shape_obstacle(shape, constraints), hopper_mla.shape_obstacle(shape, constraints)
+    return Tier(shape, chip, constraints.forced is not None, wants_hopper, *obstacles)
 
 
 def tier_for_call(tier: Tier, problem: Problem) -> Tier:
@@ -72,18 +72,18 @@ def table_bytes(problem: Problem) -> int:
     return sum(table.base.itemsize for table in (masking.allowed, masking.allowed_bits, masking.bias) if table)
 
 
-def _admits_copies(problem: Problem) -> bool:
+def _admits_tma(problem: Problem) -> bool:
     """Tables can hide any key, and a hidden key must not be loaded."""
     cache = problem.cache
     is_plain = not (problem.masking.has_tables or cache.latent or cache.v_scale)
-    return is_plain and suits_copy_engine(cache.k.base) and suits_copy_engine(cache.v.base)
+    return is_plain and suits_tma(cache.k.base) and suits_tma(cache.v.base)
 
 
 def _run_portable(kernel: str, problem: Problem, work: Work, config: LaunchConfig, tier: Tier) -> None:
-    if config.copies_tiles and not _admits_copies(problem):
-        config = replace(config, copies_tiles=False)
+    if config.uses_tma and not _admits_tma(problem):
+        config = replace(config, uses_tma=False)
     if problem.masking.bias:
-        config = replace(config, tiling=replace(config.tiling, keeps_totals=True))
+        config = replace(config, tiling=replace(config.tiling, keeps_row_sums=True))
     if problem.masking.has_tables and tier.forced:
         check_fits(config, tier.shape, tier.chip, table_bytes(problem))
     elif problem.masking.has_tables:

@@ -12,8 +12,8 @@ from weft_attn._base.limits import MAX_LENGTH, MAX_SPLITS
 from weft_attn._base.shape import FLOATS, Shape, make_shape
 from weft_attn._base.values import check_dtype, parse_bool, parse_int
 from weft_attn._heuristics import hopper_mla, hopper_prefill, portable
-from weft_attn._heuristics.constraints import Demands
-from weft_attn._heuristics.schedules import lane_configs
+from weft_attn._heuristics.constraints import Constraints
+from weft_attn._heuristics.schedules import sub_batch_configs
 from weft_attn.kernels.planner.schedule import Capacity
 from weft_attn.kernels.tiles.config import LaunchConfig
 
@@ -60,7 +60,7 @@ def _shape_of(work: Workload) -> Shape:
 
 def _hopper_rules(work: Workload) -> ModuleType:
     """Of the kernel that would take the workload on the Hopper tier."""
-    most = hopper_mla.MOST_QUERIES if hopper_mla.is_latent(_shape_of(work)) else portable.DECODE_QUERIES
+    most = hopper_mla.MAX_QUERIES if hopper_mla.is_latent(_shape_of(work)) else portable.DECODE_QUERIES
     return hopper_prefill if work.queries > most else hopper_mla
 
 
@@ -85,7 +85,7 @@ class KernelConfig:
         if self.tier == "portable":
             return
         rules, shape = _hopper_rules(self.workload), _shape_of(self.workload)
-        if obstacle := rules.shape_obstacle(shape, Demands()):
+        if obstacle := rules.shape_obstacle(shape, Constraints()):
             raise ValueError(f"a config's tier cannot be hopper, because that kernel {rules.REASONS[obstacle]}")
         if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != (*rules.tile(shape), torch.float32):
             raise ValueError('the Hopper kernel has no settings: add tier="portable" to change them')
@@ -115,11 +115,14 @@ class KernelConfig:
         return self.tier == "hopper" and _hopper_rules(self.workload) is hopper_mla
 
     def _launch(self, chip: Chip, invariant: bool) -> LaunchConfig:
-        shape, finds_edges = _shape_of(self.workload), self.workload.queries > portable.DECODE_QUERIES and not invariant
+        shape, peels_masked_tiles = (
+            _shape_of(self.workload),
+            self.workload.queries > portable.DECODE_QUERIES and not invariant,
+        )
         if self.tier == "hopper":
             return hopper_mla.config(shape, self.workload.queries) if self._is_latent else hopper_prefill.config(shape)
         config = portable.portable_config(
-            shape, chip, self.rows, self.keys, self.stages, finds_edges=finds_edges, invariant=invariant
+            shape, chip, self.rows, self.keys, self.stages, peels_masked_tiles=peels_masked_tiles, invariant=invariant
         )
         return replace(config, warps=self.warps, partial_dtype=self.partial_dtype)
 
@@ -131,17 +134,17 @@ class KernelConfig:
             tiles = work.batch * launch.tiling.head_blocks * -(-work.queries // launch.tiling.tokens)
             splits = work.num_splits or portable.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
-        demands = Demands(work.queries, work.num_splits, work.batch_invariant, launch)
-        (lane,) = lane_configs(shape, self.chip, demands, False, self._is_latent)
+        constraints = Constraints(work.queries, work.num_splits, work.batch_invariant, launch)
+        (sub_batch,) = sub_batch_configs(shape, self.chip, constraints, False, self._is_latent)
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
-        return lane.schedule.programs(capacity), lane.schedule.slots(capacity)
+        return sub_batch.schedule.programs(capacity), sub_batch.schedule.slots(capacity)
 
 
 def choose_config(workload: Workload, chip: Chip) -> KernelConfig:
     """The config that a call picks by default. It is a pure function, and needs no GPU."""
     shape, invariant = _shape_of(workload), workload.batch_invariant
-    rules, demands = _hopper_rules(workload), Demands(None, workload.num_splits, invariant)
-    hopper = chip.capability == 90 and not invariant and rules.shape_obstacle(shape, demands) is None
+    rules, constraints = _hopper_rules(workload), Constraints(None, workload.num_splits, invariant)
+    hopper = chip.capability == 90 and not invariant and rules.shape_obstacle(shape, constraints) is None
     launch = portable.choose_launch(shape, chip, workload.queries, invariant, hopper)
     tile = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
     rows, keys, warps, stages = rules.tile(shape) if hopper else tile

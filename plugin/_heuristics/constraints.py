@@ -5,7 +5,7 @@ from typing import NamedTuple
 from weft_attn.kernels.tiles.config import LaunchConfig
 
 
-class Demands(NamedTuple):
+class Constraints(NamedTuple):
     """The options that shape the work. A plan fixes them."""
 
     max_query_length: int | None = None

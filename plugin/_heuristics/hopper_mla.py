@@ -7,7 +7,7 @@ from torch import Tensor
 
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics import hopper_prefill
-from weft_attn._heuristics.constraints import Demands
+from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.portable import DECODE_QUERIES
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
@@ -24,7 +24,7 @@ REASONS = {
 }
 
 ROWS, _KEYS = 64, 64
-MOST_QUERIES = 128  # of a request. All its row tiles walk over all its keys, which a longer one would waste
+MAX_QUERIES = 128  # of a request. All its row tiles walk over all its keys, which a longer one would waste
 _BOOKKEEPING = 8 * 1024
 
 
@@ -51,19 +51,19 @@ def config(shape: Shape, queries: int) -> LaunchConfig:
     """For requests of up to `queries` tokens. Beside chunks, most have one. The portable kernel can run it too."""
     rows = min(padded_width(queries * shape.group), ROWS) if queries <= DECODE_QUERIES else ROWS
     tiling = Tiling(1, shape.group, rows, _tile_heads(shape.group, 1 if queries > DECODE_QUERIES else queries), _KEYS)
-    return LaunchConfig(tiling, warps=8, stages=3, finds_edges=False, dependent_launch=True)
+    return LaunchConfig(tiling, warps=8, stages=3, peels_masked_tiles=False, dependent_launch=True)
 
 
-def shape_obstacle(shape: Shape, demands: Demands) -> str | None:
+def shape_obstacle(shape: Shape, constraints: Constraints) -> str | None:
     if shape.dtype not in (torch.float16, torch.bfloat16) or shape.kv_dtype != shape.dtype:
         return "mla_dtype"
     if (shape.kv_heads, shape.head_dim, shape.value_dim) != (1, 576, 512):
         return "mla_head_size"
     if shape.page_size is None or shape.page_size % 16:
         return "mla_page_size"
-    if demands.num_splits is not None:
+    if constraints.num_splits is not None:
         return "mla_num_splits"
-    return "mla_options" if demands.padded else None
+    return "mla_options" if constraints.padded else None
 
 
 def call_obstacle(problem: Problem) -> str | None:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics.constraints import Demands
+from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.hopper.prefill.geometry import ROWS, Geometry, choose_geometry
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.tma import suits_copy_engine
+from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 
 REASONS = {
@@ -39,21 +39,21 @@ def config(shape: Shape) -> LaunchConfig:
     """The Hopper kernel's row tiles, with what the portable kernel needs to run the same plan."""
     tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads=math.gcd(shape.group, 4), keys=64, aligned=True)
     stages = 3 if sum(shape.key_columns) + shape.value_columns <= 384 else 2
-    return LaunchConfig(tiling, warps=8, stages=stages, finds_edges=True, dependent_launch=True)
+    return LaunchConfig(tiling, warps=8, stages=stages, peels_masked_tiles=True, dependent_launch=True)
 
 
 def takes_head_size(dim: int, kv_dtype: torch.dtype) -> bool:
     return dim <= 256 and dim * kv_dtype.itemsize % 16 == 0
 
 
-def shape_obstacle(shape: Shape, demands: Demands) -> str | None:
+def shape_obstacle(shape: Shape, constraints: Constraints) -> str | None:
     if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
         return "dtype"
     if not all(takes_head_size(dim, shape.kv_dtype) for dim in (shape.head_dim, shape.value_dim)):
         return "head_size"
     if (shape.page_size or 0) % 16:
         return "page_size"
-    return "options" if demands.padded or demands.batch_invariant else None
+    return "options" if constraints.padded or constraints.batch_invariant else None
 
 
 def call_obstacle(problem: Problem) -> str | None:
@@ -66,7 +66,7 @@ def call_obstacle(problem: Problem) -> str | None:
 
 
 def _suits_tma(tensor: Tensor) -> bool:
-    if not suits_copy_engine(tensor):
+    if not suits_tma(tensor):
         return False
     shape, (*strides, _) = tensor.shape, tensor.stride()
     reach = shape[0] * strides[0] + (shape[-3] + 256) * strides[-2]

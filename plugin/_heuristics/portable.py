@@ -60,23 +60,23 @@ def fit(config: LaunchConfig, shape: Shape, chip: Chip, pair_bytes: int = 0) -> 
     return config
 
 
-def _can_copy_tiles(shape: Shape, chip: Chip, keys: int) -> bool:
+def _can_use_tma(shape: Shape, chip: Chip, keys: int) -> bool:
     """One copy has to bring a whole tile, just as the tensor cores take it."""
     (columns, rest), in_one_page = shape.key_columns, (shape.page_size or 0) % keys == 0
     is_narrow = not rest and max(columns, shape.value_columns) <= 256
-    return chip.has_copy_engine and shape.kv_dtype.itemsize == 2 and is_narrow and in_one_page
+    return chip.has_tma and shape.kv_dtype.itemsize == 2 and is_narrow and in_one_page
 
 
 def portable_config(
-    shape: Shape, chip: Chip, rows: int, keys: int, stages: int, *, finds_edges: bool, invariant: bool = False
+    shape: Shape, chip: Chip, rows: int, keys: int, stages: int, *, peels_masked_tiles: bool, invariant: bool = False
 ) -> LaunchConfig:
     tiling = Tiling(shape.kv_heads, shape.group, rows, min(shape.group, rows), keys, segment=_SEGMENT_KEYS * invariant)
     warps = 8 if rows * shape.value_columns >= 128 * 128 else 4
-    copies = finds_edges and _can_copy_tiles(shape, chip, keys)
-    return LaunchConfig(tiling, warps, stages, finds_edges, chip.capability >= 90, copies_tiles=copies)
+    copies = peels_masked_tiles and _can_use_tma(shape, chip, keys)
+    return LaunchConfig(tiling, warps, stages, peels_masked_tiles, chip.capability >= 90, uses_tma=copies)
 
 
-def _most_rows(shape: Shape, chip: Chip) -> int:
+def _max_rows(shape: Shape, chip: Chip) -> int:
     """q has to leave shared memory to the keys, and the accumulator has to fit in registers."""
     q_bytes = 32768 if chip.shared_memory > 128 * 1024 else 16384
     width = max(shape.key_columns[0], shape.value_columns)
@@ -85,7 +85,7 @@ def _most_rows(shape: Shape, chip: Chip) -> int:
 
 
 def _decode_rows(shape: Shape, chip: Chip, queries: int) -> int:
-    return min(padded_width(queries * shape.group), 64, _most_rows(shape, chip))
+    return min(padded_width(queries * shape.group), 64, _max_rows(shape, chip))
 
 
 def _stream_keys(shape: Shape) -> int:
@@ -105,18 +105,18 @@ def _invariant_launch(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     They have one tile of rows too, except where both kinds of product are tested to agree: in 16 bits on Hopper.
     """
     rows, keys = _decode_rows(shape, chip, 64), _stream_keys(shape)
-    config = fit(portable_config(shape, chip, rows, keys, 3, finds_edges=False, invariant=True), shape, chip)
+    config = fit(portable_config(shape, chip, rows, keys, 3, peels_masked_tiles=False, invariant=True), shape, chip)
     if queries > DECODE_QUERIES or chip.capability != 90 or not shape.dtype.itemsize == shape.kv_dtype.itemsize == 2:
         return config
     rows, keys = _decode_rows(shape, chip, queries), config.tiling.keys
-    return portable_config(shape, chip, rows, keys, config.stages, finds_edges=False, invariant=True)
+    return portable_config(shape, chip, rows, keys, config.stages, peels_masked_tiles=False, invariant=True)
 
 
 def for_tables(config: LaunchConfig, shape: Shape, chip: Chip, pair_bytes: int) -> LaunchConfig:
     """Run a chosen config's plan with masks or a bias. Beside a mask, Triton sums a low tile in another order."""
     if config.tiling.segment:
         tall = _invariant_launch(shape, chip, DECODE_QUERIES + 1)
-        config = replace(config, least_rows=tall.rows, warps=tall.warps)
+        config = replace(config, min_rows=tall.rows, warps=tall.warps)
     return fit(replace(config, stages=min(config.stages, 3)), shape, chip, pair_bytes)
 
 
@@ -127,16 +127,16 @@ def choose_launch(shape: Shape, chip: Chip, queries: int, invariant: bool, hoppe
         return _invariant_launch(shape, chip, queries)
     if queries <= DECODE_QUERIES:
         rows = _decode_rows(shape, chip, queries)
-        config = fit(portable_config(shape, chip, rows, _stream_keys(shape), 3, finds_edges=False), shape, chip)
+        config = fit(portable_config(shape, chip, rows, _stream_keys(shape), 3, peels_masked_tiles=False), shape, chip)
         return look_ahead(config, shape, chip) if shape.kv_dtype.itemsize == 1 else config  # a tile is half the bytes
     if hopper:
         return look_ahead(hopper_prefill.config(shape), shape, chip)
     keys = 32 if shape.product_dtype == torch.float32 and chip.backend != "interpreter" else 64
-    rows = _most_rows(shape, chip)
-    if chip.capability == 90 and _can_copy_tiles(shape, chip, keys):
+    rows = _max_rows(shape, chip)
+    if chip.capability == 90 and _can_use_tma(shape, chip, keys):
         rows = min(rows, 64)  # two programs fit a processor, and one's softmax overlaps the other's products
-    config = fit(portable_config(shape, chip, rows, keys, 3, finds_edges=True), shape, chip)
-    return config if config.copies_tiles else look_ahead(config, shape, chip)
+    config = fit(portable_config(shape, chip, rows, keys, 3, peels_masked_tiles=True), shape, chip)
+    return config if config.uses_tma else look_ahead(config, shape, chip)
 
 
 def _backward_tile(shape: Shape, chip: Chip, staying: int, passing: int, pair_bytes: int) -> tuple[int, int, int]:
@@ -168,8 +168,8 @@ def backward_launches(shape: Shape, chip: Chip, pair_bytes: int) -> tuple[Launch
     rows, keys = (_clamp(2**15 // padded_width(width), 16, most) for width in (2 * key_columns, columns))
     rows, passing_keys, q_stages = _backward_tile(shape, chip, rows, min(rows, 64), pair_bytes)
     keys, passing_rows, k_stages = _backward_tile(shape, chip, keys, min(keys, 64), pair_bytes)
-    by_queries = portable_config(shape, chip, rows, passing_keys, q_stages, finds_edges=True)
-    by_keys = portable_config(shape, chip, passing_rows, keys, k_stages, finds_edges=True)
+    by_queries = portable_config(shape, chip, rows, passing_keys, q_stages, peels_masked_tiles=True)
+    by_keys = portable_config(shape, chip, passing_rows, keys, k_stages, peels_masked_tiles=True)
     q_warps, k_warps = 8 if rows == 128 else 4, 8 if keys * columns > 2**13 else 4
     return replace(by_queries, warps=q_warps), replace(by_keys, warps=k_warps)
 
@@ -187,7 +187,7 @@ def decode_wave(chip: Chip) -> int:
 def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
     """Of a tile that reads a shared prefix in the same launch; 0 if none fits."""
     held = replace(config, stages=config.stages // 2 + 1)  # the stages that look up pages hold no keys
-    tried = (replace(held, shared_rows=rows) for rows in (64, 32, 16) if rows <= _most_rows(shape, chip))
+    tried = (replace(held, shared_rows=rows) for rows in (64, 32, 16) if rows <= _max_rows(shape, chip))
     return next((each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory), 0)
 
 

@@ -9,11 +9,11 @@ from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape, make_shape
 from weft_attn._dispatch.run import tier_for_shape
 from weft_attn._heuristics import hopper_mla, hopper_prefill
-from weft_attn._heuristics.constraints import Demands
+from weft_attn._heuristics.constraints import Constraints
 
 __all__ = ["MAX_MLA_QUERIES", "Shape", "explain", "make_shape", "runs_kernels", "takes_fp8_queries"]
 
-MAX_MLA_QUERIES = hopper_mla.MOST_QUERIES
+MAX_MLA_QUERIES = hopper_mla.MAX_QUERIES
 
 
 class Explanation(NamedTuple):
@@ -25,7 +25,7 @@ def explain(
     shape: Shape, chip: Chip, *, decode: bool, batch_invariant: bool = False, bias: bool = False
 ) -> Explanation:
     """The kernel of a long prompt or of a one-token decode, under the present settings."""
-    tier = tier_for_shape(shape, chip, Demands(num_splits=settings.num_splits(), batch_invariant=batch_invariant))
+    tier = tier_for_shape(shape, chip, Constraints(num_splits=settings.num_splits(), batch_invariant=batch_invariant))
     if not (tier.wants_latent if decode else tier.wants_hopper):
         return Explanation("portable", None)
     reason = tier.latent_obstacle if decode else tier.obstacle or ("options" if bias else None)

@@ -16,7 +16,7 @@ import numpy as np
 from weft_attn._base.settings import flag
 from weft_attn._base.tape import replayed
 from weft_attn.telemetry._contained import contained
-from weft_attn.telemetry._series import Launches, Ledger
+from weft_attn.telemetry._series import Launches, SeriesTotals
 from weft_attn.telemetry._totals import Compilations, Layers, Outcome, Phase, Series, Snapshot
 
 if TYPE_CHECKING:  # reading the totals, as an API server does, needs neither torch nor Triton
@@ -27,14 +27,14 @@ if TYPE_CHECKING:  # reading the totals, as an API server does, needs neither to
 
 _DRAIN_SECONDS = 0.05
 _IDLE_SECONDS = 1.0
-_MOST_BACKLOG = 1024  # launches: a quarter of a ring
+_MAX_BACKLOG = 1024  # launches: a quarter of a ring
 
 _log = logging.getLogger("weft_attn")
 _lock = threading.Lock()
 _rings: dict["torch.device", "Rings"] = {}
 _untimed: set["torch.device"] = set()  # whose rings could not be made
 _inherited: list["Rings"] = []  # from before a fork: freeing pinned memory calls CUDA, which a child must not
-_ledgers: defaultdict[Series, Ledger] = defaultdict(Ledger)
+_totals: defaultdict[Series, SeriesTotals] = defaultdict(SeriesTotals)
 _fallbacks: Counter[str] = Counter()
 _verifications: Counter[Outcome] = Counter()
 _compilations: dict[tuple[str, Phase], Compilations] = {}
@@ -61,10 +61,10 @@ def snapshot() -> Snapshot:
             _harvest(rings)
         peaks = {rings.peaks for rings in _rings.values()}
         return Snapshot(
-            latencies={series: latency for series, ledger in _ledgers.items() if (latency := ledger.latency()).count},
-            dropped=sum(ledger.dropped() for ledger in _ledgers.values()),
+            latencies={series: latency for series, totals in _totals.items() if (latency := totals.latency()).count},
+            dropped=sum(totals.dropped() for totals in _totals.values()),
             fallbacks=dict(_fallbacks),
-            activity={series: ledger.activity() for series, ledger in _ledgers.items()},
+            activity={series: totals.activity() for series, totals in _totals.items()},
             compilations=dict(_compilations),
             ready=_ready,
             layers=_layers,
@@ -121,7 +121,7 @@ def drain(device: "torch.device") -> None:
     rings = _rings.get(device)
     if rings is not None and time.monotonic() - rings.copied_at > _DRAIN_SECONDS:
         with contained("copy its timings from the device"):
-            if rings.backlog() > _MOST_BACKLOG:
+            if rings.backlog() > _MAX_BACKLOG:
                 with _lock:
                     _harvest(rings)
             rings.copy_out()
@@ -161,7 +161,7 @@ def time_reference() -> Iterator[None]:
     if enabled():
         sample = np.array([[time.perf_counter() - start], [0], [0]])
         with contained("count a call"), _lock:
-            _ledgers[Series("reference", "pytorch")].add(Launches(1, 0, 0, sample))
+            _totals[Series("reference", "pytorch")].add(Launches(1, 0, 0, sample))
         _note_call()
 
 
@@ -197,7 +197,7 @@ def _tell(listener: Callable[[], object]) -> None:
 
 def _harvest(rings: "Rings") -> None:
     for series, launches in rings.take():
-        _ledgers[series].add(launches)
+        _totals[series].add(launches)
 
 
 def _start_afresh() -> None:
@@ -205,7 +205,7 @@ def _start_afresh() -> None:
     global _lock, _called
     _lock, _called = threading.Lock(), False
     _inherited.extend(_rings.values())
-    for totals in _rings, _ledgers, _fallbacks, _verifications, _compilations, _scratch:
+    for totals in _rings, _totals, _fallbacks, _verifications, _compilations, _scratch:
         totals.clear()
 
 

@@ -15,9 +15,9 @@ from weft_attn.kernels.runtime.timer import (
     FLOPS,
     LAUNCHES,
     NANOSECONDS,
-    PARTS,
     RING_SIZE,
-    SPARED_BYTES,
+    SAVED_BYTES,
+    SPLITS,
     STATE_SIZE,
     Timer,
 )
@@ -83,7 +83,7 @@ class Rings:
         """The launches of each series that have finished and were not taken before."""
         for index, state in enumerate(self._states.tolist()):
             started, last = state[LAUNCHES.value], state[END.value] - state[BEGIN.value]
-            parts, saved = state[PARTS.value], state[SPARED_BYTES.value]
+            parts, saved = state[SPLITS.value], state[SAVED_BYTES.value]
             finished = started - (last < 0)
             taken, parts_taken, saved_taken = self._taken[index]
             if finished > taken:

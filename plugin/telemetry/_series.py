@@ -21,7 +21,7 @@ class Launches(NamedTuple):
     samples: npt.NDArray[np.float64]  # [3, those that were measured]: seconds, bytes and FLOPs
 
 
-class Ledger:
+class SeriesTotals:
     def __init__(self) -> None:
         self._launches = self._split_parts = self._saved_bytes = 0
         self._counts = np.zeros((len(SIZES), len(BUCKETS) + 1), np.int64)

@@ -79,7 +79,7 @@ def test_page_sizes(page_size):
     Batch("paged", [(1, 600), (40, 140)], 2, 1, page_size=page_size).check(causal=True)
 
 
-@pytest.mark.skipif(not Chip.of(DEVICE).has_copy_engine, reason="needs a copy engine")
+@pytest.mark.skipif(not Chip.of(DEVICE).has_tma, reason="needs a copy engine")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_copy_engine_fetches_no_key_outside_a_window(layout, monkeypatch):
     monkeypatch.setenv("WEFT_TIER", "portable")

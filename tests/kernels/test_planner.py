@@ -10,7 +10,7 @@ import triton.language as tl
 from batches import DEVICE, ints
 
 from weft_attn.kernels.planner import kernel
-from weft_attn.kernels.planner.schedule import Capacity, Lane, Schedule
+from weft_attn.kernels.planner.schedule import Capacity, Schedule, SubBatch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, Item, Lengths, Queue
@@ -25,9 +25,9 @@ def programs_of(lengths, schedule, left=None, beside=None):
     items = torch.full((schedule.items(capacity) + 1, ITEM_SIZE.value), -7, dtype=torch.int32, device=DEVICE)
     queue = Queue(ints([-7] * HEADER_SIZE.value), items)
     offsets, band = ints([0, *accumulate(queries)]), Band(left, 0, None, tl.constexpr(False))
-    lanes = [] if beside is None else [(Lane(Queue(queue.header.clone(), items.clone()), None), beside)]
-    lanes.append((Lane(queue, None), schedule))
-    kernel.plan(offsets, ints(keys), capacity, Lengths(), band, *zip(*lanes, strict=True), None)
+    sub_batches = [] if beside is None else [(SubBatch(Queue(queue.header.clone(), items.clone()), None), beside)]
+    sub_batches.append((SubBatch(queue, None), schedule))
+    kernel.plan(offsets, ints(keys), capacity, Lengths(), band, *zip(*sub_batches, strict=True), None)
 
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])
@@ -73,9 +73,9 @@ def draw_lengths(seed, count, queries):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize(("programs", "abreast"), [(5, 1), (264, 2)])
-def test_stream_k_covers_every_key_once(seed, programs, abreast):
+def test_stream_k_covers_every_key_once(seed, programs, head_swizzle):
     lengths, left = draw_lengths(seed, 1 + 2 * seed, [0, 1, 1, 4, 9]), [None, 100][seed % 2]
-    schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs, abreast=abreast)
+    schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs, head_swizzle=head_swizzle)
     assert_covers(programs_of(lengths, schedule, left), lengths, TILING, left)
 
 

@@ -10,7 +10,7 @@ import weft_attn
 from weft_attn import telemetry
 from weft_attn._dispatch import planned
 from weft_attn._heuristics import schedules
-from weft_attn.kernels.tiles.items import SPARED_KEYS
+from weft_attn.kernels.tiles.items import SAVED_KEYS
 
 SHAPE = {"heads": 8, "kv_heads": 2, "dim": 128, "dtype": torch.bfloat16} if DEVICE == "cuda" else {"kv_heads": 1}
 DECODE = {"causal": True, "max_query_length": 4}
@@ -18,10 +18,10 @@ DECODE = {"causal": True, "max_query_length": 4}
 
 @pytest.fixture(autouse=True)
 def _share_however_little(monkeypatch):
-    monkeypatch.setattr(schedules, "_LEAST_SPARED_BYTES", 0)
-    schedules.lane_configs.cache_clear()
+    monkeypatch.setattr(schedules, "_MIN_SAVED_BYTES", 0)
+    schedules.sub_batch_configs.cache_clear()
     yield
-    schedules.lane_configs.cache_clear()
+    schedules.sub_batch_configs.cache_clear()
 
 
 def paged(lengths, *groups, **changes):
@@ -37,16 +37,16 @@ def share(batch, keys, requests):
     table[requests[1:], :pages] = table[requests[0], :pages].clone()
 
 
-def spared_keys(plan):
-    return int(plan._lanes._lanes[0].queue.header[SPARED_KEYS.value].view(torch.float32))
+def saved_keys(plan):
+    return int(plan._sub_batches._sub_batches[0].queue.header[SAVED_KEYS.value].view(torch.float32))
 
 
 def check(batch, **options):
-    """Returns the keys that were spared. The second call shows that the first left the plan fit for use."""
+    """Returns the keys that were saved. The second call shows that the first left the plan fit for use."""
     plan = weft_attn.plan_attention(*batch.arguments, **options)
     first = batch.check(batch.run(plan=plan, **options), **options)
     assert all(map(torch.equal, first, batch.run(plan=plan, **options)))
-    return spared_keys(plan)
+    return saved_keys(plan)
 
 
 def test_groups_in_any_order_among_other_requests():
@@ -81,9 +81,9 @@ def test_equal_pages_after_an_unequal_one_are_no_prefix():
     assert check(batch, **DECODE) == 256
 
 
-@pytest.mark.parametrize(("causal", "spared"), [(True, 256), (False, 320), ("top_left", 0)])
-def test_requests_that_are_all_prefix_share_what_every_token_sees(causal, spared):
-    assert check(paged([(4, 320), (1, 320)], (320, [0, 1])), causal=causal, max_query_length=4) == spared
+@pytest.mark.parametrize(("causal", "saved"), [(True, 256), (False, 320), ("top_left", 0)])
+def test_requests_that_are_all_prefix_share_what_every_token_sees(causal, saved):
+    assert check(paged([(4, 320), (1, 320)], (320, [0, 1])), causal=causal, max_query_length=4) == saved
 
 
 def test_padding_and_the_freed_pages_of_a_window_are_no_prefix():
@@ -174,4 +174,4 @@ def test_groups_change_between_replays_of_one_graph():
         graph.replay()
         for result in results:
             batch.check(result, **DECODE)
-        assert spared_keys(plan) == sum(keys * (len(requests) - 1) for keys, requests in groups)
+        assert saved_keys(plan) == sum(keys * (len(requests) - 1) for keys, requests in groups)

@@ -393,7 +393,7 @@ def test_replays_keep_nothing_alive(compare):
         for _ in range(2):
             serve(compare, plan, 100, 5)
             out = weft_attn.attention(*operands)
-        held = [weakref.ref(x) for x in (plan, plan._lanes._lanes[0].queue.items, out, *operands)]
+        held = [weakref.ref(x) for x in (plan, plan._sub_batches._sub_batches[0].queue.items, out, *operands)]
         del plan, operands, out
         assert [reference() for reference in held] == [None] * len(held)
     finally:

@@ -8,10 +8,10 @@ from batches import DEVICE, Batch, launches
 import weft_attn
 from weft_attn import telemetry
 from weft_attn.kernels.runtime import launch
-from weft_attn.kernels.runtime.timer import BEGIN, END, LAUNCHES, PARTS, RING_SIZE, SPARED_BYTES
+from weft_attn.kernels.runtime.timer import BEGIN, END, LAUNCHES, RING_SIZE, SAVED_BYTES, SPLITS
 from weft_attn.telemetry import _contained, _recorder
 from weft_attn.telemetry._rings import Rings
-from weft_attn.telemetry._series import Launches, Ledger
+from weft_attn.telemetry._series import Launches, SeriesTotals
 
 SERIES = telemetry.Series("decode", "portable")
 
@@ -62,19 +62,19 @@ def test_split_parts_are_counted(splits, parts):
 
 
 def ledger_of(*samples, lost=0):
-    ledger = Ledger()
+    totals = SeriesTotals()
     for sample in samples:
-        ledger.add(Launches(1, 0, 0, np.array(sample, dtype=float)[:, None]))
-    ledger.add(Launches(lost, 0, 0, np.empty((3, 0))))
-    return ledger
+        totals.add(Launches(1, 0, 0, np.array(sample, dtype=float)[:, None]))
+    totals.add(Launches(lost, 0, 0, np.empty((3, 0))))
+    return totals
 
 
 def test_a_sample_falls_in_the_first_bucket_that_holds_it():
-    ledger = ledger_of((1e-6, 0, 0), (2e-6, 1, 0), (2.1e-6, 1e12, 0), (9.0, 0, 0), lost=3)
-    histogram = ledger.latency()
+    totals = ledger_of((1e-6, 0, 0), (2e-6, 1, 0), (2.1e-6, 1e12, 0), (9.0, 0, 0), lost=3)
+    histogram = totals.latency()
     assert (*histogram.counts[:2], histogram.counts[-1], histogram.count) == (2, 1, 1, 4)
     assert histogram.seconds == pytest.approx(9.0000051)
-    assert (ledger.dropped(), ledger.activity().launches) == (3, 7)
+    assert (totals.dropped(), totals.activity().launches) == (3, 7)
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_a_sample_falls_in_the_first_bucket_that_holds_it():
     [(0, 0, "unknown"), (1e7, 3e9, "small"), (2e7, 0, "medium"), (1, 4e10, "large"), (2e9, 1, "huge")],
 )
 def test_the_size_class_goes_by_the_larger_cost(moved, flops, size):
-    ledger = ledger_of((1.0, moved, flops), (1.0, moved, flops))
-    assert ledger.activity().sizes == {size: (ledger.latency(), 2 * moved, 2 * flops)}
+    totals = ledger_of((1.0, moved, flops), (1.0, moved, flops))
+    assert totals.activity().sizes == {size: (totals.latency(), 2 * moved, 2 * flops)}
 
 
 def test_a_days_flops_do_not_overflow():
@@ -94,7 +94,7 @@ def test_overrun_and_spoiled_samples_are_told_apart_from_measured_ones():
     rings, size = Rings(torch.device("cpu")), RING_SIZE.value
     state, ring = rings.timers[SERIES]
     ring[:], ring[5, 0] = torch.tensor([1000, 7, 8]), -1
-    state[[LAUNCHES.value, BEGIN.value, END.value, PARTS.value]] = torch.tensor([size + 10, 5000, 7000, 6])
+    state[[LAUNCHES.value, BEGIN.value, END.value, SPLITS.value]] = torch.tensor([size + 10, 5000, 7000, 6])
     ((series, (total, parts, _, samples)),) = rings.take()
     assert (series, total, parts, samples.shape) == (SERIES, size + 10, 6, (3, size - 1))
     assert samples[:, -2:].tolist() == [[1e-6, 2e-6], [7, 7], [8, 8]]
@@ -105,9 +105,9 @@ def test_a_running_launch_is_taken_once_it_has_finished():
     rings = Rings(torch.device("cpu"))
     state, ring = rings.timers[SERIES]
     ring[:2] = torch.tensor([[1000, 1, 2], [0, 3, 4]])
-    state[[LAUNCHES.value, BEGIN.value, END.value, PARTS.value]] = torch.tensor([2, 5000, 4000, 6])
+    state[[LAUNCHES.value, BEGIN.value, END.value, SPLITS.value]] = torch.tensor([2, 5000, 4000, 6])
     ((_, first),) = rings.take()
-    state[END.value], state[PARTS.value] = 8000, 10
+    state[END.value], state[SPLITS.value] = 8000, 10
     ((_, second),) = rings.take()
     assert (first.total, first.split_parts, first.samples.T.tolist()) == (1, 6, [[1e-6, 1, 2]])
     assert (second.total, second.split_parts, second.samples.T.tolist()) == (1, 4, [[3e-6, 3, 4]])
@@ -117,17 +117,17 @@ def test_a_running_launch_is_taken_once_it_has_finished():
 def test_saved_bytes_are_added_up_once(monkeypatch, tier):
     device, series = torch.device("cpu"), telemetry.Series("decode", tier)
     monkeypatch.setattr(_recorder, "_rings", {device: Rings(device)})
-    monkeypatch.setattr(_recorder, "_ledgers", _recorder.defaultdict(Ledger))
+    monkeypatch.setattr(_recorder, "_totals", _recorder.defaultdict(SeriesTotals))
     state, _ = _recorder.timer(device, *series)
     for count, saved in enumerate((5 << 32, 5 << 32, 7 << 32), start=1):
-        state[LAUNCHES.value], state[SPARED_BYTES.value] = count, saved
+        state[LAUNCHES.value], state[SAVED_BYTES.value] = count, saved
         assert [telemetry.snapshot().activity[series].saved_bytes for _ in range(2)] == [saved, saved]
 
 
 def test_a_process_that_nobody_reads_loses_no_sample(monkeypatch):
     device = torch.device("cpu")
     monkeypatch.setattr(_recorder, "_rings", {device: Rings(device)})
-    monkeypatch.setattr(_recorder, "_ledgers", _recorder.defaultdict(Ledger))
+    monkeypatch.setattr(_recorder, "_totals", _recorder.defaultdict(SeriesTotals))
     monkeypatch.setattr(_recorder, "_DRAIN_SECONDS", -1)
     state, _ = _recorder.timer(device, *SERIES)
     for more in 1024, 3072, 1, 1023, 3072:

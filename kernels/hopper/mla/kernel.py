@@ -10,8 +10,8 @@ from weft_attn.kernels.hopper.mla.pipeline import KEYS, make_query, make_stages
 from weft_attn.kernels.hopper.mla.scorer import score_keys
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
-from weft_attn.kernels.runtime.timer import Timer, count_spared, start_timer, stop_timer
-from weft_attn.kernels.steps.cost import Rates, planned_cost, spared_bytes
+from weft_attn.kernels.runtime.timer import Timer, count_saved, start_timer, stop_timer
+from weft_attn.kernels.steps.cost import Rates, planned_cost, saved_bytes
 from weft_attn.kernels.steps.epilogue import Result
 from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.split_k import Partials
@@ -36,7 +36,7 @@ def _latent_decode(
     busy = gl.program_id(0) < programs
     if timer is not None and gl.program_id(0) == 0:
         start_timer(timer, now, busy, planned_cost(queue, rates))
-        count_spared(timer, spared_bytes(queue, rates))
+        count_saved(timer, saved_bytes(queue, rates))
     if not busy:
         return
     gl.warp_specialize(

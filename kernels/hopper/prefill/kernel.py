@@ -17,7 +17,7 @@ from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, PROCESSORS, Queue
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
 
 
 @Launcher
@@ -46,7 +46,7 @@ def _prefill(
     count, programs = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
         count = gl.load(queue.header + BUSY_PROGRAMS)
-        programs = gl.minimum(programs, gl.load(queue.header + PROCESSORS))
+        programs = gl.minimum(programs, gl.load(queue.header + SMS))
     busy = gl.program_id(0) < gl.minimum(count, programs)
     if timer is not None and gl.program_id(0) == 0:
         if VARIANT.dense:

@@ -106,7 +106,7 @@ def _sum_rows(
     first = begin // TOKENS * BLOCKS
     stop = tl.where(begin < end, tl.cdiv(end, TOKENS) * BLOCKS, first)
     inner_first, inner_count = first, 0
-    if CONFIG.finds_edges and problem.masking.span_starts is None:
+    if CONFIG.peels_masked_tiles and problem.masking.span_starts is None:
         inner_begin, inner_end = _band_viewers(problem.masking, request, start + TILING.keys - 1, start)
         inner_first = tl.cdiv(inner_begin, TOKENS) * BLOCKS
         inner_count = tl.maximum(inner_end // TOKENS * BLOCKS - inner_first, 0)

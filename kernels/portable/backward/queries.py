@@ -106,7 +106,7 @@ def _backward_queries(
         state = _State(_take_notes(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
         coarse = tl.max(((tl.abs(state.notes.base) > _COARSE) & rows.live).to(tl.int32)) != 0
         tl.store(upstream.coarse + number, True, coarse)
-        state = walk(_capped_step, state, problem, None, None, _keys_if(coarse, item), rows, CONFIG.all_edges)
+        state = walk(_capped_step, state, problem, None, None, _keys_if(coarse, item), rows, CONFIG.all_masked)
         state = walk(_step, state, problem, None, None, _keys_if(~coarse, item), rows, CONFIG)
         sees = spans_meet(problem.masking, item, rows, 0, item.keys)
         store_operand(d_q, at_rows(d_q, rows), _where_rows(sees, state.d_q), problem.scoring.scale, rows.live)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from weft_attn._base.shape import make_shape
-from weft_attn._heuristics.schedules import least_spared
+from weft_attn._heuristics.schedules import min_saved_keys
 from weft_attn.integrations.cli import _compare, _worker
 from weft_attn.integrations.cli._comparison import compare
 from weft_attn.integrations.cli._main import main
@@ -185,4 +185,4 @@ def test_a_batch_quotes_every_page_of_a_prefix_that_is_worth_sharing():
     assert set(_worker._score(engine, [prompt[:50], prompt], 64).shared) == set(prompt)
     prefixes, _ = batches[-1]
     narrowest = make_shape(8, 1, 64, 64, torch.bfloat16, torch.float8_e4m3fn, 64)
-    assert sum(len(prefix) - 128 for prefix in prefixes[1:]) > least_spared(narrowest, _H100)
+    assert sum(len(prefix) - 128 for prefix in prefixes[1:]) > min_saved_keys(narrowest, _H100)
