@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 on success, 1 if a check fails, and 2 if the command cannot run."""
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        return importlib.import_module(f"{__package__}._{arguments.command}").run(arguments)
+        return importlib.import_module(f"{__package__}._{arguments.command}.command").run(arguments)
     except CommandError as error:
         print_error(error)
         if arguments.json:

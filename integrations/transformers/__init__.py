@@ -6,8 +6,8 @@ from weft_attn._host.settings import check_settings
 from weft_attn.integrations import prometheus
 from weft_attn.integrations.transformers._arguments import ignore_arguments
 from weft_attn.integrations.transformers._attention import attention_forward
-from weft_attn.integrations.transformers._documents import hand_positions_to_masks
-from weft_attn.integrations.transformers._make_mask import make_mask
+from weft_attn.integrations.transformers._masks.documents import hand_positions_to_masks
+from weft_attn.integrations.transformers._masks.make import make_mask
 from weft_attn.integrations.transformers._releases import watch_for_sparse_layers
 
 __all__ = ["ignore_arguments"]

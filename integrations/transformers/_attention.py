@@ -9,13 +9,13 @@ import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.calls import attention_by_head
 from weft_attn.integrations.transformers._arguments import check_attributes, check_keywords
-from weft_attn.integrations.transformers._documents import are_positions, number_documents
-from weft_attn.integrations.transformers._empty_rows import fill_empty_rows
-from weft_attn.integrations.transformers._packing import Packing, read_packing
-from weft_attn.integrations.transformers._read_mask import read_mask, without_mask
+from weft_attn.integrations.transformers._masks.documents import are_positions, number_documents
+from weft_attn.integrations.transformers._masks.empty_rows import fill_empty_rows
+from weft_attn.integrations.transformers._masks.packing import Packing, read_packing
+from weft_attn.integrations.transformers._masks.read import read_mask, without_mask
+from weft_attn.integrations.transformers._masks.selection import check_choices, chosen_blocks, chosen_keys
+from weft_attn.integrations.transformers._masks.visibility import Visibility
 from weft_attn.integrations.transformers._releases import LayerInputs, kept_padding
-from weft_attn.integrations.transformers._selection import check_choices, chosen_blocks, chosen_keys
-from weft_attn.integrations.transformers._visibility import Visibility
 from weft_attn.integrations.transformers._warn import announce_reference
 
 

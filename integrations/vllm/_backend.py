@@ -8,12 +8,12 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
-from weft_attn.integrations.vllm._builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
 from weft_attn.integrations.vllm._contract import selector_refusals
-from weft_attn.integrations.vllm._impl import WeftImpl
-from weft_attn.integrations.vllm._mla_builder import WeftMLAMetadataBuilder
-from weft_attn.integrations.vllm._mla_impl import WeftMLAImpl
+from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
+from weft_attn.integrations.vllm._dense.impl import WeftImpl
+from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadataBuilder
+from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
 from weft_attn.integrations.vllm._refusals import (
     FEATURES,
     MAX_HEAD_SIZE,

@@ -15,10 +15,11 @@ from weft_attn import Chip, telemetry
 from weft_attn._host.kernels import explain, make_shape
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
-from weft_attn.integrations.vllm import _contract, _warm_up
-from weft_attn.integrations.vllm._group import Group, Heads, Layer
+from weft_attn.integrations.vllm import _contract
+from weft_attn.integrations.vllm._planning import warm_up
+from weft_attn.integrations.vllm._planning.group import Group, Heads, Layer
+from weft_attn.integrations.vllm._planning.router import Router
 from weft_attn.integrations.vllm._registration import NAME
-from weft_attn.integrations.vllm._router import Router
 
 _TUNED_GPU = "H100"
 _PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier
@@ -29,7 +30,7 @@ _started = False
 
 def start_worker(config: VllmConfig, device: torch.device) -> None:
     global _started
-    _warm_up.expect_step(vllm_warms_up=device.type == "cuda" and config.kernel_config.enable_jit_warmup)
+    warm_up.expect_step(vllm_warms_up=device.type == "cuda" and config.kernel_config.enable_jit_warmup)
     if not _started:
         _started = True
         check_settings()
@@ -47,7 +48,7 @@ def make_router(spec: AttentionSpec, layer_names: list[str], config: VllmConfig,
     for layer in layers:
         layer.impl.reservation.release()
     router = Router(Group(layers, config, spec.block_size, device, spec.dcp_sharded))
-    _warm_up.add(router)
+    warm_up.add(router)
     return router
 
 

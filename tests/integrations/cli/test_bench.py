@@ -13,10 +13,10 @@ import torch
 from batches import DEVICE
 
 from weft_attn.integrations.cli import _preflight
-from weft_attn.integrations.cli._bench import _command, _implementations, _machine, _suites, _timing
-from weft_attn.integrations.cli._bench._implementations import IMPLEMENTATIONS, Implementation, Unsuited
-from weft_attn.integrations.cli._bench._reference import every_token
-from weft_attn.integrations.cli._bench._workload import Workload
+from weft_attn.integrations.cli._bench import command, implementations, machine, suites, timing
+from weft_attn.integrations.cli._bench.implementations import IMPLEMENTATIONS, Implementation, Unsuited
+from weft_attn.integrations.cli._bench.reference import every_token
+from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._main import main
 from weft_attn.telemetry._peaks import Peaks
 
@@ -43,14 +43,14 @@ def bench(capsys):
 @pytest.fixture
 def tiny(monkeypatch):
     """Returns a function that puts stand-ins in the place of implementations, and sets the clock's readings."""
-    machine = _machine.Machine(DEVICE, "Some GPU", 4 << 20, Peaks(1e9, 1e12), multiplies_fp8=False)
-    monkeypatch.setattr(_command, "find_machine", lambda: machine)
+    gpu = machine.Machine(DEVICE, "Some GPU", 4 << 20, Peaks(1e9, 1e12), multiplies_fp8=False)
+    monkeypatch.setattr(command, "find_machine", lambda: gpu)
     for suite in ("STANDARD", "ACCURACY"):
-        monkeypatch.setattr(_suites, suite, SUITE)
+        monkeypatch.setattr(suites, suite, SUITE)
 
     def script(*times, **stand_ins):
         readings = cycle(times)
-        monkeypatch.setattr(_timing, "microseconds", lambda *_: next(readings))
+        monkeypatch.setattr(timing, "microseconds", lambda *_: next(readings))
         for name, ways in stand_ins.items():
             monkeypatch.setitem(IMPLEMENTATIONS, name, Implementation(lambda: None, ways))
 
@@ -207,7 +207,7 @@ def test_each_peer_without_a_time_is_named_with_the_reason(tiny, bench, monkeypa
 
 def test_a_peer_that_is_not_for_this_gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: False)
-    assert _implementations.load(["cudnn"]) == ({}, {"cudnn": "this build of torch has no cuDNN"})
+    assert implementations.load(["cudnn"]) == ({}, {"cudnn": "this build of torch has no cuDNN"})
 
 
 def test_an_error_in_weft_fails_the_run(tiny, bench):
@@ -222,7 +222,7 @@ def test_a_sweep_skips_what_does_not_fit_and_draws_a_grid(tiny, bench, tmp_path)
     text = bench("--sweep", "--peers", "fa3", "--only", "decode 1x256", status=2)
     assert "no workload fits" in text
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_timing, "QUICK", _timing.QUICK._replace(replay_bytes=1))
+        patch.setattr(timing, "QUICK", timing.QUICK._replace(replay_bytes=1))
         report = bench("--sweep", "--peers", "fa3", "--only", "decode (1|4)x256", "--chart", chart, "--json")
     cells = [(row["requests"], row["page_size"], row["speed_up"], bool(row["skipped"])) for row in report["rows"]]
     assert cells == [(1, 16, 1.5, False), (4, 16, None, True), (1, 64, 1.5, False), (4, 64, None, True)]
@@ -235,7 +235,7 @@ def texts(svg):
 
 @needs_matplotlib
 def test_a_chart_of_a_saved_result_shows_the_loss_too(saved, bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(_command, "find_machine", None)
+    monkeypatch.setattr(command, "find_machine", None)
     for name in ("chart.svg", "chart.PNG"):
         bench("--from", saved, "--chart", tmp_path / name)
     assert {"prefill", "2.00", "decode", "0.50", "Peers: FA3, cuDNN"} <= set(texts(tmp_path / "chart.svg"))
@@ -268,7 +268,7 @@ def test_a_chart_that_fails_does_not_lose_the_result(saved, bench, tmp_path):
 )
 def test_mistakes(words, message, bench, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_machine, "has_gpu", lambda: False)
+    monkeypatch.setattr(machine, "has_gpu", lambda: False)
     monkeypatch.setattr(_preflight, "find_spec", lambda name: None if name == "matplotlib" else find_spec(name))
     assert message in bench(*words, "--json", status=2)["message"]
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from weft_attn.integrations.cli._bench import _suites
-from weft_attn.integrations.cli._bench._batch import Batch
-from weft_attn.integrations.cli._bench._machine import Machine
-from weft_attn.integrations.cli._bench._model import reshape_for
-from weft_attn.integrations.cli._bench._timing import CAREFUL, QUICK
-from weft_attn.integrations.cli._bench._workload import Workload
+from weft_attn.integrations.cli._bench import suites
+from weft_attn.integrations.cli._bench.batch import Batch
+from weft_attn.integrations.cli._bench.machine import Machine
+from weft_attn.integrations.cli._bench.model import reshape_for
+from weft_attn.integrations.cli._bench.timing import CAREFUL, QUICK
+from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._output import CommandError
 from weft_attn.telemetry._peaks import Peaks
 
@@ -20,7 +20,7 @@ SMALL = Workload(heads=4, kv_heads=2, head_dim=16, value_dim=16, page_size=16)
 
 
 def test_the_published_workloads_stay_as_they_are():
-    works = _suites.STANDARD.values()
+    works = suites.STANDARD.values()
     totals = len(works), sum(work.flops for work in works), sum(work.bytes for work in works)
     assert (*totals, sum(map(CAREFUL.layers, works))) == (28, 6251030155264, 11516802048, 140)
 
@@ -42,7 +42,7 @@ def test_the_least_work(changes, pairs, keys, row_bytes):
 
 def test_the_limit_is_that_of_the_busier_unit():
     machine = Machine("cuda", "X", 0, Peaks(1e12, 1e14), multiplies_fp8=True)
-    decode, prefill, fp8 = (_suites.STANDARD[name] for name in ("decode 1x1k", "prefill 4x4k", "prefill fp8 4x4k"))
+    decode, prefill, fp8 = (suites.STANDARD[name] for name in ("decode 1x1k", "prefill 4x4k", "prefill fp8 4x4k"))
     limits = [machine.limit_microseconds(work) for work in (decode, prefill, fp8)]
     assert limits == pytest.approx([decode.bytes / 1e6, prefill.flops / 1e8, prefill.flops / 2e8])
     assert machine._replace(multiplies_fp8=False).limit_microseconds(fp8) == limits[1]
@@ -50,7 +50,7 @@ def test_the_limit_is_that_of_the_busier_unit():
 
 
 def test_a_sweep_reads_past_the_l2_cache_at_every_size():
-    works = _suites.sweep(_suites.SWEEP_PAGE_SIZES).values()
+    works = suites.sweep(suites.SWEEP_PAGE_SIZES).values()
     assert {(1, 256, 16), (512, 128 * 1024, 64)} <= {(len(w.lengths), w.max_keys, w.page_size) for w in works}
     assert all(QUICK.layers(work) == 32 or QUICK.layers(work) * work.bytes >= 400e6 for work in works)
 
@@ -70,7 +70,7 @@ def test_layers_are_cut_from_the_pool_without_overlap():
 
 
 def test_each_kind_of_layer_gets_the_suite(tmp_path):
-    suite, kinds = reshape_for(save_config(tmp_path, "gpt_oss", num_hidden_layers=3), _suites.FOR_A_MODEL)
+    suite, kinds = reshape_for(save_config(tmp_path, "gpt_oss", num_hidden_layers=3), suites.FOR_A_MODEL)
     assert kinds == [
         "#1 2 layers: 64 heads of 64 on 8 KV, window of 128, sinks",
         "#2 1 layer: 64 heads of 64 on 8 KV, sinks",
@@ -80,7 +80,7 @@ def test_each_kind_of_layer_gets_the_suite(tmp_path):
 
 
 def test_mla_decodes_on_the_latent_and_prefills_on_its_heads(tmp_path):
-    suite, _ = reshape_for(save_config(tmp_path, "deepseek_v3", num_hidden_layers=1), _suites.FOR_A_MODEL)
+    suite, _ = reshape_for(save_config(tmp_path, "deepseek_v3", num_hidden_layers=1), suites.FOR_A_MODEL)
     shapes = {name.split()[0]: (w.kv_heads, w.head_dim, w.value_dim, w.latent) for name, w in suite.items()}
     latent = 1, 576, 512, True
     assert shapes == {"prefill": (128, 192, 128, False), "decode": latent, "speculative": latent}
@@ -89,4 +89,4 @@ def test_mla_decodes_on_the_latent_and_prefills_on_its_heads(tmp_path):
 @pytest.mark.parametrize(("family", "message"), [("bloom", "no layer of"), ("t5", "position bias")])
 def test_a_model_that_has_no_workload(family, message, tmp_path):
     with pytest.raises(CommandError, match=message):
-        reshape_for(save_config(tmp_path, family), _suites.FOR_A_MODEL)
+        reshape_for(save_config(tmp_path, family), suites.FOR_A_MODEL)

@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 
 from weft_attn._base.shape import make_shape
 from weft_attn._heuristics.schedules import min_saved_keys
-from weft_attn.integrations.cli import _compare, _worker
-from weft_attn.integrations.cli._comparison import compare
+from weft_attn.integrations.cli._compare import command, worker
+from weft_attn.integrations.cli._compare.comparison import compare
+from weft_attn.integrations.cli._compare.trial import Kernel, Outcome, Reply, Scores, Trial
+from weft_attn.integrations.cli._doctor.model_kernels import _H100
 from weft_attn.integrations.cli._main import main
-from weft_attn.integrations.cli._model_kernels import _H100
-from weft_attn.integrations.cli._trial import Kernel, Outcome, Reply, Scores, Trial
 
 from .helpers import break_kernels, save_model
 
@@ -39,7 +39,7 @@ def prompts(tmp_path):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(_compare, "_run", _worker.measure)
+    monkeypatch.setattr(command, "_run", worker.measure)
 
 
 def test_as_a_user_runs_it(model, prompts, monkeypatch, capfd):
@@ -57,8 +57,8 @@ def test_as_a_user_runs_it(model, prompts, monkeypatch, capfd):
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
 def test_a_broken_kernel_fails_in_its_own_phase(phase, model, in_process, monkeypatch, capsys):
     break_kernels(monkeypatch, lambda problem: (problem.q.base.shape[1] == 1) == (phase == "decode"))
-    monkeypatch.setattr(_worker, "_BUILT_IN_LENGTHS", {"cpu": (20,), "cuda": (20,)})
-    monkeypatch.setattr(_worker, "logbook", lambda entries: " ".join(f"[/w{word}]" for word in range(3, 40)))
+    monkeypatch.setattr(worker, "_BUILT_IN_LENGTHS", {"cpu": (20,), "cuda": (20,)})
+    monkeypatch.setattr(worker, "logbook", lambda entries: " ".join(f"[/w{word}]" for word in range(3, 40)))
     assert main(["compare", model, "--against=eager", "--max-tokens=3", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     (prompt,) = report["prompts"]
@@ -69,8 +69,8 @@ def test_a_broken_kernel_fails_in_its_own_phase(phase, model, in_process, monkey
 
 def test_the_built_in_prompts_fit_the_model(model):
     trial = Trial("transformers", "eager", model, "float32", "cuda", [], None, new_tokens=8)
-    engine = _worker._open(replace(trial, device="cpu"))
-    assert list(map(len, _worker._tokenize(trial, engine))) == [50, 120]
+    engine = worker._open(replace(trial, device="cpu"))
+    assert list(map(len, worker._tokenize(trial, engine))) == [50, 120]
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,10 @@ def test_a_model_that_ignores_its_attention_is_no_success(tmp_path, prompts, in_
 def test_nudges_leave_the_weights_as_they_were(model):
     saved = load_file(f"{model}/model.safetensors")
     before = {name: value.clone() for name, value in saved.items()}
-    engine = _worker._open(Trial("transformers", "eager", model, "float32", "cpu", [], None, 2))
-    first, nudged = _worker._score(engine, [[3, 4, 5, 6]], 2), _worker._score_nudged(engine, [[3, 4, 5, 6]], 2, 1)
-    assert _worker._score(engine, [[3, 4, 5, 6]], 2) == first != nudged
-    engine.apply(_worker.nudge, 1)
+    engine = worker._open(Trial("transformers", "eager", model, "float32", "cpu", [], None, 2))
+    first, nudged = worker._score(engine, [[3, 4, 5, 6]], 2), worker._score_nudged(engine, [[3, 4, 5, 6]], 2, 1)
+    assert worker._score(engine, [[3, 4, 5, 6]], 2) == first != nudged
+    engine.apply(worker.nudge, 1)
     torch.testing.assert_close(load_file(f"{model}/model.safetensors"), before, rtol=0, atol=0)
 
 
@@ -156,7 +156,7 @@ def scripted(monkeypatch, logprob=-1.0, eager=(), weft=DECODES):
         "eager": outcome([reply], [[]], [[-1.0, -1.0]], eager),
         "weft": outcome([reply], [[]], [[-1.0, logprob]], weft),
     }
-    monkeypatch.setattr(_compare, "_run", lambda trial: outcomes[trial.backend])
+    monkeypatch.setattr(command, "_run", lambda trial: outcomes[trial.backend])
     return main(["compare", "some/model", "--against=eager", "--tolerance=1e9", "--json"])
 
 
@@ -182,7 +182,7 @@ def test_a_batch_quotes_every_page_of_a_prefix_that_is_worth_sharing():
     batches, prompt = [], list(range(4000))
     engine = SimpleNamespace(shares_prefixes=True, score_prompt=list)
     engine.score_answers = lambda *batch: batches.append(batch) or batch[1]
-    assert set(_worker._score(engine, [prompt[:50], prompt], 64).shared) == set(prompt)
+    assert set(worker._score(engine, [prompt[:50], prompt], 64).shared) == set(prompt)
     prefixes, _ = batches[-1]
     narrowest = make_shape(8, 1, 64, 64, torch.bfloat16, torch.float8_e4m3fn, 64)
     assert sum(len(prefix) - 128 for prefix in prefixes[1:]) > min_saved_keys(narrowest, _H100)

@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from weft_attn.integrations.cli import _compare
-from weft_attn.integrations.cli._comparison import compare
+from weft_attn.integrations.cli._compare import command
+from weft_attn.integrations.cli._compare.comparison import compare
+from weft_attn.integrations.cli._compare.worker import measure
 from weft_attn.integrations.cli._main import main
-from weft_attn.integrations.cli._worker import measure
 
 from ..vllm import conftest  # noqa: F401  # gives vLLM a platform in this process
 from .helpers import save_model
@@ -25,9 +25,9 @@ def model(tmp_path_factory):
 
 
 def test_against_auto_without_a_gpu(model, tmp_path, monkeypatch, capsys):
-    trials, run = {}, _compare._run
-    monkeypatch.setattr(_compare, "choose_device", lambda: "cpu")
-    monkeypatch.setattr(_compare, "_run", lambda trial: trials.setdefault(trial.backend, (trial, run(trial)))[1])
+    trials, run = {}, command._run
+    monkeypatch.setattr(command, "choose_device", lambda: "cpu")
+    monkeypatch.setattr(command, "_run", lambda trial: trials.setdefault(trial.backend, (trial, run(trial)))[1])
     for name in "TRITON_INTERPRET", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS":
         monkeypatch.setenv(name, "1")
     (prompts := tmp_path / "prompts.jsonl").write_text(f'"[/w3] [/w20] [/w9]"\n{list(range(3, 23))}')
@@ -58,7 +58,7 @@ def test_against_auto_without_a_gpu(model, tmp_path, monkeypatch, capsys):
     ],
 )
 def test_mistakes_show_before_an_engine_starts(backend, flags, message, model):
-    from weft_attn.integrations.vllm._generation import Engine
+    from weft_attn.integrations.vllm._cli.engine import Engine
 
     with pytest.raises(ValueError, match=message):
         Engine(model, backend, "float32", flags, nudged=True)

@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-import weft_attn
 from weft_attn.integrations.cli import _device
 from weft_attn.integrations.cli._main import main
+from weft_attn.integrations.transformers import _attention
 
 from .helpers import save_model
 
@@ -56,8 +56,8 @@ def test_with_metrics_off_there_is_no_table(model):
 
 
 def test_wrong_attention_fails_the_demo(model, monkeypatch, capsys):
-    attention = weft_attn.attention
-    monkeypatch.setattr(weft_attn, "attention", lambda q, k, v, **options: attention(q, -k, v, **options))
+    attention = _attention.attention_by_head
+    monkeypatch.setattr(_attention, "attention_by_head", lambda q, k, v, options: attention(q, -k, v, options))
     assert main(["demo", "--model", model, "--prompt", "[/w3] [/w20] [/w9] [/w41]", "--json"]) == 1
     output = capsys.readouterr()
     report = json.loads(output.out)

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import weft_attn
-from weft_attn.integrations.cli import _installation, _model_kernels, _self_check
+from weft_attn.integrations.cli._doctor import installation, model_kernels, self_check
+from weft_attn.integrations.cli._doctor.model_in_transformers import model_in_transformers
 from weft_attn.integrations.cli._main import main
-from weft_attn.integrations.cli._model_in_transformers import model_in_transformers
 
 from .helpers import break_kernels, save_config
 
@@ -24,8 +24,8 @@ needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """Runs it in this process, without the slow import of vLLM, and gives the problems that it found."""
-    monkeypatch.setattr(_installation, "vllm_host", list)
-    monkeypatch.setattr(_installation, "versions", list)
+    monkeypatch.setattr(installation, "vllm_host", list)
+    monkeypatch.setattr(installation, "versions", list)
 
     def run(*arguments):
         status = main(["doctor", "--json", *arguments])
@@ -98,10 +98,10 @@ def test_every_bad_setting_is_named(doctor, monkeypatch):
 )
 @needs_vllm
 def test_versions(name, version, allowed, status, monkeypatch):
-    real = _installation.installed_version
-    monkeypatch.setattr(_installation, "installed_version", lambda asked: version if asked == name else real(asked))
+    real = installation.installed_version
+    monkeypatch.setattr(installation, "installed_version", lambda asked: version if asked == name else real(asked))
     monkeypatch.setenv("WEFT_ALLOW_UNTESTED", allowed)
-    (finding,) = (finding for finding in _installation.versions() if finding.subject == name)
+    (finding,) = (finding for finding in installation.versions() if finding.subject == name)
     assert finding.status == status
     assert status != "problem" or finding.remedy.startswith(f"pip install '{name}")
 
@@ -109,31 +109,31 @@ def test_versions(name, version, allowed, status, monkeypatch):
 @needs_vllm
 def test_a_plugin_list_without_weft(monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
-    (finding,) = _installation.vllm_host()
+    (finding,) = installation.vllm_host()
     assert finding.status == "problem" and finding.remedy.startswith("Add weft")
 
 
 def test_a_driver_that_torch_cannot_use(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(_installation.shutil, "which", lambda name: f"/usr/bin/{name}")
+    monkeypatch.setattr(installation.shutil, "which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert [finding.status for finding in _installation.gpus()] == ["note"]
+    assert [finding.status for finding in installation.gpus()] == ["note"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert [finding.status for finding in _installation.gpus()] == ["problem"]
+    assert [finding.status for finding in installation.gpus()] == ["problem"]
 
 
 def test_each_gpu_is_judged(monkeypatch):
     def chip(device):
         if device.index:
             raise ValueError("Weft needs sm_80 or later")
-        return _model_kernels._H100
+        return model_kernels._H100
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="X", total_memory=2**33))
     monkeypatch.setattr(weft_attn.Chip, "of", chip)
-    good, old = _installation.gpus()
+    good, old = installation.gpus()
     assert (good.status, good.detail, old.status) == ("ok", "X, sm_90, 8 GiB", "problem")
 
 
@@ -173,7 +173,7 @@ def test_layers_off_the_common_path(family, sizes, expected, tmp_path):
     ],
 )
 def test_a_model_that_weft_cannot_serve(family, sizes, expected, doctor, tmp_path, monkeypatch):
-    monkeypatch.setattr(_self_check, "self_check", lambda device: [])
+    monkeypatch.setattr(self_check, "self_check", lambda device: [])
     (problem,) = doctor(
         save_config(tmp_path, family, **sizes) if family else str(tmp_path), "--host=transformers"
     ).values()

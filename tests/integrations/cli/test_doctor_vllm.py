@@ -30,8 +30,8 @@ CASES = {
 }
 PROGRAM = """
 import json, sys
-from weft_attn.integrations.cli._model_in_vllm import assumed_chip, examine
-from weft_attn.integrations.vllm._stand_in_gpu import install_gpu
+from weft_attn.integrations.cli._doctor.model_in_vllm import assumed_chip, examine
+from weft_attn.integrations.vllm._cli.fake_gpu import install_gpu
 
 chip, where = assumed_chip("cpu")
 install_gpu(chip)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
-from weft_attn.integrations.cli._probes import nudge
-from weft_attn.integrations.cli._tolerance import judge
-from weft_attn.integrations.cli._trial import Scores
+from weft_attn.integrations.cli._compare.probes import nudge
+from weft_attn.integrations.cli._compare.tolerance import judge
+from weft_attn.integrations.cli._compare.trial import Scores
 
 from ..transformers.tiny_models import build, tokens
 

@@ -2,15 +2,15 @@
 
 import inspect
 import re
+from unittest import mock
 
 import pytest
 import torch
 from transformers.utils import TransformersKwargs
 
-import weft_attn
-from weft_attn.integrations.transformers import _arguments, ignore_arguments
+from weft_attn.integrations.transformers import _arguments, _attention, ignore_arguments
 from weft_attn.integrations.transformers._attention import attention_forward
-from weft_attn.integrations.transformers._make_mask import make_mask
+from weft_attn.integrations.transformers._masks.make import make_mask
 
 from .call_sites import keywords_at_attention, sources
 from .tiny_models import DEVICE, build, tokens
@@ -85,12 +85,9 @@ def test_the_keywords_of_trainers_and_tokenizers_pass():
 
 
 def test_batch_invariant_reaches_the_kernels(monkeypatch):
-    calls, attention = [], weft_attn.attention
-    monkeypatch.setattr(
-        weft_attn, "attention", lambda *qkv, **given: (calls.append(given), attention(*qkv, **given))[1]
-    )
+    monkeypatch.setattr(_attention, "attention_by_head", spy := mock.Mock(wraps=_attention.attention_by_head))
     build("llama", "weft")(tokens(1, 3), batch_invariant=True)
-    assert [call["batch_invariant"] for call in calls] == [True, True]
+    assert [call.args[3]["batch_invariant"] for call in spy.call_args_list] == [True, True]
 
 
 def eager_attention_forward(module, query, key, value):

@@ -6,8 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import bidirectional_mask_function, sliding_window_causal_mask_function
 
-import weft_attn
 from weft_attn._reference import verify
+from weft_attn.integrations.transformers import _attention
 
 from .tiny_models import DEVICE
 
@@ -179,7 +179,9 @@ def test_offsets_keep_sequences_apart(extra, monkeypatch):
         bias = noise(1, 2, KEYS, KEYS)
         seen = bias.where(seen, -torch.inf)
     else:
-        monkeypatch.delattr(weft_attn, "attention")  # plain packing takes the ragged call, which needs no spans
+        monkeypatch.delattr(
+            _attention, "attention_by_head"
+        )  # plain packing takes the ragged call, which needs no spans
     window = sliding_window_causal_mask_function(3)
     mask = make_mask(2, KEYS, KEYS, mask_function=window, attention_mask=real, device=DEVICE)
     result = attend(layer(), *qkv, mask, position_bias=bias, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)

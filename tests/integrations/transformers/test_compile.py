@@ -7,8 +7,8 @@ from transformers import CompileConfig
 from transformers import masking_utils as hf
 
 from weft_attn.integrations.transformers._attention import attention_forward
-from weft_attn.integrations.transformers._compact_mask import CompactMask
-from weft_attn.integrations.transformers._make_mask import make_mask
+from weft_attn.integrations.transformers._masks.compact import CompactMask
+from weft_attn.integrations.transformers._masks.make import make_mask
 
 from .tiny_models import DEVICE, assert_matches_eager, generated_logits, gradients, padded, tokens
 

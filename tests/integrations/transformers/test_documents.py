@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from weft_attn.integrations.transformers._compact_mask import visibility_of
-from weft_attn.integrations.transformers._documents import Positions, number_documents
-from weft_attn.integrations.transformers._make_mask import make_mask
+from weft_attn.integrations.transformers._masks.compact import visibility_of
+from weft_attn.integrations.transformers._masks.documents import Positions, number_documents
+from weft_attn.integrations.transformers._masks.make import make_mask
 
 from .tiny_models import DEVICE, VOCAB, assert_matches_eager, build, error, gradients, tokens
 

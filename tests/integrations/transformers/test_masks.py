@@ -7,9 +7,9 @@ import torch
 from accelerate.utils import send_to_device
 from transformers import masking_utils as hf
 
-from weft_attn.integrations.transformers._compact_mask import CompactMask, visibility_of
-from weft_attn.integrations.transformers._make_mask import make_mask
-from weft_attn.integrations.transformers._visibility import Visibility
+from weft_attn.integrations.transformers._masks.compact import CompactMask, visibility_of
+from weft_attn.integrations.transformers._masks.make import make_mask
+from weft_attn.integrations.transformers._masks.visibility import Visibility
 
 pytestmark = pytest.mark.filterwarnings("ignore:This model computes with its attention mask")
 

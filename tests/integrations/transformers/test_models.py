@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-import weft_attn
-from weft_attn.integrations.transformers._empty_rows import ATTENTION_ONLY
+from weft_attn.integrations.transformers import _attention
+from weft_attn.integrations.transformers._masks.empty_rows import ATTENTION_ONLY
 
 from .tiny_models import (
     CONFIGS,
@@ -210,12 +210,12 @@ def test_autocast():
     ],
 )
 def test_the_comparison_notices_a_lost_option(family, option, monkeypatch):
-    attention = weft_attn.attention
+    attention = _attention.attention_by_head
 
-    def forgetful(*operands, **options):
+    def forgetful(q, k, v, options):
         options.pop(option, None)
-        return attention(*operands, **options)
+        return attention(q, k, v, options)
 
-    monkeypatch.setattr(weft_attn, "attention", forgetful)
+    monkeypatch.setattr(_attention, "attention_by_head", forgetful)
     with pytest.raises(AssertionError, match="Weft differs from eager"):
         assert_matches_eager(family, padded_batch)

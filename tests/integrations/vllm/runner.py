@@ -31,7 +31,7 @@ from vllm.v1.kv_cache_interface import (
     get_kv_quant_mode,
 )
 
-from weft_attn.integrations.vllm import _registration, _startup, _warm_up
+from weft_attn.integrations.vllm import _registration, _startup
 from weft_attn.kernels.runtime import launch as _launch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -187,7 +187,7 @@ class Runner:
         self.spec = replace(spec, page_size_padded=spec.page_size_bytes + padding) if padding else spec
         self.builder = backend.get_builder_cls()(self.spec, [layer.layer_name for layer in layers], config, DEVICE)
         if not warm_up:
-            _warm_up._cold.clear()
+            _cold.clear()
 
         # The second of two layers' caches, in vLLM's own arrangement.
         self.width = math.ceil(LONGEST / page)

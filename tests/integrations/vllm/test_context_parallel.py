@@ -9,7 +9,7 @@ pytest.importorskip("vllm")
 
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 
-from weft_attn.integrations.vllm._shards import Shard
+from weft_attn.integrations.vllm._planning.shards import Shard
 
 from .mla_runner import MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, DIM, LLAMA, Runner, configured, make_layer

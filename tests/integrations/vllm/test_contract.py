@@ -20,10 +20,10 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._contract import LAYER_ATTRIBUTES, SELECTOR_FLAGS, STEP_FIELDS, UNSUPPORTED
-from weft_attn.integrations.vllm._impl import WeftImpl
-from weft_attn.integrations.vllm._metadata import WeftMetadata
-from weft_attn.integrations.vllm._mla_impl import WeftMLAImpl
-from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill
+from weft_attn.integrations.vllm._dense.impl import WeftImpl
+from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
+from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill
+from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 
 from .mla_runner import MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, DIM, HEADS, KV_HEADS, Runner, configured, make_layer

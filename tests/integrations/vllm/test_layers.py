@@ -18,7 +18,7 @@ from vllm.model_executor.layers.attention.encoder_only_attention import EncoderO
 from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
 from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 
-from weft_attn.integrations.vllm._group import Mask
+from weft_attn.integrations.vllm._planning.group import Mask
 
 from .runner import (
     DECODE,

@@ -19,9 +19,11 @@ from vllm.v1.worker.gpu.attn_utils import get_varlen_cudagraph_unsupported_backe
 from vllm.v1.worker.utils import AttentionGroup
 
 import weft_attn
-from weft_attn.integrations.vllm import _mla_builder, _mla_impl, _warm_up
-from weft_attn.integrations.vllm._mla_keys import locate_keys, widest_word
-from weft_attn.integrations.vllm._mla_prefill import WeftMLAPrefill, select_prefill
+from weft_attn.integrations.vllm._mla import builder as mla_builder
+from weft_attn.integrations.vllm._mla import impl as mla_impl
+from weft_attn.integrations.vllm._mla.keys import locate_keys, widest_word
+from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
+from weft_attn.integrations.vllm._planning import warm_up
 
 from .mla_runner import HEADS, VALUE, MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, MIXED, TOKENS, configured, kernel_variants
@@ -33,7 +35,7 @@ LONG_CONTEXTS = [(1, 70), (3, 33), (9, 90), (17, 17), (6, 20)]
 @pytest.fixture
 def config(request, tmp_path, monkeypatch):
     """Requests of over 4 tokens are prefills, and their context comes in chunks of 32."""
-    for module in _mla_builder, _mla_impl:
+    for module in mla_builder, mla_impl:
         monkeypatch.setattr(module, "LATENT_QUERIES", 4)
     size = staticmethod(lambda config: 4 * 32)
     monkeypatch.setattr(mla_attention.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", size)
@@ -197,7 +199,7 @@ def test_batch_invariant_mode_never_cuts_the_context(config, monkeypatch):
 def test_no_step_needs_a_kernel_that_warm_up_left_out(config):
     runner = MLARunner(config, make_mla_layer(config), warm_up=True)
     with kernel_variants() as warmed:
-        _warm_up.before_step()
+        warm_up.before_step()
     with kernel_variants() as needed:
         for shapes in DECODE, MIXED, LONG_CONTEXTS, [(17, 17)]:
             runner.step(shapes)

@@ -22,8 +22,9 @@ from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn.integrations.vllm import _bypasses, _contract, _refusals, _registration, _startup, _warm_up
+from weft_attn.integrations.vllm import _bypasses, _contract, _refusals, _registration, _startup
 from weft_attn.integrations.vllm._backend import WeftBackend, WeftDenseBackend, WeftMLABackend
+from weft_attn.integrations.vllm._planning import warm_up
 
 from .mla_runner import deepseek, make_mla_layer
 from .runner import DIM, HEADS, SCALE, Runner, configured, make_layer
@@ -261,9 +262,9 @@ def test_a_bad_setting_stops_the_start(config, log, monkeypatch):
 def test_readiness_waits_for_vllms_own_warm_up(monkeypatch):
     ready = threading.Event()
     monkeypatch.setattr(telemetry, "mark_ready", ready.set)
-    monkeypatch.setattr(_warm_up, "_follows_vllm", False)
-    _warm_up.expect_step(vllm_warms_up=True)
-    _warm_up.before_step()
+    monkeypatch.setattr(warm_up, "_follows_vllm", False)
+    warm_up.expect_step(vllm_warms_up=True)
+    warm_up.before_step()
     assert not ready.wait(0.3)
     monkeypatch.setattr(jit_monitor, "_active", True)
     assert ready.wait(10)

@@ -14,10 +14,10 @@ from vllm.model_executor.layers.attention.encoder_only_attention import EncoderO
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn.integrations.vllm import _warm_up
 from weft_attn.integrations.vllm._backend import WeftDenseBackend
-from weft_attn.integrations.vllm._group import Group
-from weft_attn.integrations.vllm._router import Router
+from weft_attn.integrations.vllm._planning import warm_up
+from weft_attn.integrations.vllm._planning.group import Group
+from weft_attn.integrations.vllm._planning.router import Router
 
 from .runner import DECODE, DEVICE, DIM, HEADS, KV_HEADS, MIXED, TOKENS, Runner, kernel_variants, make_layer
 
@@ -135,7 +135,7 @@ def test_no_step_needs_a_kernel_that_warm_up_left_out(config, speculation, multi
     layers = make_layer(), make_layer("layers.1.attn", per_layer_sliding_window=9, sinks=sinks)
     runner = Runner(config, *layers, warm_up=True)
     with kernel_variants() as warmed:
-        _warm_up.before_step()
+        warm_up.before_step()
     with kernel_variants() as needed:
         runner.step(VERIFY)
         runner.step(MIXED, images={2: [(33, 40)]} if multimodal else None)

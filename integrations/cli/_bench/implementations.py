@@ -1,0 +1,208 @@
+"""How Weft and each of its peers run a batch. Whatever a server does once a step is done before the calls."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from weft_attn.integrations.cli._bench.batch import Batch, Ways
+from weft_attn.integrations.cli._output import one_line
+from weft_attn.integrations.vllm._cli import peer_kernels
+
+Prepare = Callable[[Batch], Ways]
+
+
+class Unsuited(Exception):
+    """The implementation is not run on this workload."""
+
+
+class Implementation(NamedTuple):
+    load: Callable[[], Any]  # raises if it is not installed, or not for this GPU
+    ways: Callable[[Any, Batch], Ways]
+
+
+def _refuse(reasons: dict[str, object]) -> None:
+    if reason := next((reason for reason, holds in reasons.items() if holds), None):
+        raise Unsuited(reason)
+
+
+def _window(batch: Batch) -> tuple[int, int]:
+    return (batch.work.window - 1, 0) if batch.work.window else (-1, -1)
+
+
+def _weft(weft: Any, batch: Batch) -> Ways:
+    layout = batch.offsets, batch.key_lengths, batch.table
+    options = {**batch.options, "batch_invariant": batch.work.invariant, "max_query_length": batch.work.max_queries}
+    plan = weft.plan_attention(batch.q, *batch.caches[0], *layout, **options)
+    yield lambda layer: weft.paged_attention(batch.q, *batch.caches[layer], *layout, plan, out=batch.out, **options)
+
+
+def _fa3(kernels: Any, batch: Batch) -> Ways:
+    (plan_for, attend), work = kernels, batch.work
+    own = slice(work.value_dim if work.latent else 0, None)  # it takes the columns that K shares with V apart
+    q, latent_q = batch.q[..., own], batch.q[..., : work.value_dim] if work.latent else None
+    ones = torch.ones(len(work.lengths), work.kv_heads, device=batch.device) if work.fp8 else None
+    shared = {"max_seqlen_q": work.max_queries, "max_seqlen_k": work.max_keys, "cu_seqlens_q": batch.offsets}
+
+    def call(plan: Tensor, splits: int, layer: int) -> Tensor:
+        k, v = batch.caches[layer]
+        return attend(
+            q, k[..., own], v, **shared, seqused_k=batch.key_lengths, block_table=batch.table, q_v=latent_q,
+            softmax_scale=batch.scale, causal=True, window_size=list(_window(batch)), softcap=work.softcap or 0.0,
+            s_aux=batch.sinks, q_descale=ones, k_descale=ones, v_descale=ones, out=batch.out,
+            scheduler_metadata=plan, num_splits=splits, fa_version=3,
+        )  # fmt: skip
+
+    for splits in (1,) if work.invariant else (32, 0):  # vLLM's setting under CUDA graphs, then its own heuristic
+        plan = plan_for(
+            batch_size=len(work.lengths), **shared, num_heads_q=work.heads, num_heads_kv=work.kv_heads,
+            headdim=q.shape[-1], headdim_v=work.value_dim, cache_seqlens=batch.key_lengths, qkv_dtype=q.dtype,
+            page_size=work.page_size, causal=True, window_size=_window(batch), has_softcap=bool(work.softcap),
+            num_splits=splits,
+        )  # fmt: skip
+        yield functools.partial(call, plan, splits)
+
+
+def _fa4(attend: Any, batch: Batch) -> Ways:
+    work = batch.work
+    chosen = (work.fp8 or work.head_dim > 256) and not (work.latent or _has_options(batch))
+    _refuse({"is set up here for plain FP8 and heads over 256 only, where vLLM takes it on Hopper": not chosen})
+    ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
+
+    def call(splits: int, layer: int) -> Tensor:
+        return attend(
+            batch.q, *batch.caches[layer], max_seqlen_q=work.max_queries, cu_seqlens_q=batch.offsets,
+            max_seqlen_k=work.max_keys, seqused_k=batch.key_lengths, block_table=batch.table,
+            softmax_scale=batch.scale, causal=True, q_descale=ones, k_descale=ones, v_descale=ones, out=batch.out,
+            num_splits=splits, fa_version=4,
+        )  # fmt: skip
+
+    for splits in (1,) if work.invariant or work.max_queries > 16 else (1, 32, 0):
+        yield functools.partial(call, splits)
+
+
+def _triton(kernels: Any, batch: Batch) -> Ways:
+    (attend, modes), work = kernels, batch.work
+    _refuse({"needs K and V of one size": work.head_dim != work.value_dim})
+    threshold, segments = 128 // work.kv_heads, 16  # as in vLLM: up to so many requests are split into so many parts
+    rows = threshold * min(work.max_queries, 4), work.heads, segments
+    columns = 1 << (work.head_dim - 1).bit_length()
+    partials, peaks, totals = (torch.empty(shape, device=batch.device) for shape in ((*rows, columns), rows, rows))
+    ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
+
+    def call(layer: int) -> Tensor:
+        attend(
+            batch.q, *batch.caches[layer], batch.out, cu_seqlens_q=batch.offsets, max_seqlen_q=work.max_queries,
+            seqused_k=batch.key_lengths, max_seqlen_k=work.max_keys, block_table=batch.table,
+            softmax_scale=batch.scale, causal=True, window_size=_window(batch), softcap=work.softcap or 0.0,
+            sinks=batch.sinks, q_descale=ones if work.fp8 else None, k_descale=ones, v_descale=ones,
+            kv_quant_mode=modes.FP8_PER_TENSOR if work.fp8 else modes.NONE,
+            seq_threshold_3D=0 if work.invariant else threshold, num_par_softmax_segments=segments,
+            softmax_segm_output=partials, softmax_segm_max=peaks, softmax_segm_expsum=totals,
+        )  # fmt: skip
+        return batch.out
+
+    yield call
+
+
+def _flashmla(kernels: Any, batch: Batch) -> Ways:
+    (new_plan, attend), work = kernels, batch.work
+    _refuse(
+        {
+            "is for MLA's latent of 576 only": not work.latent or (work.head_dim, work.value_dim) != (576, 512),
+            "needs pages of 64": work.page_size != 64,
+            "is set up here for plain 16-bit decodes only": work.max_queries > 1 or work.fp8 or _has_options(batch),
+        }
+    )
+    plan, _ = new_plan()  # the first call fills it
+
+    def call(layer: int) -> Tensor:
+        cache, layout = batch.caches[layer][0], (batch.table, batch.key_lengths)
+        return attend(batch.q[:, None], cache, *layout, work.value_dim, plan, softmax_scale=batch.scale)[0][:, 0]
+
+    yield call
+
+
+def _flashinfer(flashinfer: Any, batch: Batch) -> Ways:
+    work = batch.work
+    special = (work.head_dim, work.value_dim) != (128, 128) or work.fp8 or _has_options(batch)
+    _refuse({"is set up here for plain 16-bit heads of 128 only, as each variant takes a minute to build": special})
+    starts, pages = batch.integers([0, *accumulate(map(len, batch.pages))]), torch.cat(batch.pages).to(batch.device)
+    layout = batch.offsets, starts, pages, (batch.key_lengths - 1) % work.page_size + 1
+    shape = work.heads, work.kv_heads, work.head_dim, work.page_size
+    workspace = torch.zeros(512 << 20, dtype=torch.uint8, device=batch.device)
+    fixed = {"fixed_split_size": 2048 // work.page_size} if work.invariant else {}
+
+    def call(wrapper: Any, layer: int) -> Tensor:
+        return wrapper.run(batch.q, batch.caches[layer], out=batch.out)
+
+    on_hopper = torch.cuda.get_device_capability()[0] == 9
+    for backend in ("fa2", "fa3") if on_hopper and not work.invariant else ("fa2",):
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+        wrapper.plan(*layout, *shape, causal=work.max_queries > 1, q_data_type=work.dtype, **fixed)
+        yield functools.partial(call, wrapper)
+
+
+def _load_cudnn() -> SDPBackend:
+    if torch.version.hip or not torch.backends.cudnn.is_available():
+        raise RuntimeError("this build of torch has no cuDNN")
+    return SDPBackend.CUDNN_ATTENTION
+
+
+def _cudnn(backend: SDPBackend, batch: Batch) -> Ways:
+    """Through PyTorch, on tensors without pages: an easier job than the others have."""
+    work = batch.work
+    _refuse(
+        {
+            "is set up here for whole prefills of one length only": set(work.lengths) != {(work.max_keys,) * 2},
+            "takes no window, sinks, softcap or FP8 through PyTorch": work.fp8 or _has_options(batch),
+        }
+    )
+    q = batch.q.unflatten(0, (len(work.lengths), -1)).transpose(1, 2)
+    dense = [
+        [cache[batch.table].flatten(1, 2)[:, : work.max_keys].contiguous().transpose(1, 2) for cache in pair]
+        for pair in batch.caches
+    ]
+
+    def call(layer: int) -> Tensor:
+        k, v = dense[layer]
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+
+    yield call
+
+
+def _has_options(batch: Batch) -> bool:
+    return bool(batch.work.window or batch.work.sinks or batch.work.softcap)
+
+
+IMPLEMENTATIONS = {
+    "fa3": Implementation(peer_kernels.flash_attention_3, _fa3),
+    "fa4": Implementation(peer_kernels.flash_attention_4, _fa4),
+    "triton": Implementation(peer_kernels.triton_attention, _triton),
+    "flashmla": Implementation(peer_kernels.flash_mla, _flashmla),
+    "flashinfer": Implementation(functools.partial(importlib.import_module, "flashinfer"), _flashinfer),
+    "cudnn": Implementation(_load_cudnn, _cudnn),
+    "weft": Implementation(functools.partial(importlib.import_module, "weft_attn"), _weft),
+}
+
+
+def load(names: list[str]) -> tuple[dict[str, Prepare], dict[str, str]]:
+    """Those that can run here, and why each of the others cannot."""
+    present: dict[str, Prepare] = {}
+    absent = {}
+    for name in names:
+        implementation = IMPLEMENTATIONS[name]
+        try:
+            present[name] = functools.partial(implementation.ways, implementation.load())
+        except ModuleNotFoundError as error:
+            absent[name] = f"{error.name} is not installed"
+        except Exception as error:  # a library that was built for another torch or GPU can fail in any way
+            absent[name] = one_line(error)
+    return present, absent

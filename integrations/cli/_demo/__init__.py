@@ -1,0 +1,1 @@
+"""`weft-attn demo`: a model answers on Weft's kernels, and eager attention checks the answer."""

@@ -1,0 +1,1 @@
+"""`weft-attn doctor`: checks the installation, and gives a remedy for each problem."""

@@ -1,0 +1,1 @@
+"""What the `weft-attn` command needs of transformers. A model loads none of it."""

@@ -1,0 +1,1 @@
+"""Which keys each query sees: from transformers' masks, positions and offsets to Weft's options."""

@@ -1,0 +1,1 @@
+"""What the `weft-attn` command needs of vLLM. A server loads none of it."""

@@ -1,0 +1,1 @@
+"""The builder and the impl of every layer but MLA."""

@@ -1,0 +1,1 @@
+"""The builder, the impl and the prefill backend of MLA layers."""

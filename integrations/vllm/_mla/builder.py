@@ -1,0 +1,109 @@
+"""Plans MLA's steps. vLLM's builder splits the batch, and the requests that attend to the latent get a route."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonMetadata,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+    align_mla_chunked_context_workspace_size,
+)
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata, max_decode_query_len
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+from weft_attn._host.kernels import MAX_MLA_QUERIES
+from weft_attn.integrations.vllm import _contract, _startup
+from weft_attn.integrations.vllm._mla.keys import WholeKeys, locate_keys
+from weft_attn.integrations.vllm._planning import warm_up
+from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
+from weft_attn.integrations.vllm._refusals import fp8_prefill_refusal, refusal, refuse
+
+# For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
+LATENT_QUERIES = min(170, MAX_MLA_QUERIES)
+
+
+@dataclass
+class WeftMLAMetadata(_contract.Sealed, MLACommonMetadata):
+    assignable = frozenset({"latent", "whole_keys"})
+
+    latent: WeftMetadata | None = None  # the first `num_decodes` requests
+    whole_keys: WholeKeys | None = None  # of the others, if they have a context and can take it in one pass
+
+
+def _join_neighbours(slices: list[slice]) -> list[slice]:
+    joined: list[slice] = []
+    for rows in slices:
+        start = joined.pop().start if joined and joined[-1].stop == rows.start else rows.start
+        joined.append(slice(start, rows.stop))
+    return joined
+
+
+class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
+    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support: ClassVar[QueryLenSupport] = QueryLenSupport.VARLEN
+    supports_draft_decode_metadata_update = True
+    supports_non_causal_multi_token_decode = True
+    supports_non_causal_multi_token_dcp = True
+
+    def __init__(
+        self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+    ) -> None:
+        _startup.start_worker(vllm_config, device)
+        _startup.check_layers(layer_names, vllm_config)
+        self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
+        group = self._router.group
+        never_expands = any(layer.impl.never_expands for layer in group.layers)
+        self._may_expand_whole = all(layer.impl.may_expand_whole(layer) for layer in group.layers)
+        self.reorder_batch_threshold = group.max_tokens if never_expands else LATENT_QUERIES
+        super().__init__(
+            kv_cache_spec, layer_names, vllm_config, device, WeftMLAMetadata, supports_dcp_with_varlen=True
+        )
+        if group.takes_images and not all(layer.is_draft_layer for layer in group.layers):
+            refuse(refusal("bidirectional images (is_mm_prefix_lm) with MLA"))
+        if not never_expands:
+            refuse(*{fp8_prefill_refusal(layer, self.q_data_type) for layer in group.layers})
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: AttentionSpec) -> int:
+        """Plans read the offsets on the device, so a decode graph replays uneven lengths too."""
+        return max_decode_query_len(vllm_config)
+
+    @staticmethod
+    def determine_chunked_prefill_workspace_size(vllm_config: VllmConfig) -> int:
+        """vLLM profiles memory with one expansion of its own size. Its loop holds up to three, so ours are smaller."""
+        profiled = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(vllm_config)
+        return align_mla_chunked_context_workspace_size(vllm_config, profiled // 4)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> WeftMLAMetadata:
+        _contract.check_step(common_attn_metadata)
+        warm_up.before_step()
+        common = common_attn_metadata
+        metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)
+        if context := metadata.prefill and metadata.prefill.chunked_context:
+            context.empty_token_slices = _join_neighbours(context.empty_token_slices)  # each costs a layer two launches
+            fits = sum(chunk.num_context_tokens for chunk in context.chunks) <= self.chunked_prefill_workspace_size
+            if fits and self._may_expand_whole:
+                lengths = common.seq_lens_cpu_upper_bound[metadata.num_decodes : common.num_reqs]  # exact for prefills
+                metadata.whole_keys = locate_keys(lengths.tolist(), metadata.prefill.block_table, self.page_size)
+        if requests := metadata.num_decodes:
+            if metadata.num_prefills:
+                longest = int(common.query_start_loc_cpu[: requests + 1].diff().max())
+                common = common.unpadded(metadata.num_decode_tokens, requests).replace(max_query_len=longest)
+            metadata.latent = self._router.plan(common)
+            metadata.decode.seq_lens = metadata.latent.key_lengths  # vLLM's merge skips shards that these call empty
+        return metadata
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> WeftMLAMetadata:
+        metadata: WeftMLAMetadata = super().build_for_cudagraph_capture(common_attn_metadata)
+        assert metadata.latent is not None
+        self._router.capture(metadata.latent, common_attn_metadata.max_query_len)
+        return metadata
+
+    def update_draft_decode_metadata(self, metadata: WeftMLAMetadata) -> None:
+        assert metadata.latent is not None
+        self._router.update(metadata.latent)

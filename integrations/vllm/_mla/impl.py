@@ -1,0 +1,214 @@
+"""One MLA layer. vLLM does the projections; Weft writes the latent to the cache and attends to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
+from vllm.v1.attention.backend import AttentionType
+
+import weft_attn
+from weft_attn._host import verify
+from weft_attn.integrations.vllm import _contract
+from weft_attn.integrations.vllm._cache import FORMATS
+from weft_attn.integrations.vllm._mla.builder import LATENT_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
+from weft_attn.integrations.vllm._mla.keys import widest_word
+from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
+from weft_attn.integrations.vllm._planning.group import Heads, Layer
+from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
+from weft_attn.integrations.vllm._planning.scratch import Reservation
+from weft_attn.integrations.vllm._refusals import cache_refusal, refusal, refuse
+
+_SIZES = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"
+
+
+class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
+    supports_pcp = False
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        attn_type: str,
+        kv_b_proj: torch.nn.Module,
+        **arguments: Any,
+    ) -> None:
+        sizes = {name: arguments.pop(name) for name in _SIZES}
+        self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
+        _contract.check_arguments(arguments)
+        refuse(cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=True))
+        if attn_type != AttentionType.DECODER:
+            refuse(refusal(f"the attn_type {attn_type} with MLA"))
+        unset = dict.fromkeys(("alibi_slopes", "sliding_window", "logits_soft_cap", "kv_sharing_target_layer_name"))
+        super().__init__(
+            num_heads, head_size, scale, num_kv_heads,
+            kv_cache_dtype=kv_cache_dtype, attn_type=attn_type, kv_b_proj=kv_b_proj, **sizes, **unset,
+        )  # fmt: skip
+        self.supports_quant_query_input = False  # the latent's products take 16 bits: FP8 would only lose precision
+        self.attn_type = attn_type
+        self.sliding_window = sliding_window
+        # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
+        self.never_expands = sliding_window is not None or envs.VLLM_BATCH_INVARIANT
+        self.longest_query = None if self.never_expands else LATENT_QUERIES  # of a request that attends to the latent
+        self.reservation = Reservation()
+        self._element = FORMATS[kv_cache_dtype].element
+        self._attributes = _contract.attributes(self)
+        select_prefill(self._config)
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,  # says that k_scale is 1
+        **unknown: object,
+    ) -> None:
+        if unknown:
+            _contract.check_arguments(unknown)
+        if not kv_cache.numel():
+            return
+        slots = slot_mapping.flatten()
+        latent = kv_c_normed[: len(slots), None]
+        # The writer takes two parts: the latent and its rotary key, or else the latent's halves.
+        parts = (latent, k_pe[: len(slots)].flatten(1)[:, None]) if self.qk_rope_head_dim else latent.chunk(2, -1)
+        caches = self._pages(kv_cache).split([part.shape[-1] for part in parts], dim=-1)
+        scale = None if self._element is None else k_scale
+        weft_attn.write_cache(parts[0], parts[1], caches[0], caches[1], slots, scale, scale)
+
+    def forward_mqa(
+        self,
+        q: Tensor | tuple[Tensor, Tensor],
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: WeftMLAMetadata,
+        layer: Layer,
+        **unknown: object,
+    ) -> tuple[Tensor, Tensor | None]:
+        if unknown:
+            _contract.check_arguments(unknown)
+        if isinstance(q, tuple):
+            q = torch.cat(q, dim=-1) if self.qk_rope_head_dim else q[0]
+        assert attn_metadata.latent is not None
+        with verify.layer(layer.layer_name):
+            return self._attend(layer, q, kv_c_and_k_pe_cache, attn_metadata.latent)
+
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: WeftMLAMetadata,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        **unknown: object,
+    ) -> None:
+        """vLLM attends to the new tokens and to the context apart, and merges. One pass spares half the launches."""
+        if unknown:
+            _contract.check_arguments(unknown)
+        cache, keys = kv_c_and_k_pe_cache, attn_metadata.whole_keys
+        if keys is None or output_scale is not None:
+            super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
+            return
+        latent, k_pe = keys.gather(cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
+        expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
+        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
+        k, out = self._concat_k_nope_k_pe(k_nope, k_pe[:, None]), output.view(-1, self.num_heads, self.v_head_dim)
+        offsets = attn_metadata.prefill.query_start_loc
+        weft_attn.ragged_attention(q, k, v, offsets, keys.offsets, causal=True, scale=self.scale, out=out)
+
+    def reserve_workspace(self) -> None:
+        """vLLM calls this while it measures memory, and holds room for the expanded context meanwhile."""
+        if not self.reservation.due:
+            return
+        device, tokens = next(self.kv_b_proj.parameters()).device, self._config.scheduler_config.max_num_batched_tokens
+        context = WeftMLAMetadataBuilder.determine_chunked_prefill_workspace_size(self._config)
+        self.reservation.make(
+            self, self._config, device, extra_bytes=2 * context * self.head_size * self._dtype.itemsize
+        )
+        if self.never_expands:  # the absorbed query, before and after it joins its rotary part, and the result
+            width = self.dcp_world_size * (self.head_size + 2 * self.kv_lora_rank)
+        else:  # the new tokens' expansion, their keys, and three partial results
+            width = self.qk_nope_head_dim + self.qk_head_dim + 4 * self.v_head_dim
+        torch.empty(tokens, self.num_heads, width, dtype=self._dtype, device=device)
+
+    def warm_up(self, layer: Layer, step: WeftMetadata) -> None:
+        def zeros(*size: int) -> Tensor:
+            return layer.kv_cache.new_zeros(step.num_actual_tokens, *size, dtype=self._dtype)
+
+        cache, k_pe = layer.kv_cache, zeros(1, self.qk_rope_head_dim)
+        latent = zeros(self.kv_lora_rank)
+        self.do_kv_cache_update(latent, k_pe, cache, step.slot_mapping, self.kv_cache_dtype, layer._k_scale)
+        self._attend(layer, zeros(self.num_heads * self.dcp_world_size, self.head_size), cache, step)
+        if isinstance(layer.prefill_backend, WeftMLAPrefill) and not self.never_expands:
+            q, v = zeros(self.num_heads, self.qk_head_dim), zeros(self.num_heads, self.v_head_dim)
+            layer.prefill_backend.warm_up(q, q, v, step.query_start_loc)
+
+    def cache_heads(self, layer: Layer) -> Heads:
+        return Heads(
+            heads=self.num_heads,
+            kv_heads=1,
+            head_dim=self.head_size,
+            value_dim=self.kv_lora_rank,
+            dtype=self._dtype,
+            kv_dtype=self._element,
+        )
+
+    def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
+        latent = self.cache_heads(layer)
+        expanded = Heads(
+            heads=self.num_heads,
+            kv_heads=self.num_heads,
+            head_dim=self.qk_head_dim,
+            value_dim=self.v_head_dim,
+            dtype=self._dtype,
+            kv_dtype=None,
+        )
+        shards_a_window = self.dcp_world_size > 1 and self.sliding_window is not None
+        decode_has_spans = shards_a_window or self._config.model_config.is_diffusion
+        return latent if self.never_expands else expanded, None if decode_has_spans else latent
+
+    def other_prefill(self, layer: Layer) -> str | None:
+        is_ours = self.never_expands or isinstance(layer.prefill_backend, WeftMLAPrefill)
+        return None if is_ours else layer.prefill_backend.get_name()
+
+    def may_expand_whole(self, layer: Layer) -> bool:
+        """The cache has to hold every key, unrounded. LoRA picks a row's adapter by its place among the new tokens."""
+        is_exact = self._element is None and self.dcp_world_size == 1
+        return is_exact and self._config.lora_config is None and self.other_prefill(layer) is None
+
+    def may_look_ahead(self, layer: Layer) -> bool:
+        return getattr(layer, "non_causal_multi_token_decode", False)
+
+    def _attend(self, layer: Layer, q: Tensor, kv_cache: Tensor, step: WeftMetadata) -> tuple[Tensor, Tensor | None]:
+        assert step.route is not None
+        plan, spans = step.route.select(layer, q)
+        pages, scale = self._pages(kv_cache), None if self._element is None else layer._k_scale
+        result: Any = weft_attn.paged_attention(
+            q, pages, pages[..., : self.kv_lora_rank], step.query_start_loc, step.key_lengths, step.block_table, plan,
+            scale=self.scale, key_spans=spans, k_scale=scale, v_scale=scale, return_lse=step.sharded,
+        )  # fmt: skip
+        return result if step.sharded else (result, None)
+
+    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
+        """vLLM's two copies, which join each head's key to the rotary one, take half as long in words of 16 bytes."""
+        k_pe = k_pe.to(k_nope.dtype)
+        word = k_nope.dtype if self._use_flashinfer_concat_mla_k else widest_word(k_nope, k_pe)
+        keys: Tensor = super()._concat_k_nope_k_pe(k_nope.view(word), k_pe.view(word))
+        return keys.view(k_nope.dtype)
+
+    def _pages(self, kv_cache: Tensor) -> Tensor:
+        """`[pages, page_size, width]`, with its one head."""
+        return (kv_cache if self._element is None else kv_cache.view(self._element))[:, :, None]

@@ -1,0 +1,37 @@
+"""What the builder hands to the layers."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+from vllm.v1.attention.backend import AttentionMetadata
+
+from weft_attn.integrations.vllm._contract import Sealed
+
+if TYPE_CHECKING:
+    from weft_attn.integrations.vllm._planning.routes import Route
+
+Images: TypeAlias = list[tuple[int, int, int]]  # (request, first position, last position)
+
+
+@dataclass
+class WeftMetadata(Sealed, AttentionMetadata):
+    """One step. vLLM subclasses this, and reads and assigns fields by the names that its own backends use."""
+
+    assignable = frozenset(
+        {"key_lengths", "sharded", "images", "route", "mm_prefix_range"}  # by the router
+        | {"slot_mapping", "make_virtual_batches_block_table", "logits_indices_padded", "num_logits_indices"}  # by vLLM
+    )
+
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+    num_actual_tokens: int
+    causal: bool | torch.Tensor
+    key_lengths: torch.Tensor  # of the keys in this rank's cache: `seq_lens`, unless the context is sharded
+    sharded: bool = False
+    images: Images | None = None
+    route: "Route | None" = None  # encoders have none
+    # If set, it replaces `route` in layers with `use_mm_prefix`. vLLM 0.35's Gemma 4 opts out by clearing this name.
+    mm_prefix_range: "Route | None" = None

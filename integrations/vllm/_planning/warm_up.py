@@ -1,0 +1,54 @@
+"""Compiles every kernel before the server reports ready.
+
+vLLM's own warm-up reaches only the kernels that its dummy batches happen to need. So the first of those batches is
+preceded by an empty one on each route of each group. By then every builder exists and every layer has its cache, and no
+graph is being captured.
+"""
+
+import threading
+import time
+from weakref import WeakKeyDictionary
+
+from vllm.utils import jit_monitor
+
+from weft_attn import telemetry
+from weft_attn.integrations.vllm._planning.router import Router
+
+ROWS = 64  # enough for a prefill kernel to be launched
+
+_cold: WeakKeyDictionary[Router, None] = WeakKeyDictionary()  # in order, since ranks warm up their collectives together
+_pending = False
+_follows_vllm = False
+
+
+def expect_step(*, vllm_warms_up: bool) -> None:
+    """Be ready when vLLM's own warm-up ends, which it marks by starting its monitor, or else after ours."""
+    global _pending, _follows_vllm
+    _pending = True
+    if vllm_warms_up and not _follows_vllm:
+        _follows_vllm = True
+        threading.Thread(target=_await_monitor, name="weft-ready", daemon=True).start()
+
+
+def add(router: Router) -> None:
+    _cold[router] = None
+
+
+def before_step() -> None:
+    global _pending
+    if not _pending:
+        return
+    _pending = False
+    for router in list(_cold):
+        del _cold[router]
+        for step in router.empty_steps(min(ROWS, router.group.max_tokens)):
+            for layer in router.group.layers:
+                layer.impl.warm_up(layer, step)
+    if not _follows_vllm:
+        telemetry.mark_ready()
+
+
+def _await_monitor() -> None:
+    while not jit_monitor.is_active():
+        time.sleep(0.1)
+    telemetry.mark_ready()
