@@ -14,6 +14,7 @@ from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._dense.impl import WeftImpl
 from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
+from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._refusals import (
     FEATURES,
     MAX_HEAD_SIZE,
@@ -22,7 +23,6 @@ from weft_attn.integrations.vllm._refusals import (
     cache_refusal,
     refusal,
 )
-from weft_attn.integrations.vllm._registration import NAME
 
 _PAGE_MULTIPLE = 16
 

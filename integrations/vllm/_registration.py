@@ -10,9 +10,8 @@ import sys
 from typing import Any
 
 from weft_attn.integrations.vllm._bypasses import warn_when_selected
+from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._versions import refusal
-
-NAME = "WEFT"
 
 _SELECTING_FLAG = re.compile(rf"(^| )--attention[-_](config\.)?backend[= ]{NAME}( |$)", re.IGNORECASE)
 

@@ -16,10 +16,10 @@ from weft_attn._host.kernels import explain, make_shape
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
+from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.group import Group, Heads, Layer
 from weft_attn.integrations.vllm._planning.router import Router
-from weft_attn.integrations.vllm._registration import NAME
 
 _TUNED_GPU = "H100"
 _PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier

@@ -16,8 +16,8 @@ from weft_attn._host.kernels import Shape, make_shape
 from weft_attn.integrations.vllm._cli.fake_gpu import WithoutStorage, first_of_ranks
 from weft_attn.integrations.vllm._cli.flags import configure, parse_flags
 from weft_attn.integrations.vllm._contract import check_layer
+from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._planning.group import Heads, Layer
-from weft_attn.integrations.vllm._registration import NAME
 
 _PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier
 

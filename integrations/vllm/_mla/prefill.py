@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import weft_attn
 from weft_attn.integrations.vllm._contract import check_arguments
-from weft_attn.integrations.vllm._registration import NAME
+from weft_attn.integrations.vllm._name import NAME
 
 
 class WeftMLAPrefill(MLAPrefillBackend):

@@ -1,17 +1,32 @@
 """What the builder hands to the layers."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 from vllm.v1.attention.backend import AttentionMetadata
 
+import weft_attn
 from weft_attn.integrations.vllm._contract import Sealed
-
-if TYPE_CHECKING:
-    from weft_attn.integrations.vllm._planning.routes import Route
+from weft_attn.integrations.vllm._planning.group import Layer
 
 Images: TypeAlias = list[tuple[int, int, int]]  # (request, first position, last position)
+
+
+class Route(ABC):
+    def __init__(self, decoding: bool) -> None:
+        self.decoding = decoding  # it takes decode and speculative requests alone, and launches no prefill kernel
+
+    @abstractmethod
+    def update(self, step: "WeftMetadata") -> None:
+        """Plan a step. Unless it has images, a graph can capture this."""
+
+    @abstractmethod
+    def select(
+        self, layer: Layer, query: torch.Tensor
+    ) -> tuple[weft_attn.Plan, tuple[torch.Tensor, torch.Tensor] | None]:
+        """A layer's plan, and its key spans."""
 
 
 @dataclass
@@ -32,6 +47,6 @@ class WeftMetadata(Sealed, AttentionMetadata):
     key_lengths: torch.Tensor  # of the keys in this rank's cache: `seq_lens`, unless the context is sharded
     sharded: bool = False
     images: Images | None = None
-    route: "Route | None" = None  # encoders have none
+    route: Route | None = None  # encoders have none
     # If set, it replaces `route` in layers with `use_mm_prefix`. vLLM 0.35's Gemma 4 opts out by clearing this name.
-    mm_prefix_range: "Route | None" = None
+    mm_prefix_range: Route | None = None

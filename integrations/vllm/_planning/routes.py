@@ -1,27 +1,12 @@
 """The plans that take a group's layers through one kind of step, in buffers that a CUDA graph can keep reading."""
 
-from abc import ABC, abstractmethod
-
 import torch
 from torch import Tensor
 
 import weft_attn
 from weft_attn.integrations.vllm._planning.group import Group, Layer, Mask
-from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
+from weft_attn.integrations.vllm._planning.metadata import Route, WeftMetadata
 from weft_attn.integrations.vllm._planning.spans import band_spans, image_spans, locate_rows
-
-
-class Route(ABC):
-    def __init__(self, decoding: bool) -> None:
-        self.decoding = decoding  # it takes decode and speculative requests alone, and launches no prefill kernel
-
-    @abstractmethod
-    def update(self, step: WeftMetadata) -> None:
-        """Plan a step. Unless it has images, a graph can capture this."""
-
-    @abstractmethod
-    def select(self, layer: Layer, query: Tensor) -> tuple[weft_attn.Plan, tuple[Tensor, Tensor] | None]:
-        """A layer's plan, and its key spans."""
 
 
 def make_route(group: Group, mask: Mask, decoding: bool) -> Route:

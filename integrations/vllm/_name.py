@@ -1,0 +1,3 @@
+"""The name by which users and vLLM know the backend."""
+
+NAME = "WEFT"
