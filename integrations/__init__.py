@@ -1,1 +1,1 @@
-"""The ways in and out of Weft. Importing this package imports no host."""
+"""The variants in and out of Weft. Importing this package imports no framework."""

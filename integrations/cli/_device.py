@@ -6,7 +6,7 @@ from importlib.metadata import version
 import torch
 
 from weft_attn._host.settings import check_interpreter
-from weft_attn.integrations.cli._output import CommandError
+from weft_attn.integrations._errors import CommandError
 
 
 def has_gpu() -> bool:

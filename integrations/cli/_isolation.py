@@ -1,4 +1,4 @@
-"""Gives a host a process of its own, so that it starts with an empty GPU and its log stays out of the report."""
+"""Gives a framework a process of its own, so that it starts with an empty GPU and its log stays out of the report."""
 
 import os
 import pickle
@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from weft_attn.integrations.cli._output import CommandError, plain_console, printable
+from weft_attn.integrations._errors import CommandError
+from weft_attn.integrations.cli._output import plain_console, printable
 
 T = TypeVar("T")
 
@@ -25,25 +26,25 @@ def run_isolated(job: Callable[[], T], title: str, **environment: str) -> T:
     """Pickle `job`, and return its result. The log can be followed meanwhile, and is kept if the job crashes."""
     console = plain_console(stderr=True)
     with (
-        tempfile.TemporaryFile() as letter,
+        tempfile.TemporaryFile() as job_file,
         tempfile.NamedTemporaryFile(prefix="weft-attn-", suffix=".log", delete=False) as log_file,
-        _mortal_group() as group,
+        _guarded_group() as group,
     ):
         log = Path(log_file.name)
-        pickle.dump(job, letter)
-        letter.seek(0)
+        pickle.dump(job, job_file)
+        job_file.seek(0)
         console.print(printable(f"Running {title}, logging to {log}"))
         status = subprocess.run(
-            [sys.executable, "-P", "-u", "-m", f"{__package__}._job", str(letter.fileno())],
+            [sys.executable, "-P", "-u", "-m", f"{__package__}._job", str(job_file.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=log_file,
             stderr=log_file,
             env=os.environ | environment,
-            pass_fds=[letter.fileno()],
+            pass_fds=[job_file.fileno()],
             process_group=group,
         ).returncode
-        letter.seek(0)
-        result = pickle.load(letter)
+        job_file.seek(0)
+        result = pickle.load(job_file)
 
     text = log.read_text(encoding="utf-8", errors="replace")
     for notice in dict.fromkeys(re.findall(_NOTICE, text)):
@@ -58,7 +59,7 @@ def run_isolated(job: Callable[[], T], title: str, **environment: str) -> T:
 
 
 @contextmanager
-def _mortal_group() -> Iterator[int]:
+def _guarded_group() -> Iterator[int]:
     """A process group that ends with the block or with this process, even by SIGKILL: either closes the pipe."""
     with subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0) as guard:
         yield guard.pid

@@ -3,14 +3,14 @@
 import pickle
 import sys
 
-from weft_attn.integrations.cli._output import CommandError
+from weft_attn.integrations._errors import CommandError
 
 if __name__ == "__main__":
-    with open(int(sys.argv.pop()), "r+b") as letter:
+    with open(int(sys.argv.pop()), "r+b") as job_file:
         try:
-            result = pickle.load(letter)()
+            result = pickle.load(job_file)()
         except CommandError as refusal:
             result = refusal
         reply = pickle.dumps(result)
-        letter.seek(0)
-        letter.write(reply)
+        job_file.seek(0)
+        job_file.write(reply)

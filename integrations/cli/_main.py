@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from weft_attn.integrations.cli._output import CommandError, print_error, print_json, printable
+from weft_attn.integrations._errors import CommandError
+from weft_attn.integrations.cli._output import print_error, print_json, printable
 
 _MODEL = "its name on Hugging Face, or a folder"
 _LARGEST_PAGE = 2048  # batch-invariant peers split the keys at multiples of it, in whole pages
@@ -80,17 +81,17 @@ def _define_demo(demo: argparse.ArgumentParser) -> None:
 def _define_doctor(doctor: argparse.ArgumentParser) -> None:
     doctor.usage = "%(prog)s [MODEL] [options] [-- vLLM flags]"
     doctor.description = (
-        "Check the versions, the settings, the GPU, the kernels and the hosts, and give a remedy for each problem. "
-        "Exits with 1 if there is one."
+        "Check the versions, the settings, the GPU, the kernels and the frameworks, and give a remedy for each "
+        "problem. Exits with 1 if there is one."
     )
     doctor.add_argument(
-        "model", metavar="MODEL", type=_text, nargs="?", help=f"also show how each host would serve it: {_MODEL}"
+        "model", metavar="MODEL", type=_text, nargs="?", help=f"also show how each framework would serve it: {_MODEL}"
     )
     doctor.add_argument(
         "--host",
         type=lambda value: value.strip().lower(),
         choices=("vllm", "transformers"),
-        help="answer for MODEL in this host alone (default: in each that is installed)",
+        help="answer for MODEL in this framework alone (default: in each that is installed)",
     )
 
 

@@ -28,7 +28,7 @@ class ProcessCollector(Collector):
         return []
 
 
-class _HostedCollector(ProcessCollector):
+class _RegistryCollector(ProcessCollector):
     """It gives way to a reader of the shared folder in the same registry, which shows this process too."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
@@ -36,7 +36,7 @@ class _HostedCollector(ProcessCollector):
         self._neighbours = registry._collector_to_names
 
     def describe(self) -> list[Metric]:
-        return [] if _folder.hosts_folder() else self.collect()
+        return [] if _folder.multiproc_dir() else self.collect()
 
     def collect(self) -> list[Metric]:
         shared = any(isinstance(neighbour, MultiProcessCollector) for neighbour in list(self._neighbours))
@@ -49,12 +49,12 @@ def register(registry: CollectorRegistry = REGISTRY) -> None:
     Under `PROMETHEUS_MULTIPROC_DIR`, this process and those forked from it also keep their metrics in that folder.
     """
     with contained("register its metrics"):
-        collector = _HostedCollector(registry)
+        collector = _RegistryCollector(registry)
         if _collectors.setdefault(registry, collector) is collector:
             registry.register(collector)
     at_first_call(_share)
 
 
 def _share() -> None:
-    if _folder.hosts_folder():
+    if _folder.multiproc_dir():
         start_publisher(labels={})

@@ -15,15 +15,22 @@ from weft_attn.telemetry import BUCKETS, Histogram, Snapshot
 _Values = Mapping[tuple[str, ...], Any]  # by the values of the labels
 _Reader = Callable[[Snapshot], _Values]
 
+_SERIES = "kernel", "tier"
+_SIZE = *_SERIES, "size"
 _BOUNDS = [floatToGoString(bound) for bound in (*BUCKETS, float("inf"))]
 
 
 class _Definition(NamedTuple):
     kind: type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
     name: str
-    labels: tuple[str, ...]
     help: str
     read: _Reader
+    labels: tuple[str, ...] = ()
+
+
+_counter = functools.partial(_Definition, CounterMetricFamily)
+_gauge = functools.partial(_Definition, GaugeMetricFamily)
+_histogram = functools.partial(_Definition, HistogramMetricFamily)
 
 
 def _by_series(field: str) -> _Reader:
@@ -70,124 +77,73 @@ def _version(distribution: str) -> str:
 
 
 _DEFINITIONS = (
-    _Definition(
-        HistogramMetricFamily,
-        "weft_kernel_duration_seconds",
-        ("kernel", "tier", "size"),
-        "Duration of one launch of a Weft kernel.",
-        _by_size("latency"),
-    ),
-    _Definition(
-        CounterMetricFamily,
+    _histogram("weft_kernel_duration_seconds", "Duration of one launch of a Weft kernel.", _by_size("latency"), _SIZE),
+    _counter(
         "weft_kernel_moved_bytes_total",
-        ("kernel", "tier", "size"),
         "Bytes that the timed launches had to read and write.",
         _by_size("bytes"),
+        _SIZE,
     ),
-    _Definition(
-        CounterMetricFamily,
+    _counter(
         "weft_kernel_flops_total",
-        ("kernel", "tier", "size"),
         "Floating-point operations in the matrix products of the timed launches.",
         _by_size("flops"),
+        _SIZE,
     ),
-    _Definition(
-        CounterMetricFamily,
-        "weft_kernel_launches_total",
-        ("kernel", "tier"),
-        "Launches that had work to do, timed or not.",
-        _by_series("launches"),
+    _counter(
+        "weft_kernel_launches_total", "Launches that had work to do, timed or not.", _by_series("launches"), _SERIES
     ),
-    _Definition(
-        CounterMetricFamily,
+    _counter(
         "weft_kernel_split_parts_total",
-        ("kernel", "tier"),
         "Partial results that split-K computed and combined.",
         _by_series("split_parts"),
+        _SERIES,
     ),
-    _Definition(
-        CounterMetricFamily,
+    _counter(
         "weft_shared_prefix_saved_bytes_total",
-        ("kernel", "tier"),
         "Bytes of keys and values that launches did not have to read, because requests share a prefix.",
         _by_series("saved_bytes"),
+        _SERIES,
     ),
-    _Definition(
-        CounterMetricFamily,
+    _counter(
         "weft_dropped_samples_total",
-        (),
         "Kernel launches whose duration was lost before it could be read.",
         _single("dropped"),
     ),
-    _Definition(
-        CounterMetricFamily,
+    _counter(
         "weft_fallbacks_total",
-        ("reason",),
         "Calls that took the portable kernel in place of a Hopper kernel.",
         lambda snapshot: {(reason,): count for reason, count in snapshot.fallbacks.items()},
+        ("reason",),
     ),
-    _Definition(
-        CounterMetricFamily,
+    _counter(
         "weft_verifications_total",
-        ("outcome",),
         "Calls that were due for a check against the reference, under WEFT_VERIFY.",
         lambda snapshot: {(outcome,): snapshot.verifications.get(outcome, 0) for outcome in get_args(Outcome)},
+        ("outcome",),
     ),
-    _Definition(
-        CounterMetricFamily,
-        "weft_compilations_total",
-        ("phase",),
-        "Kernels compiled, or loaded from Triton's cache.",
-        _by_phase("launches"),
+    _counter(
+        "weft_compilations_total", "Kernels compiled, or loaded from Triton's cache.", _by_phase("launches"), ("phase",)
     ),
-    _Definition(
-        CounterMetricFamily,
-        "weft_compilation_seconds_total",
-        ("phase",),
-        "Time spent compiling and loading kernels.",
-        _by_phase("seconds"),
+    _counter(
+        "weft_compilation_seconds_total", "Time spent compiling and loading kernels.", _by_phase("seconds"), ("phase",)
     ),
-    _Definition(
-        GaugeMetricFamily,
-        "weft_ready",
-        (),
-        "1 once warm-up is over.",
-        _single("ready"),
+    _gauge("weft_ready", "1 once warm-up is over.", _single("ready")),
+    _gauge("weft_layers", "The model's attention layers in this worker.", _layers, ("backend",)),
+    _gauge("weft_scratch_bytes", "Device memory held by plans.", _single("scratch_bytes")),
+    _gauge(
+        "weft_device_peak_bytes_per_second", "The GPU's memory bandwidth, by its data sheet.", _peak("bytes_per_second")
     ),
-    _Definition(
-        GaugeMetricFamily,
-        "weft_layers",
-        ("backend",),
-        "The model's attention layers in this worker.",
-        _layers,
-    ),
-    _Definition(
-        GaugeMetricFamily,
-        "weft_scratch_bytes",
-        (),
-        "Device memory held by plans.",
-        _single("scratch_bytes"),
-    ),
-    _Definition(
-        GaugeMetricFamily,
-        "weft_device_peak_bytes_per_second",
-        (),
-        "The GPU's memory bandwidth, by its data sheet.",
-        _peak("bytes_per_second"),
-    ),
-    _Definition(
-        GaugeMetricFamily,
+    _gauge(
         "weft_device_peak_flops_per_second",
-        (),
         "The GPU's rate of dense 16-bit matrix arithmetic, by its data sheet.",
         _peak("flops_per_second"),
     ),
-    _Definition(
-        GaugeMetricFamily,
+    _gauge(
         "weft_build_info",
-        ("version", "torch_version", "triton_version"),
         "Always 1; the labels name the releases in use.",
         lambda snapshot: {tuple(map(_version, ("weft-attn", "torch", "triton"))): 1},
+        ("version", "torch_version", "triton_version"),
     ),
 )
 

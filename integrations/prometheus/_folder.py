@@ -1,6 +1,6 @@
 """The folder in which a server's workers leave their totals.
 
-It is `PROMETHEUS_MULTIPROC_DIR` if the host has set that, and otherwise a private one, whose name workers inherit.
+It is `PROMETHEUS_MULTIPROC_DIR` if the server has set that, and otherwise a private one, whose name workers inherit.
 Each worker holds a shared lock on it. So files in a folder that nobody has locked are those of a server that is gone.
 
 Each process that collects adds a token to the lineage that its children inherit. A worker's lineage is in its files'
@@ -18,15 +18,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_HOSTS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+_MULTIPROC_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _OUR_VARIABLE = "_WEFT_METRICS_FOLDER"
 _LINEAGE_VARIABLE = "_WEFT_METRICS_LINEAGE"
 _PREFIX = "weft-metrics-"
 _ANY_TOKEN = "[0-9a-f]" * 32
 
 
-def hosts_folder() -> str | None:
-    return os.environ.get(_HOSTS_VARIABLE)
+def multiproc_dir() -> str | None:
+    return os.environ.get(_MULTIPROC_VARIABLE)
 
 
 def is_named() -> bool:
@@ -61,15 +61,15 @@ def require_private(folder: Path) -> None:
 
 
 def remove_leftovers() -> None:
-    """Remove what killed servers left behind, and what an earlier run left in the host's folder."""
+    """Remove what killed servers left behind, and what an earlier run left in `PROMETHEUS_MULTIPROC_DIR`."""
     with suppress(OSError):
         for folder in Path(tempfile.gettempdir()).glob(_PREFIX + _ANY_TOKEN):
             with suppress(OSError), _exclusively(folder):
                 require_private(folder)
                 shutil.rmtree(folder)
-    if hosts := hosts_folder():
-        with suppress(OSError), _exclusively(Path(hosts)):
-            for file in Path(hosts).glob(f"*_{_PREFIX}{_ANY_TOKEN}.*"):
+    if shared := multiproc_dir():
+        with suppress(OSError), _exclusively(Path(shared)):
+            for file in Path(shared).glob(f"*_{_PREFIX}{_ANY_TOKEN}.*"):
                 file.unlink()
 
 
@@ -77,10 +77,10 @@ class Lease:
     """A worker's hold on its server's folder."""
 
     def __init__(self) -> None:
-        hosts, ours = hosts_folder(), os.environ.get(_OUR_VARIABLE)
-        if not (folder := hosts or ours):
+        shared, ours = multiproc_dir(), os.environ.get(_OUR_VARIABLE)
+        if not (folder := shared or ours):
             raise FileNotFoundError("no process collects from this worker; set WEFT_METRICS_PORT to scrape it")
-        self._folder, self.private = Path(folder), not hosts
+        self._folder, self.private = Path(folder), not shared
         self._descriptor: int | None = None
 
     def renew(self) -> Path:

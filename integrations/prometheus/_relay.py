@@ -1,6 +1,6 @@
 """Carries metrics from worker processes to the process that is scraped.
 
-Workers keep their totals in files. A host that has set `PROMETHEUS_MULTIPROC_DIR` reads them itself. For any other,
+Workers keep their totals in files. A server that has set `PROMETHEUS_MULTIPROC_DIR` reads them itself. For any other,
 `collect_from_workers` does.
 """
 
@@ -46,7 +46,7 @@ def publish_in_background(labels: Mapping[str, str]) -> None:
     if telemetry.enabled():
         port = start_exporter(labels)
         with contained("publish its metrics"):
-            if port is None or _folder.is_named() or _folder.hosts_folder():
+            if port is None or _folder.is_named() or _folder.multiproc_dir():
                 start_publisher(labels)
 
 

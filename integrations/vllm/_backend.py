@@ -8,6 +8,8 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
+from weft_attn._host.settings import MAX_VALUE_DIM
+from weft_attn.integrations.vllm import _refusals
 from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
 from weft_attn.integrations.vllm._contract import selector_refusals
 from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
@@ -15,20 +17,14 @@ from weft_attn.integrations.vllm._dense.impl import WeftImpl
 from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
 from weft_attn.integrations.vllm._name import NAME
-from weft_attn.integrations.vllm._refusals import (
-    FEATURES,
-    MAX_HEAD_SIZE,
-    MLA_CACHE_DTYPES,
-    MLA_HEAD_SIZES,
-    cache_refusal,
-    refusal,
-)
+from weft_attn.integrations.vllm._refusals import FEATURES, cache_refusal, refusal
 
-_PAGE_MULTIPLE = 16
+_YES: Any = classmethod(lambda cls: True)  # vLLM asks for each feature by a method
 
 
 class _Backend(AttentionBackend):
-    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
+    supported_dtypes: ClassVar[list[torch.dtype]] = _refusals.DTYPES
+    supports_sliding_window = supports_non_causal = supports_batch_invariance = _YES
 
     @staticmethod
     def get_name() -> str:
@@ -36,19 +32,7 @@ class _Backend(AttentionBackend):
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[int | MultipleOf]:
-        return [MultipleOf(_PAGE_MULTIPLE)]
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
+        return [MultipleOf(_refusals.BLOCK_MULTIPLE)]
 
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
@@ -57,7 +41,7 @@ class _Backend(AttentionBackend):
         if reason := cache_refusal(wanted["kv_cache_dtype"], wanted["dtype"], wanted["head_size"], cls.is_mla()):
             reasons.append(reason)
         if not cls.supports_block_size(wanted["block_size"]):
-            reasons.append(f"WEFT needs a --block-size that is a multiple of {_PAGE_MULTIPLE}")
+            reasons.append(f"WEFT needs a --block-size that is a multiple of {_refusals.BLOCK_MULTIPLE}")
         if not cls.supports_head_size(wanted["head_size"]):
             reasons.append(refusal(f"head size {wanted['head_size']}{' with MLA' * cls.is_mla()}"))
         return reasons or [refusal(f"this layer ({reason})") for reason in super().validate_configuration(**wanted)]
@@ -66,6 +50,7 @@ class _Backend(AttentionBackend):
 class WeftDenseBackend(_Backend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(FORMATS)
     forward_includes_kv_cache_update = False
+    supports_sink = supports_alibi_sqrt = supports_mm_prefix = supports_per_head_quant_scales = _YES
 
     @staticmethod
     def get_impl_cls() -> type[WeftImpl]:
@@ -83,35 +68,19 @@ class WeftDenseBackend(_Backend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= MAX_HEAD_SIZE
+        return head_size <= MAX_VALUE_DIM
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return max(head_size, head_size_v) <= MAX_HEAD_SIZE
+        return max(head_size, head_size_v) <= MAX_VALUE_DIM
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in list(AttentionType)
 
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_alibi_sqrt(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_mm_prefix(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_per_head_quant_scales(cls) -> bool:
-        return True
-
 
 class WeftMLABackend(_Backend, MLACommonBackend):
-    supported_kv_cache_dtypes: ClassVar[list[str]] = MLA_CACHE_DTYPES
+    supported_kv_cache_dtypes: ClassVar[list[str]] = _refusals.MLA_CACHE_DTYPES
 
     @staticmethod
     def get_impl_cls() -> type[WeftMLAImpl]:
@@ -123,10 +92,10 @@ class WeftMLABackend(_Backend, MLACommonBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return MLA_HEAD_SIZES
+        return _refusals.MLA_HEAD_SIZES
 
 
-class _Either(_Backend):
+class _DenseOrMLA(_Backend):
     """The name WEFT stands for two backends, so it validates each layer as the one that suits it.
 
     Straight afterwards, the CUDA platform asks this class which one to load. The others look the name up again.
@@ -136,22 +105,22 @@ class _Either(_Backend):
 
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
-        _Either.validated = WeftMLABackend if wanted["use_mla"] else WeftDenseBackend
-        return _Either.validated.validate_configuration(**wanted)
+        _DenseOrMLA.validated = WeftMLABackend if wanted["use_mla"] else WeftDenseBackend
+        return _DenseOrMLA.validated.validate_configuration(**wanted)
 
     @classmethod
     def full_cls_name(cls) -> tuple[str, str]:
-        return _Either.validated.full_cls_name() if _Either in cls.__bases__ else super().full_cls_name()
+        return _DenseOrMLA.validated.full_cls_name() if _DenseOrMLA in cls.__bases__ else super().full_cls_name()
 
 
-class WeftBackend(_Either, WeftDenseBackend):
+class WeftBackend(_DenseOrMLA, WeftDenseBackend):
     pass
 
 
-class WeftBackendAfterMLA(_Either, WeftMLABackend):
+class WeftBackendAfterMLA(_DenseOrMLA, WeftMLABackend):
     pass
 
 
 def registered_class() -> type[_Backend]:
     """What the name resolves to: the dense backend, unless the last layer to be validated was an MLA layer."""
-    return WeftBackendAfterMLA if _Either.validated is WeftMLABackend else WeftBackend
+    return WeftBackendAfterMLA if _DenseOrMLA.validated is WeftMLABackend else WeftBackend

@@ -72,7 +72,8 @@ def _refusals(kind: str, values: Mapping[str, object]) -> list[str]:
 
 
 def check_arguments(unknown: Mapping[str, object]) -> None:
-    refuse(*_refusals("layer argument", unknown))
+    if unknown:  # each call of each layer comes here
+        refuse(*_refusals("layer argument", unknown))
 
 
 def selector_refusals(wanted: Mapping[str, object]) -> list[str]:
@@ -120,7 +121,7 @@ def _unknown_fields(kind: Any) -> list[str]:
     return [field.name for field in fields(kind) if field.name not in STEP_FIELDS and not field.name.startswith("_")]
 
 
-class Sealed:
+class Frozen:
     """For a dataclass of metadata. The step is planned by the time vLLM gets it, so most assignments would be lost."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]

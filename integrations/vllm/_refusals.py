@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
-from weft_attn._host.settings import MAX_VALUE_DIM
 from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
 
-MAX_HEAD_SIZE = MAX_VALUE_DIM
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+BLOCK_MULTIPLE = 16
 MLA_HEAD_SIZES = [320, 512, 576]  # those that vLLM's own handling of the latent takes
 MLA_CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
@@ -54,8 +54,8 @@ def cache_refusal(cache_dtype: str | None, dtype: torch.dtype, head_size: int, m
 def fp8_prefill_refusal(layer: Any, query_dtype: torch.dtype) -> str | None:
     """Kimi K3's own layer asserts, at its first long prompt, that an FP8 cache comes with FP8 prefill queries."""
     classes = {kind.__name__ for kind in type(layer).__mro__}
-    demands_fp8 = "MultiHeadLatentAttention" in classes and "K3DSparkAttention" not in classes  # that has no prefill
-    if not demands_fp8 or not layer.kv_cache_dtype.startswith("fp8") or query_dtype.itemsize == 1:
+    needs_fp8 = "MultiHeadLatentAttention" in classes and "K3DSparkAttention" not in classes  # that has no prefill
+    if not needs_fp8 or not layer.kv_cache_dtype.startswith("fp8") or query_dtype.itemsize == 1:
         return None
     return (
         "WEFT does not support Kimi K3's layers with an FP8 KV cache, since they demand FP8 prefill queries: "

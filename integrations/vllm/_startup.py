@@ -7,28 +7,27 @@ import triton
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
-from weft_attn._host.kernels import explain, make_shape
+from weft_attn._host.kernels import Shape, explain
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
+from weft_attn.integrations.vllm._layers import count_backends, hopper_shapes, split_layers
 from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._planning import warm_up
-from weft_attn.integrations.vllm._planning.group import Group, Heads, Layer
+from weft_attn.integrations.vllm._planning.group import Group, Layer
 from weft_attn.integrations.vllm._planning.router import Router
 
 _TUNED_GPU = "H100"
-_PAGE_SIZE = 16  # the backend takes only multiples of it, and each gets the same tier
 
 _logger = init_logger("vllm.weft")  # under vLLM's logger, so that it has vLLM's level and format
 _started = False
 
 
-def start_worker(config: VllmConfig, device: torch.device) -> None:
+def start_builder(layer_names: list[str], config: VllmConfig, device: torch.device) -> None:
+    """Check a builder's layers. The first builder also starts the worker."""
     global _started
     warm_up.expect_step(vllm_warms_up=device.type == "cuda" and config.kernel_config.enable_jit_warmup)
     if not _started:
@@ -36,9 +35,6 @@ def start_worker(config: VllmConfig, device: torch.device) -> None:
         check_settings()
         report(config, device)
         publish_in_background(_worker_labels(config))
-
-
-def check_layers(layer_names: list[str], config: VllmConfig) -> None:
     for name in layer_names:
         _contract.check_layer(config.compilation_config.static_forward_context[name], config)
 
@@ -54,20 +50,15 @@ def make_router(spec: AttentionSpec, layer_names: list[str], config: VllmConfig,
 
 def report(config: VllmConfig, device: torch.device) -> None:
     """Log which of this worker's attention layers Weft serves, and how."""
-    layers = [
-        layer
-        for layer in config.compilation_config.static_forward_context.values()
-        if isinstance(layer, AttentionLayerBase) and not isinstance(layer, MambaBase)
-    ]
-    backends = [layer.get_attn_backend().get_name() for layer in layers]
-    served = [layer for layer, backend in zip(layers, backends, strict=True) if backend == NAME]
-    telemetry.set_layers(len(served), len(layers))
+    served, others = split_layers(config)
+    total = len(served) + len(others)
+    telemetry.set_layers(len(served), total)
     kernels = Counter(_kernels(layer, device) for layer in served)
-    _logger.info("Weft serves %d of %d attention layers: %s.", len(served), len(layers), _tally(kernels))
-    if others := Counter(backend for backend in backends if backend != NAME):
-        _logger.warning("Some attention layers bypass Weft, by the model's choice or yours: %s.", _tally(others))
-        drafts_bypass = any(layer.is_draft_layer for layer in layers if layer not in served)
-        if drafts_bypass and config.speculative_config.attention_backend is None:
+    _logger.info("Weft serves %d of %d attention layers: %s.", len(served), total, _tally(kernels))
+    if others:
+        backends = _tally(count_backends(others))
+        _logger.warning("Some attention layers bypass Weft, by the model's choice or yours: %s.", backends)
+        if any(layer.is_draft_layer for layer in others) and config.speculative_config.attention_backend is None:
             _logger.warning('For the draft model, add "attention_backend": "%s" to --speculative-config.', NAME)
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
     if _TUNED_GPU not in chip:
@@ -80,21 +71,19 @@ def _tally(counts: Counter[str]) -> str:
 
 def _kernels(layer: Layer, device: torch.device) -> str:
     """Those of a long prompt and of a one-token decode."""
-    prefill_heads, decode_heads = layer.impl.hopper_heads(layer)
-    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_heads, device, decode=False)
-    decode = _kernel(decode_heads, device, decode=True)
+    prefill_shape, decode_shape = hopper_shapes(layer)
+    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_shape, device, decode=False)
+    decode = _kernel(decode_shape, device, decode=True)
     if prefill == decode:
         return f"{prefill} for prefill and decode"
     return f"{prefill} for prefill and {decode} for decode"
 
 
-def _kernel(heads: Heads | None, device: torch.device, *, decode: bool) -> str:
+def _kernel(shape: Shape | None, device: torch.device, *, decode: bool) -> str:
     if device.type != "cuda" and not triton.knobs.runtime.interpret:
         return "the PyTorch reference"
-    if heads is None:
-        return "the portable kernel"
-    shape = make_shape(**heads, page_size=_PAGE_SIZE)
-    tier = explain(shape, Chip.of(device), decode=decode, batch_invariant=envs.VLLM_BATCH_INVARIANT).tier
+    invariant = envs.VLLM_BATCH_INVARIANT
+    tier = shape and explain(shape, Chip.of(device), decode=decode, batch_invariant=invariant).tier
     return "the Hopper kernel" if tier == "hopper" else "the portable kernel"
 
 

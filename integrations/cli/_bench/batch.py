@@ -12,7 +12,7 @@ from weft_attn._host.verify import Keywords
 from weft_attn.integrations.cli._bench.workload import Workload
 
 Call = Callable[[int], Tensor]  # attends in one layer, and returns [tokens, heads, value_dim]
-Ways = Iterator[Call]  # an implementation's settings that are worth trying, each already planned
+Variants = Iterator[Call]  # an implementation's settings that are worth trying, each already planned
 
 
 class Batch:
@@ -39,7 +39,7 @@ class Batch:
             caches = [self._draw(*shape) for _ in range(layers)]
         else:
             caches = list(pool[: layers * math.prod(shape)].view(layers, *shape))
-        values = slice(work.value_dim) if work.latent else slice(work.head_dim, None)
+        values = slice(work.value_dim) if work.mla else slice(work.head_dim, None)
         self.caches = [(cache[..., : work.head_dim], cache[..., values]) for cache in caches]
 
     @property

@@ -11,9 +11,10 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench.report import TITLES, Report, Row, standing
 from weft_attn.integrations.cli._bench.suites import spell_length
-from weft_attn.integrations.cli._output import CommandError, label
+from weft_attn.integrations.cli._output import label
 
 _INK = "#757d87"
 _COLOURS = {"win": "#2f81f7", "tie": _INK, "loss": "#e0702b"}

@@ -6,13 +6,14 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import implementations, suites
 from weft_attn.integrations.cli._bench.machine import find_machine, software
 from weft_attn.integrations.cli._bench.report import Mode, Report
 from weft_attn.integrations.cli._bench.runner import Runner
 from weft_attn.integrations.cli._bench.saved import read_report, to_json
 from weft_attn.integrations.cli._bench.table import show, summary
-from weft_attn.integrations.cli._output import CommandError, plain_console, print_error, print_json, printable
+from weft_attn.integrations.cli._output import plain_console, print_error, print_json, printable
 from weft_attn.integrations.cli._preflight import check_model, check_settings, require
 
 

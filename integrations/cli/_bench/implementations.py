@@ -11,42 +11,42 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from weft_attn.integrations.cli._bench.batch import Batch, Ways
+from weft_attn.integrations.cli._bench.batch import Batch, Variants
 from weft_attn.integrations.cli._output import one_line
 from weft_attn.integrations.vllm._cli import peer_kernels
 
-Prepare = Callable[[Batch], Ways]
+Prepare = Callable[[Batch], Variants]
 
 
-class Unsuited(Exception):
+class Unsupported(Exception):
     """The implementation is not run on this workload."""
 
 
 class Implementation(NamedTuple):
     load: Callable[[], Any]  # raises if it is not installed, or not for this GPU
-    ways: Callable[[Any, Batch], Ways]
+    variants: Callable[[Any, Batch], Variants]
 
 
 def _refuse(reasons: dict[str, object]) -> None:
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        raise Unsuited(reason)
+        raise Unsupported(reason)
 
 
 def _window(batch: Batch) -> tuple[int, int]:
     return (batch.work.window - 1, 0) if batch.work.window else (-1, -1)
 
 
-def _weft(weft: Any, batch: Batch) -> Ways:
+def _weft(weft: Any, batch: Batch) -> Variants:
     layout = batch.offsets, batch.key_lengths, batch.table
     options = {**batch.options, "batch_invariant": batch.work.invariant, "max_query_length": batch.work.max_queries}
     plan = weft.plan_attention(batch.q, *batch.caches[0], *layout, **options)
     yield lambda layer: weft.paged_attention(batch.q, *batch.caches[layer], *layout, plan, out=batch.out, **options)
 
 
-def _fa3(kernels: Any, batch: Batch) -> Ways:
+def _fa3(kernels: Any, batch: Batch) -> Variants:
     (plan_for, attend), work = kernels, batch.work
-    own = slice(work.value_dim if work.latent else 0, None)  # it takes the columns that K shares with V apart
-    q, latent_q = batch.q[..., own], batch.q[..., : work.value_dim] if work.latent else None
+    own = slice(work.value_dim if work.mla else 0, None)  # it takes the columns that K shares with V apart
+    q, latent_q = batch.q[..., own], batch.q[..., : work.value_dim] if work.mla else None
     ones = torch.ones(len(work.lengths), work.kv_heads, device=batch.device) if work.fp8 else None
     shared = {"max_seqlen_q": work.max_queries, "max_seqlen_k": work.max_keys, "cu_seqlens_q": batch.offsets}
 
@@ -69,9 +69,9 @@ def _fa3(kernels: Any, batch: Batch) -> Ways:
         yield functools.partial(call, plan, splits)
 
 
-def _fa4(attend: Any, batch: Batch) -> Ways:
-    work = batch.work
-    chosen = (work.fp8 or work.head_dim > 256) and not (work.latent or _has_options(batch))
+def _fa4(kernels: Any, batch: Batch) -> Variants:
+    (_, attend), work = kernels, batch.work
+    chosen = (work.fp8 or work.head_dim > 256) and not (work.mla or _has_options(batch))
     _refuse({"is set up here for plain FP8 and heads over 256 only, where vLLM takes it on Hopper": not chosen})
     ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
 
@@ -87,13 +87,13 @@ def _fa4(attend: Any, batch: Batch) -> Ways:
         yield functools.partial(call, splits)
 
 
-def _triton(kernels: Any, batch: Batch) -> Ways:
+def _triton(kernels: Any, batch: Batch) -> Variants:
     (attend, modes), work = kernels, batch.work
     _refuse({"needs K and V of one size": work.head_dim != work.value_dim})
-    threshold, segments = 128 // work.kv_heads, 16  # as in vLLM: up to so many requests are split into so many parts
+    threshold, segments = 128 // work.kv_heads, 16  # as in vLLM: up to so many requests are split into so many segments
     rows = threshold * min(work.max_queries, 4), work.heads, segments
     columns = 1 << (work.head_dim - 1).bit_length()
-    partials, peaks, totals = (torch.empty(shape, device=batch.device) for shape in ((*rows, columns), rows, rows))
+    partials, row_max, row_sum = (torch.empty(size, device=batch.device) for size in ((*rows, columns), rows, rows))
     ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
 
     def call(layer: int) -> Tensor:
@@ -104,18 +104,18 @@ def _triton(kernels: Any, batch: Batch) -> Ways:
             sinks=batch.sinks, q_descale=ones if work.fp8 else None, k_descale=ones, v_descale=ones,
             kv_quant_mode=modes.FP8_PER_TENSOR if work.fp8 else modes.NONE,
             seq_threshold_3D=0 if work.invariant else threshold, num_par_softmax_segments=segments,
-            softmax_segm_output=partials, softmax_segm_max=peaks, softmax_segm_expsum=totals,
+            softmax_segm_output=partials, softmax_segm_max=row_max, softmax_segm_expsum=row_sum,
         )  # fmt: skip
         return batch.out
 
     yield call
 
 
-def _flashmla(kernels: Any, batch: Batch) -> Ways:
+def _flashmla(kernels: Any, batch: Batch) -> Variants:
     (new_plan, attend), work = kernels, batch.work
     _refuse(
         {
-            "is for MLA's latent of 576 only": not work.latent or (work.head_dim, work.value_dim) != (576, 512),
+            "is for MLA's latent of 576 only": not work.mla or (work.head_dim, work.value_dim) != (576, 512),
             "needs pages of 64": work.page_size != 64,
             "is set up here for plain 16-bit decodes only": work.max_queries > 1 or work.fp8 or _has_options(batch),
         }
@@ -129,7 +129,7 @@ def _flashmla(kernels: Any, batch: Batch) -> Ways:
     yield call
 
 
-def _flashinfer(flashinfer: Any, batch: Batch) -> Ways:
+def _flashinfer(flashinfer: Any, batch: Batch) -> Variants:
     work = batch.work
     special = (work.head_dim, work.value_dim) != (128, 128) or work.fp8 or _has_options(batch)
     _refuse({"is set up here for plain 16-bit heads of 128 only, as each variant takes a minute to build": special})
@@ -155,7 +155,7 @@ def _load_cudnn() -> SDPBackend:
     return SDPBackend.CUDNN_ATTENTION
 
 
-def _cudnn(backend: SDPBackend, batch: Batch) -> Ways:
+def _cudnn(backend: SDPBackend, batch: Batch) -> Variants:
     """Through PyTorch, on tensors without pages: an easier job than the others have."""
     work = batch.work
     _refuse(
@@ -183,8 +183,8 @@ def _has_options(batch: Batch) -> bool:
 
 
 IMPLEMENTATIONS = {
-    "fa3": Implementation(peer_kernels.flash_attention_3, _fa3),
-    "fa4": Implementation(peer_kernels.flash_attention_4, _fa4),
+    "fa3": Implementation(functools.partial(peer_kernels.flash_attention, 3), _fa3),
+    "fa4": Implementation(functools.partial(peer_kernels.flash_attention, 4), _fa4),
     "triton": Implementation(peer_kernels.triton_attention, _triton),
     "flashmla": Implementation(peer_kernels.flash_mla, _flashmla),
     "flashinfer": Implementation(functools.partial(importlib.import_module, "flashinfer"), _flashinfer),
@@ -200,7 +200,7 @@ def load(names: list[str]) -> tuple[dict[str, Prepare], dict[str, str]]:
     for name in names:
         implementation = IMPLEMENTATIONS[name]
         try:
-            present[name] = functools.partial(implementation.ways, implementation.load())
+            present[name] = functools.partial(implementation.variants, implementation.load())
         except ModuleNotFoundError as error:
             absent[name] = f"{error.name} is not installed"
         except Exception as error:  # a library that was built for another torch or GPU can fail in any way

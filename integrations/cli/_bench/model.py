@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench.suites import Suite
 from weft_attn.integrations.cli._bench.workload import Workload
-from weft_attn.integrations.cli._doctor.model_in_transformers import describe_layer
-from weft_attn.integrations.cli._output import CommandError
-from weft_attn.integrations.transformers._cli.errors import ModelError
+from weft_attn.integrations.cli._output import describe_layers
 from weft_attn.integrations.transformers._cli.layers import Layer, find_layers
 
 _SOFTCAP = 50.0  # its value does not change the work
@@ -18,10 +17,7 @@ _DECODE_QUERIES = 8  # up to which a request counts as a decode, and so reads ML
 
 def reshape_for(model: str, suite: Suite) -> tuple[Suite, list[str]]:
     """The suite once for each kind of layer, and a description of each kind. Several kinds are told apart by number."""
-    try:
-        dtype, layers = find_layers(model)
-    except ModelError as error:
-        raise CommandError(error) from error
+    dtype, layers = find_layers(model)
     if not layers:
         raise CommandError(f"no layer of {model} attends through transformers' AttentionInterface")
     if any(layer.bias for layer in layers):
@@ -31,7 +27,7 @@ def reshape_for(model: str, suite: Suite) -> tuple[Suite, list[str]]:
     kinds = []
     for number, (layer, count) in enumerate(layers.items(), 1):
         tag = f"#{number} " if len(layers) > 1 else ""
-        kinds.append(f"{tag}{count} layer{'s' * (count > 1)}: {describe_layer(layer)}")
+        kinds.append(tag + describe_layers(count, layer, layer.window, layer.traits))
         reshaped |= {tag + name: work for name, work in _reshape(suite, layer, dtype)}
     return reshaped, kinds
 
@@ -54,4 +50,4 @@ def _reshape(suite: Suite, layer: Layer, dtype: torch.dtype) -> Iterator[tuple[s
         if layer.latent is None or not any(decodes):
             yield name, work
         elif all(decodes):
-            yield name, replace(work, kv_heads=1, head_dim=layer.latent[0], value_dim=layer.latent[1], latent=True)
+            yield name, replace(work, kv_heads=1, head_dim=layer.latent[0], value_dim=layer.latent[1], mla=True)

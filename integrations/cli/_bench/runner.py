@@ -8,15 +8,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import timing
-from weft_attn.integrations.cli._bench.batch import Batch, Call, Ways
-from weft_attn.integrations.cli._bench.implementations import Prepare, Unsuited
+from weft_attn.integrations.cli._bench.batch import Batch, Call, Variants
+from weft_attn.integrations.cli._bench.implementations import Prepare, Unsupported
 from weft_attn.integrations.cli._bench.machine import Machine
 from weft_attn.integrations.cli._bench.reference import Expected, every_token, some_tokens
 from weft_attn.integrations.cli._bench.report import TITLES, Mode, Result, Row
 from weft_attn.integrations.cli._bench.suites import Suite
 from weft_attn.integrations.cli._bench.workload import Workload
-from weft_attn.integrations.cli._output import CommandError, one_line
+from weft_attn.integrations.cli._output import one_line
 
 _POOL_SHARE = 0.8  # of the free memory; the reference and the kernels' scratch need the rest
 _NO_ROOM = "does not fit in the GPU's free memory"
@@ -85,13 +86,13 @@ class Runner:
             raise CommandError(f"the GPU is unusable after {failure}\nLeave it out with --peers or --only") from error
 
 
-def _best(ways: Ways, measure: Callable[[Call], Result]) -> Result:
-    """The result of the best way that works, with the reason why another did not."""
+def _best(variants: Variants, measure: Callable[[Call], Result]) -> Result:
+    """The result of the best variant that works, with the reason why another did not."""
     results = []
     try:
-        for call in ways:
+        for call in variants:
             results.append(measure(call))
-    except Unsuited as reason:
+    except Unsupported as reason:
         results.append(Result("skipped", str(reason)))
     except torch.OutOfMemoryError:
         results.append(Result("skipped", _NO_ROOM))

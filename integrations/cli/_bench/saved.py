@@ -7,8 +7,8 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench.report import TITLES, Report
-from weft_attn.integrations.cli._output import CommandError
 
 _DERIVED = ("best_peer", "speed_up", "share_of_limit")
 _SHORTEST, _LONGEST = 1e-9, 1e12  # microseconds. No run comes near them, and their ratios stay finite

@@ -28,7 +28,7 @@ def _decodes(count: int, median: int) -> list[tuple[int, int]]:
 _SKEWED = [(1, 64 * _K)] + [(1, 512)] * 63
 _D64_SINKS = Workload(heads=64, head_dim=64, value_dim=64, sinks=True)
 _D256_SOFTCAP = Workload(heads=16, head_dim=256, value_dim=256, softcap=50.0)
-_MLA = Workload(_decodes(64, 4 * _K), kv_heads=1, head_dim=576, value_dim=512, latent=True)
+_MLA = Workload(_decodes(64, 4 * _K), kv_heads=1, head_dim=576, value_dim=512, mla=True)
 
 STANDARD: Suite = {
     "prefill 16x1k": Workload([(_K, _K)] * 16),

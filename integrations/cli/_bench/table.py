@@ -3,12 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from weft_attn.integrations.cli._bench.report import TIE, TITLES, Error, Report, Result, Row, standing
-from weft_attn.integrations.cli._output import label, plain_console
+from weft_attn.integrations.cli._output import figures_table, label, plain_console, plural
 
 _WIDTH = 200  # a narrow terminal then wraps the lines, where rich would cut the figures short
 _Notes = dict[str, int]  # the number of each
@@ -24,14 +23,12 @@ def show(report: Report) -> None:
     for line in (*(f"[{number}] {note}" for note, number in notes.items()), *_omissions(report)):
         console.print(label(line))
     if standings := Counter(standing(row.speed_up) for row in report.rows if row.speed_up):
-        console.print(
-            f"Beside the best peer, Weft wins {_rows(standings['win'])}, ties {standings['tie']} (within {TIE:.0%}) "
-            f"and loses {standings['loss']}."
-        )
+        wins, ties, losses = plural(standings["win"], "row"), standings["tie"], standings["loss"]
+        console.print(f"Beside the best peer, Weft wins {wins}, ties {ties} (within {TIE:.0%}) and loses {losses}.")
     if failed := [row.name for row in report.rows if not row.passed]:
         console.print(label(f"Weft was wrong or failed on: {', '.join(failed)}."), style="bold red")
     elif checked := sum(row.results["weft"].status == "ok" for row in report.rows if row.results):
-        console.print(f"Weft passed the check on {_rows(checked)}.", style="bold green")
+        console.print(f"Weft passed the check on {plural(checked, 'row')}.", style="bold green")
 
 
 def summary(row: Row) -> str:
@@ -58,7 +55,7 @@ def _heading(report: Report) -> Iterator[str]:
 def _table(report: Report, notes: _Notes) -> Table:
     names, timed = report.implementations, report.mode != "accuracy"
     headers = [TITLES[name] for name in names] + (["Speed-up", "Of the limit"] if timed else ["Rounding alone"])
-    table = Table("Workload", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+    table = figures_table(["Workload"], headers)
     for row in report.rows:
         if not row.skipped:
             cells = [_cell(name, row.results.get(name), notes) for name in names]
@@ -68,7 +65,7 @@ def _table(report: Report, notes: _Notes) -> Table:
         table.add_row()
         figures = (_speed_up(mean.speed_up) if mean else "" for mean in columns)
         table.add_row("Geometric mean speed-up", *figures, style="bold")
-        table.add_row("  over", *(_rows(mean.rows) if mean else "" for mean in columns))
+        table.add_row("  over", *(plural(mean.rows, "row") if mean else "" for mean in columns))
     return table
 
 
@@ -114,7 +111,3 @@ def _omissions(report: Report) -> Iterator[str]:
         yield f"Skipped what {reason}: {', '.join(names)}"
     if report.mode != "accuracy" and not any(row.limit_microseconds for row in report.rows):
         yield "Weft has no data-sheet figures for this GPU, so the share of its limit is unknown."
-
-
-def _rows(count: int) -> str:
-    return f"{count} row{'s' * (count != 1)}"

@@ -18,7 +18,7 @@ class Workload:
     kv_heads: int = 8
     head_dim: int = 128
     value_dim: int = 128
-    latent: bool = False  # as in MLA, V is the first columns of K
+    mla: bool = False  # as in MLA, V is the first columns of K
     window: int | None = None  # the keys that a query sees, its own included
     sinks: bool = False
     softcap: float | None = None
@@ -67,4 +67,4 @@ class Workload:
 
     @property
     def _cache_width(self) -> int:
-        return self.head_dim if self.latent else self.head_dim + self.value_dim
+        return self.head_dim if self.mla else self.head_dim + self.value_dim

@@ -4,9 +4,9 @@ import argparse
 from dataclasses import asdict, replace
 from functools import partial
 
-from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._compare.comparison import Comparison, compare
 from weft_attn.integrations.cli._compare.prompts import Prompt, read_prompts
 from weft_attn.integrations.cli._compare.tolerance import Error, judge
@@ -14,7 +14,7 @@ from weft_attn.integrations.cli._compare.trial import Outcome, Trial
 from weft_attn.integrations.cli._compare.worker import measure
 from weft_attn.integrations.cli._device import choose_device
 from weft_attn.integrations.cli._isolation import run_isolated
-from weft_attn.integrations.cli._output import CommandError, duration, plain_console, print_json, printable
+from weft_attn.integrations.cli._output import duration, figures_table, plain_console, print_json, printable
 from weft_attn.integrations.cli._preflight import check_model, check_settings, require
 
 _IN_TRANSFORMERS = ("eager", "sdpa")
@@ -31,12 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     if theirs.kernels:
         raise CommandError(f"Weft's kernels ran under {baseline.backend} too, so Weft would be compared with itself")
     prompts: list[Prompt] = [reply.prompt for reply in theirs.replies]
-    name = "WEFT" if baseline.host == "vLLM" else "weft"
+    name = "WEFT" if baseline.framework == "vLLM" else "weft"
     ours = _run(replace(baseline, backend=name, prompts=prompts, with_control=False))
     result = compare((baseline.backend, name), theirs, ours, arguments.tolerance)
     _check_conclusive(baseline, theirs, result)
     if arguments.json:
-        setup = {"model": baseline.model, "host": baseline.host.lower(), "device": baseline.device}
+        setup = {"model": baseline.model, "host": baseline.framework.lower(), "device": baseline.device}
         print_json({**setup, "max_tokens": baseline.new_tokens, **asdict(result)})
     else:
         _show(baseline, result)
@@ -46,13 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _run(trial: Trial) -> Outcome:
     """Telemetry says whether Weft ran. In float32, another backend's Triton kernels would multiply in TF32."""
     environment = {"WEFT_METRICS": "1"} | ({"TRITON_F32_DEFAULT": "ieee"} if trial.dtype == "float32" else {})
-    return run_isolated(partial(measure, trial), f"{trial.host} with {trial.backend}", **environment)
+    return run_isolated(partial(measure, trial), f"{trial.framework} with {trial.backend}", **environment)
 
 
 def _check_conclusive(trial: Trial, theirs: Outcome, result: Comparison) -> None:
     if not any(kernel.kernel in _ATTENDING for kernel in result.kernels):
         raise CommandError(
-            f"Weft did not run: no layer of {trial.model} attended through it in {trial.host}. "
+            f"Weft did not run: no layer of {trial.model} attended through it in {trial.framework}. "
             "`weft-attn doctor MODEL` shows what serves each layer"
         )
     if result.passed and theirs.control and all(error.share <= 1 for error in judge(theirs.runs, [theirs.control])):
@@ -77,7 +77,7 @@ def _baseline(arguments: argparse.Namespace) -> Trial:
     if device == "cpu" and arguments.dtype == "bfloat16":
         raise CommandError("without a GPU the kernels run under Triton's interpreter, which has no --dtype bfloat16")
     return Trial(
-        host="vLLM" if in_vllm else "transformers",
+        framework="vLLM" if in_vllm else "transformers",
         backend=against.upper() if in_vllm else against,
         model=arguments.model,
         dtype="float32" if (device, arguments.dtype) == ("cpu", "auto") else arguments.dtype,
@@ -93,7 +93,9 @@ def _baseline(arguments: argparse.Namespace) -> Trial:
 def _show(trial: Trial, result: Comparison) -> None:
     console = plain_console()
     console.width = max(console.width, _WIDTH)
-    console.print(f"{printable(trial.model)} in {trial.host}, {result.dtype}, answers of {trial.new_tokens} tokens")
+    console.print(
+        f"{printable(trial.model)} in {trial.framework}, {result.dtype}, answers of {trial.new_tokens} tokens"
+    )
     console.print(_agreement_table(result))
     console.print(_kernel_table(result))
     console.print(_performance_table(result))
@@ -108,7 +110,7 @@ def _show(trial: Trial, result: Comparison) -> None:
 
 def _agreement_table(result: Comparison) -> Table:
     headers = "Noise", "Mean error\n/ tolerance", "Largest error\n/ tolerance", "Share of\ntolerance"
-    table = _table("Log-probabilities", *headers, "First token\nthat differs")
+    table = figures_table(["Log-probabilities"], [*headers, "First token\nthat differs"])
 
     def add(name: str, error: Error, last: str = "") -> None:
         noise = "" if error.noise is None else f"{error.noise:.2g}"
@@ -124,7 +126,7 @@ def _agreement_table(result: Comparison) -> Table:
 
 
 def _kernel_table(result: Comparison) -> Table:
-    table = _table("Weft's kernels", "Tier", "Launches", "Saved by shared prefixes")
+    table = figures_table(["Weft's kernels"], ["Tier", "Launches", "Saved by shared prefixes"])
     for kernel in result.kernels:
         saved = f"{kernel.shared_prefix_saved_bytes / 1e6:,.0f} MB" if kernel.kernel == "decode" else ""
         table.add_row(kernel.kernel, kernel.tier, f"{kernel.launches:,}", saved)
@@ -133,7 +135,7 @@ def _kernel_table(result: Comparison) -> Table:
 
 def _performance_table(result: Comparison) -> Table:
     theirs, ours = result.against, result.weft
-    table = _table("", theirs.backend, ours.backend, "Ratio")
+    table = figures_table([""], [theirs.backend, ours.backend, "Ratio"])
     for name, old, new, spell in (
         ("Time to first token", theirs.time_to_first_token_seconds, ours.time_to_first_token_seconds, duration),
         ("Time between tokens", theirs.time_between_tokens_seconds, ours.time_between_tokens_seconds, duration),
@@ -142,7 +144,3 @@ def _performance_table(result: Comparison) -> Table:
         if old and new:
             table.add_row(name, spell(old), spell(new), f"{new / old:.2f}")
     return table
-
-
-def _table(first: str, *figures: str) -> Table:
-    return Table(first, *(Column(name, justify="right") for name in figures), box=box.SIMPLE_HEAD)

@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-from weft_attn.integrations.cli._output import CommandError
+from weft_attn.integrations._errors import CommandError
 
 Prompt = str | list[int]
 

@@ -5,12 +5,10 @@ from typing import Literal
 
 from weft_attn.integrations.cli._compare.prompts import Prompt
 
-Host = Literal["transformers", "vLLM"]
-
 
 @dataclass(frozen=True)
 class Trial:
-    host: Host
+    framework: Literal["transformers", "vLLM"]
     backend: str
     model: str
     dtype: str
@@ -35,7 +33,7 @@ class Scores:
 
     prefills: list[list[float]]  # of each prompt's tokens after its first
     decodes: list[list[float]]  # of a passage that is quoted after each prompt
-    shared: list[float]  # of the passages that a batch quotes after one prefix, if the host can share it
+    shared: list[float]  # of the passages that a batch quotes after one prefix, if the framework can share it
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,19 @@ from typing import Any, Protocol
 
 import torch
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._compare.probes import activity, nudge
 from weft_attn.integrations.cli._compare.prompts import logbook, quote
 from weft_attn.integrations.cli._compare.trial import Kernel, Outcome, Reply, Scores, Trial
-from weft_attn.integrations.cli._output import CommandError, one_line
+from weft_attn.integrations.cli._output import one_line
 
 _BUILT_IN_LENGTHS = {"cuda": (50, 300, 1500, 4000), "cpu": (40,)}
-# So many requests share so long a prefix. With one KV head of 64 in FP8, that spares 32 MB, and an H100 asks for 17.
+# So many requests share so long a prefix. With one KV head of 64 in FP8, that saves 32 MB, and an H100 asks for 17.
 _SHARERS, _SHARED_TOKENS = 64, 4000
 
 
 class Engine(Protocol):
-    """A model in its host. Only `encode` works outside a `with` block."""
+    """A model in its framework. Only `encode` works outside a `with` block."""
 
     dtype: torch.dtype
     vocabulary: int
@@ -107,10 +108,10 @@ def _kernels_between(before: list[Any], after: list[Any]) -> list[Kernel]:
 
 
 def _open(trial: Trial) -> Engine:
-    if trial.host == "transformers":
-        from weft_attn.integrations.cli._compare.transformers_engine import LocalEngine
+    if trial.framework == "transformers":
+        from weft_attn.integrations.transformers._cli.engine import Engine as TransformersEngine
 
-        return LocalEngine(trial.model, trial.backend, trial.dtype, trial.device)
+        return TransformersEngine(trial.model, trial.backend, trial.dtype, trial.device)
     if trial.device == "cpu":
         from weft_attn.integrations.vllm._cli.cpu_platform import install_platform
 
@@ -138,8 +139,8 @@ def _tokenize(trial: Trial, engine: Engine) -> list[list[int]]:
                 f"the {len(tokens):,} tokens of prompt {number} and an answer of {trial.new_tokens} do not fit "
                 f"the model's {engine.max_length:,} positions"
             )
-        if strangers := [token for token in tokens if not 0 <= token < engine.vocabulary]:
+        if unknown := [token for token in tokens if not 0 <= token < engine.vocabulary]:
             raise CommandError(
-                f"prompt {number} has the token {strangers[0]}, but the model's go from 0 to {engine.vocabulary - 1}"
+                f"prompt {number} has the token {unknown[0]}, but the model's go from 0 to {engine.vocabulary - 1}"
             )
     return encoded

@@ -4,17 +4,26 @@ import argparse
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+from rich.table import Table
 
 from weft_attn import telemetry
-from weft_attn.integrations.cli._demo.latency_table import Latency, latencies, latency_table
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._device import choose_device
-from weft_attn.integrations.cli._output import CommandError, plain_console, print_json, printable
+from weft_attn.integrations.cli._output import duration, figures_table, plain_console, print_json, printable
 from weft_attn.integrations.cli._preflight import check_model, check_settings, require
 
 _NEW_TOKENS = {"cuda": 64, "cpu": 8}  # the interpreter takes seconds for each token
+
+
+class Latency(NamedTuple):
+    kernel: str
+    tier: str
+    launches: int
+    seconds: float  # of all launches together
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,25 +33,21 @@ def run(arguments: argparse.Namespace) -> int:
     check_model(model)
     device = choose_device()
     check_settings()
-    from weft_attn.integrations.transformers._cli.errors import ModelError  # imports Triton
-    from weft_attn.integrations.transformers._cli.generation import Prompt
+    from weft_attn.integrations.transformers._cli.generation import Prompt  # imports Triton
 
     console = plain_console(stderr=arguments.json)
     console.print(f"Model:  {printable(model)}, in float32")
     console.print(f"Device: {_describe(device)}")
     console.print(f"Prompt: {printable(text)}")
-    try:
-        prompt = Prompt(model, text, _NEW_TOKENS[device])
-        expected = prompt.answer(prompt.load("eager", device))
-        on_weft = prompt.load("weft", device)
-        with _progress(_NEW_TOKENS[device]) as advance:
-            tokens = prompt.answer(on_weft, advance)
-    except ModelError as error:
-        raise CommandError(error) from error
+    prompt = Prompt(model, text, _NEW_TOKENS[device])
+    expected = prompt.answer(prompt.load("eager", device))
+    on_weft = prompt.load("weft", device)
+    with _progress(_NEW_TOKENS[device]) as advance:
+        tokens = prompt.answer(on_weft, advance)
 
     console.print(f"Answer: {printable(prompt.decode(tokens))}\n")
     if rows := _latencies(model):
-        console.print(latency_table(rows, "Kernel latency" + " under the interpreter" * (device == "cpu")))
+        console.print(_latency_table(rows, "Kernel latency" + " under the interpreter" * (device == "cpu")))
     else:
         console.print("Kernel latency is not recorded: WEFT_METRICS=0.")
     pairs = enumerate(zip_longest(tokens, expected), 1)
@@ -84,10 +89,18 @@ def _progress(tokens: int) -> Iterator[Callable[[], None]]:
 
 
 def _latencies(model: str) -> list[Latency]:
-    """Empty only if they are not recorded."""
+    """One for each kernel and tier that ran, the costliest first. Empty only if they are not recorded."""
     if not telemetry.enabled():
         return []
     telemetry.flush()
-    if not (rows := latencies(telemetry.snapshot())):
+    histograms = telemetry.snapshot().latencies.items()
+    if not (rows := [Latency(*series, histogram.count, histogram.seconds) for series, histogram in histograms]):
         raise CommandError(f"no Weft kernel ran: {model} does not attend through transformers' AttentionInterface")
-    return rows
+    return sorted(rows, key=lambda row: -row.seconds)
+
+
+def _latency_table(rows: list[Latency], title: str) -> Table:
+    table = figures_table(["Kernel", "Tier"], ["Launches", "Mean", "Total"], title)
+    for kernel, tier, launches, seconds in rows:
+        table.add_row(kernel, tier, f"{launches:,}", duration(seconds / launches), duration(seconds))
+    return table

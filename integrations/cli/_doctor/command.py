@@ -12,9 +12,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._doctor import installation
 from weft_attn.integrations.cli._doctor.finding import Finding
-from weft_attn.integrations.cli._output import CommandError, one_line, plain_console, print_json, printable
+from weft_attn.integrations.cli._output import one_line, plain_console, plural, print_json, printable
 from weft_attn.integrations.cli._preflight import check_model, require
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
@@ -22,9 +23,9 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 0 if there is no problem, and 1 if there is."""
-    hosts = _choose_hosts(arguments)
+    frameworks = _choose_frameworks(arguments)
     console, report = plain_console(), {}
-    for section, findings in _examine(arguments.model, hosts, arguments.flags):
+    for section, findings in _examine(arguments.model, frameworks, arguments.flags):
         report[section] = findings
         if findings and not arguments.json:
             _show(console, section, findings)
@@ -34,13 +35,13 @@ def run(arguments: argparse.Namespace) -> int:
         sections = {section.lower(): list(map(asdict, findings)) for section, findings in report.items()}
         print_json({"passed": not problems, **sections})
     elif problems:
-        console.print(f"Found {problems} problem{'s' * (problems > 1)}.", style="bold red")
+        console.print(f"Found {plural(problems, 'problem')}.", style="bold red")
     else:
         console.print("Found no problem.", style="bold green")
     return 1 if problems else 0
 
 
-def _choose_hosts(arguments: argparse.Namespace) -> list[str]:
+def _choose_frameworks(arguments: argparse.Namespace) -> list[str]:
     """Those to ask about the model."""
     if arguments.model is None:
         if arguments.host or arguments.flags:
@@ -53,21 +54,22 @@ def _choose_hosts(arguments: argparse.Namespace) -> list[str]:
         require(arguments.host, f"--host {arguments.host}")
         return [arguments.host]
     require(*(("vllm", "reading vLLM's flags") if arguments.flags else ("transformers", "reading a model")))
-    return [host for host in ("transformers", "vllm") if find_spec(host)]
+    return [framework for framework in ("transformers", "vllm") if find_spec(framework)]
 
 
-def _examine(model: str | None, hosts: list[str], flags: list[str]) -> Iterator[tuple[str, list[Finding]]]:
-    """The kernels come before the hosts, which import Triton: by then its interpreter must be on, if it is needed."""
+def _examine(model: str | None, frameworks: list[str], flags: list[str]) -> Iterator[tuple[str, list[Finding]]]:
+    """Kernels come before frameworks, which import Triton: by then its interpreter must be on, if it is needed."""
     yield "Versions", _collect("Versions", installation.versions)
     yield "Settings", (settings := _collect("Settings", installation.settings))
     yield "Devices", _collect("GPU", installation.gpus)
     if _count_problems(settings):
-        yield "Kernels", [Finding("note", "Not checked", "nor are the hosts, until the settings are right")]
+        yield "Kernels", [Finding("note", "Not checked", "nor are the frameworks, until the settings are right")]
         return
     yield "Kernels", _collect("Self-check", _self_check)
-    yield "Hosts", _collect("transformers", installation.transformers_host) + _collect("vLLM", installation.vllm_host)
+    in_transformers = _collect("transformers", installation.transformers_integration)
+    yield "Hosts", in_transformers + _collect("vLLM", installation.vllm_integration)
     if model is not None:
-        yield "Model", [found for host in hosts for found in _collect(host, partial(_model, model, host, flags))]
+        yield "Model", [found for name in frameworks for found in _collect(name, partial(_model, model, name, flags))]
 
 
 def _self_check() -> Iterable[Finding]:
@@ -83,17 +85,14 @@ def _self_check() -> Iterable[Finding]:
     return self_check(device)
 
 
-def _model(model: str, host: str, flags: list[str]) -> Iterable[Finding]:
-    from weft_attn.integrations.cli._device import has_gpu
-
-    device = "cuda" if has_gpu() else "cpu"
-    if host == "vllm":
+def _model(model: str, framework: str, flags: list[str]) -> Iterable[Finding]:
+    if framework == "vllm":
         from weft_attn.integrations.cli._doctor.model_in_vllm import model_in_vllm
 
-        return model_in_vllm(model, flags, device)
+        return model_in_vllm(model, flags)
     from weft_attn.integrations.cli._doctor.model_in_transformers import model_in_transformers
 
-    return model_in_transformers(model, device)
+    return model_in_transformers(model)
 
 
 def _collect(subject: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""What `doctor` finds in the environment: versions, settings, GPUs and hosts."""
+"""What `doctor` finds in the environment: versions, settings, GPUs and frameworks."""
 
 import importlib
 import os
@@ -12,9 +12,12 @@ from packaging.requirements import Requirement
 
 from weft_attn._host.settings import SETTINGS, unknown_settings
 from weft_attn.integrations.cli._doctor.finding import Finding
+from weft_attn.integrations.cli._preflight import installed_version
+from weft_attn.integrations.vllm._cli.diagnosis import plugin_problem
+from weft_attn.integrations.vllm._versions import refusal
 
-_HOSTS = ("transformers", "vllm")
-_VERSIONED = ("torch", "triton", *_HOSTS)
+_FRAMEWORKS = ("transformers", "vllm")
+_VERSIONED = ("torch", "triton", *_FRAMEWORKS)
 
 
 def versions() -> Iterator[Finding]:
@@ -28,24 +31,14 @@ def versions() -> Iterator[Finding]:
     yield from (_judge_version(declared[name]) for name in _VERSIONED)
 
 
-def installed_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _judge_version(wanted: Requirement) -> Finding:
     name, install = wanted.name, f"pip install '{wanted.name}{wanted.specifier}'"
     if (version := installed_version(name)) is None:
-        return Finding("note" if name in _HOSTS else "problem", name, "not installed", install)
+        return Finding("note" if name in _FRAMEWORKS else "problem", name, "not installed", install)
     if wanted.specifier.contains(version, prereleases=True):
         return Finding("ok", name, f"{version}, supported")
-    if name == "vllm":
-        from weft_attn.integrations.vllm._versions import refusal
-
-        if refusal(version) is None:
-            return Finding("note", name, f"{version} is untested, and WEFT_ALLOW_UNTESTED admits it")
+    if name == "vllm" and refusal(version) is None:
+        return Finding("note", name, f"{version} is untested, and WEFT_ALLOW_UNTESTED admits it")
     return Finding("problem", name, f"{version} is not supported", install)
 
 
@@ -96,16 +89,14 @@ def _judge_gpu(index: int) -> Finding:
     return Finding("ok", subject, f"{gpu.name}, {architecture}, {gpu.total_memory / 2**30:.0f} GiB")
 
 
-def transformers_host() -> Iterator[Finding]:
+def transformers_integration() -> Iterator[Finding]:
     if find_spec("transformers"):
         importlib.import_module("weft_attn.integrations.transformers")
         yield Finding("ok", "transformers", 'takes attn_implementation="weft", once the integration is imported')
 
 
-def vllm_host() -> Iterator[Finding]:
+def vllm_integration() -> Iterator[Finding]:
     if find_spec("vllm"):
-        from weft_attn.integrations.vllm._cli.diagnosis import plugin_problem
-
         if problem := plugin_problem():
             detail, _, remedy = problem.partition(". ")
             yield Finding("problem", "vLLM", detail, remedy)

@@ -17,14 +17,14 @@ class _Case(NamedTuple):
     queries: int
     kv_heads: int = 2
     parts: tuple[int, int] = 128, 128
-    latent: bool = False
+    mla: bool = False
 
     def keys_and_values(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         first, second = rows.split(self.parts, -1)
-        return (rows, first) if self.latent else (first, second)
+        return (rows, first) if self.mla else (first, second)
 
 
-_CASES = {"prefill": _Case(40), "decode": _Case(1), "MLA decode": _Case(1, 1, (512, 64), latent=True)}
+_CASES = {"prefill": _Case(40), "decode": _Case(1), "MLA decode": _Case(1, 1, (512, 64), mla=True)}
 _HEADS, _KEYS, _PAGE_SIZE = 4, 320, 16
 _REMEDY = (
     "Do not serve with this installation. Empty Triton's cache (~/.triton/cache), try WEFT_TIER=portable, "

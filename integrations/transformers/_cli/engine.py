@@ -1,8 +1,10 @@
 """A model under one attention implementation, as `weft-attn compare` drives it."""
 
 import time
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
+from unittest.mock import Mock
 
 import torch
 from transformers import (
@@ -21,6 +23,8 @@ _SCORED_AT_ONCE = 256  # float32 logits of a whole prompt can take gigabytes
 
 
 class Engine:
+    shares_prefixes = False
+
     def __init__(self, model: str, implementation: str, dtype: str, device: str) -> None:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
         self.vocabulary: int = config.vocab_size
@@ -59,29 +63,26 @@ class Engine:
         return torch.cat([part.float().log_softmax(-1).gather(1, chosen)[:, 0] for part, chosen in parts]).tolist()
 
     def score_answers(self, prompts: list[list[int]], answers: list[list[int]]) -> list[list[float]]:
-        dictations = [_Dictation(answer) for answer in answers]
-        for prompt, dictation in zip(prompts, dictations, strict=True):
-            self._generate(prompt, len(dictation.tokens), logits_processor=LogitsProcessorList([dictation]))
-        return [dictation.logprobs for dictation in dictations]
+        processors = [_ForcedTokens(answer) for answer in answers]
+        for prompt, processor in zip(prompts, processors, strict=True):
+            self._generate(prompt, len(processor.tokens), logits_processor=LogitsProcessorList([processor]))
+        return [processor.logprobs for processor in processors]
+
+    def apply(self, function: Callable[..., Any], *arguments: object) -> list[Any]:
+        return [function(self._model, *arguments)]
 
     @cached_property
     def _tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self._name, trust_remote_code=False)
 
     def _calls_weft(self) -> bool:
-        attend, called = AttentionInterface()["weft"], False
-
-        def watch(*args: object, **kwargs: object) -> object:
-            nonlocal called
-            called = True
-            return attend(*args, **kwargs)
-
-        AttentionInterface.register("weft", watch)
+        attend = AttentionInterface()["weft"]
+        AttentionInterface.register("weft", spy := Mock(wraps=attend))
         try:
             self.score_prompt([0, 0])
         finally:
             AttentionInterface.register("weft", attend)
-        return called
+        return spy.called
 
     def _generate(self, prompt: list[int], length: int, **hooks: object) -> list[int]:
         tokens = torch.tensor([prompt], device=self._model.device)
@@ -89,8 +90,8 @@ class Engine:
         return output[0, len(prompt) :].tolist()
 
 
-class _Dictation(LogitsProcessor):
-    """Makes the model say the given tokens, and notes how likely it found each."""
+class _ForcedTokens(LogitsProcessor):
+    """Teacher forcing: makes the model say the given tokens, and notes how likely it found each."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens

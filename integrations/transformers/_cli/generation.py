@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.generation import BaseStreamer
 
-from weft_attn.integrations.transformers._cli.errors import ModelError, blamed_on
+from weft_attn.integrations._errors import CommandError, blamed_on
 
 
 class Prompt:
@@ -21,16 +21,16 @@ class Prompt:
         self._max_new_tokens = max_new_tokens
         self._tokens = self._encode(text)
         if not self._tokens:
-            raise ModelError(f"the tokenizer of {model} finds no tokens in the prompt")
+            raise CommandError(f"the tokenizer of {model} finds no tokens in the prompt")
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         if limit and len(self._tokens) + max_new_tokens > limit:
-            raise ModelError(
+            raise CommandError(
                 f"the prompt's {len(self._tokens)} tokens and an answer of {max_new_tokens} do not fit "
                 f"the {limit} positions of {model}"
             )
 
     def load(self, implementation: str, device: str) -> torch.nn.Module:
-        """The model in float32. In half precision, rounding alone makes two right implementations part ways."""
+        """The model in float32. In half precision, rounding alone makes two right implementations part variants."""
         with blamed_on(f"cannot load {self._model} with attn_implementation={implementation!r}"):
             model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
                 self._model, attn_implementation=implementation, dtype=torch.float32, trust_remote_code=False

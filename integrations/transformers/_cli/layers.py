@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModel, PreTrainedConfig
 
-from weft_attn.integrations.transformers._cli.errors import blamed_on
+from weft_attn.integrations._errors import blamed_on
 
 _PROBE = "weft_probe"
 _TOKENS = 4
@@ -22,6 +22,10 @@ class Layer(NamedTuple):
     sinks: bool
     bias: bool
     latent: tuple[int, int] | None  # the widths of K and V in MLA's compressed form
+
+    @property
+    def traits(self) -> dict[str, bool]:
+        return {"softcap": self.softcap, "sinks": self.sinks, "position bias": self.bias}
 
 
 def find_layers(model: str) -> tuple[torch.dtype, Counter[Layer]]:

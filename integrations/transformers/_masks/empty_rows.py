@@ -7,7 +7,7 @@ carry such rows into real tokens, so they get eager's mean unless the model is k
 import torch
 from torch import Tensor
 
-# Only attention mixes these models' tokens, so they are spared a pass over each prefill's output.
+# Only attention mixes these models' tokens, so they are saved a pass over each prefill's output.
 ATTENTION_ONLY = (
     "deepseek_v3",
     "gemma2",

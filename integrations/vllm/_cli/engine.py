@@ -14,6 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from weft_attn.integrations.vllm._cli.cpu_platform import adapt_flags
 from weft_attn.integrations.vllm._cli.diagnosis import plugin_problem
 from weft_attn.integrations.vllm._cli.flags import AS_A_SERVER, configure, parse_flags
 
@@ -112,8 +113,6 @@ def _configure(model: str, backend: str, dtype: str, flags: Sequence[str], nudge
     parsed.worker_extension_cls = f"{__name__}.{WorkerExtension.__name__}"
     parsed.logprobs_mode, parsed.stream_interval = "raw_logprobs", 1
     if current_platform.is_cpu():
-        from weft_attn.integrations.vllm._cli.cpu_platform import adapt_flags
-
         adapt_flags(parsed)
     config = configure(parsed)
     if config.model_config.runner_type != "generate":

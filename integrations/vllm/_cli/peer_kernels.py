@@ -3,21 +3,13 @@
 from typing import Any
 
 
-def flash_attention_3() -> tuple[Any, Any]:
-    """Its planner, and the kernel."""
+def flash_attention(version: int) -> tuple[Any, Any]:
+    """FlashAttention-3's planner, and the kernel."""
     from vllm.vllm_flash_attn import fa_version_unsupported_reason, flash_attn_varlen_func, get_scheduler_metadata
 
-    if reason := fa_version_unsupported_reason(3):
+    if reason := fa_version_unsupported_reason(version):
         raise RuntimeError(reason)
     return get_scheduler_metadata, flash_attn_varlen_func
-
-
-def flash_attention_4() -> Any:
-    from vllm.vllm_flash_attn import fa_version_unsupported_reason, flash_attn_varlen_func
-
-    if reason := fa_version_unsupported_reason(4):
-        raise RuntimeError(reason)
-    return flash_attn_varlen_func
 
 
 def triton_attention() -> tuple[Any, Any]:

@@ -21,8 +21,7 @@ class WeftMetadataBuilder(AttentionMetadataBuilder[WeftMetadata]):
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        _startup.start_worker(vllm_config, device)
-        _startup.check_layers(layer_names, vllm_config)
+        _startup.start_builder(layer_names, vllm_config, device)
         self._router = None
         if vllm_config.compilation_config.static_forward_context[layer_names[0]].impl.has_cache:
             self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)

@@ -35,7 +35,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
     supports_dcp = True
     can_return_lse_for_decode = True
     supports_mtp_with_cp_non_trivial_interleave_size = True
-    longest_query = None  # of a request that attends to the cache
+    max_query_length = None  # of a request that attends to the cache
 
     def __init__(
         self,
@@ -90,14 +90,13 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
     def do_kv_cache_update(
         self, layer: Layer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor, **unknown: object
     ) -> None:
-        if unknown:
-            _contract.check_arguments(unknown)
+        _contract.check_arguments(unknown)
         if not self.has_cache:
             return
         tokens = slot_mapping.shape[0]
         if key.shape[0] > tokens:  # rows that pad the batch to a graph's size
             key, value = key[:tokens], value[:tokens]
-        k_cache, v_cache, k_scale, v_scale = self._open(layer, kv_cache)
+        k_cache, v_cache, k_scale, v_scale = self._cache_views(layer, kv_cache)
         weft_attn.write_cache(key, value, k_cache, v_cache, slot_mapping, k_scale, v_scale)
 
     def forward(
@@ -113,8 +112,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         output_block_scale: Tensor | None = None,
         **unknown: object,
     ) -> Tensor:
-        if unknown:
-            _contract.check_arguments(unknown)
+        _contract.check_arguments(unknown)
         if output_block_scale is not None:
             refuse(refusal("output quantisation by blocks", "FLASHINFER"))
         self._output_scale = output_scale
@@ -144,14 +142,8 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         self._run(layer, q.to(self._q_dtype), k, v, layer.kv_cache, step, out)
 
     def cache_heads(self, layer: Layer) -> Heads:
-        return Heads(
-            heads=self.num_heads,
-            kv_heads=self.num_kv_heads,
-            head_dim=self.head_size,
-            value_dim=layer.head_size_v,
-            dtype=self._q_dtype,
-            kv_dtype=self._format.element,
-        )
+        sizes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
+        return Heads(*sizes, self._q_dtype, self._format.element)
 
     def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
         """The shapes of a prefill and of a decode. None stays off the Hopper tier whatever its shape."""
@@ -162,7 +154,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         """The backend that takes this layer's prefills in Weft's place."""
         return None
 
-    def may_look_ahead(self, layer: Layer) -> bool:
+    def may_be_non_causal(self, layer: Layer) -> bool:
         return bool(self._config.attention_config.use_non_causal)
 
     def _run(
@@ -171,7 +163,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         route = step.mm_prefix_range if step.mm_prefix_range and layer.use_mm_prefix else step.route
         if route is None:
             return self._encode(q, k, v, step, out)
-        k_cache, v_cache, k_scale, v_scale = self._open(layer, kv_cache)
+        k_cache, v_cache, k_scale, v_scale = self._cache_views(layer, kv_cache)
         plan, spans = route.select(layer, q)
         batch = k_cache, v_cache, step.query_start_loc, step.key_lengths, step.block_table, plan
         options = self._options()
@@ -210,7 +202,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         """vLLM has one for the layer, or one for each KV head."""
         return scale.repeat_interleave(self.num_heads // len(scale)) if scale.ndim else scale
 
-    def _open(self, layer: Layer, kv_cache: Tensor) -> _cache.Views:
+    def _cache_views(self, layer: Layer, kv_cache: Tensor) -> _cache.Views:
         """The cache's views. A layer's scales go as tensors, so that graphs follow a reload of the weights.
 
         Making views costs microseconds of host time, so they are kept, but only while vLLM keeps the cache: it frees

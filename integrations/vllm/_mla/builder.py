@@ -16,21 +16,21 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn._host.kernels import MAX_MLA_QUERIES
 from weft_attn.integrations.vllm import _contract, _startup
-from weft_attn.integrations.vllm._mla.keys import WholeKeys, locate_keys
+from weft_attn.integrations.vllm._mla.keys import PrefillKeys, locate_keys
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._refusals import fp8_prefill_refusal, refusal, refuse
 
 # For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
-LATENT_QUERIES = min(170, MAX_MLA_QUERIES)
+MAX_MQA_QUERIES = min(170, MAX_MLA_QUERIES)
 
 
 @dataclass
-class WeftMLAMetadata(_contract.Sealed, MLACommonMetadata):
-    assignable = frozenset({"latent", "whole_keys"})
+class WeftMLAMetadata(_contract.Frozen, MLACommonMetadata):
+    assignable = frozenset({"mqa", "prefill_keys"})
 
-    latent: WeftMetadata | None = None  # the first `num_decodes` requests
-    whole_keys: WholeKeys | None = None  # of the others, if they have a context and can take it in one pass
+    mqa: WeftMetadata | None = None  # the first `num_decodes` requests
+    prefill_keys: PrefillKeys | None = None  # of the others, if they have a context and can take it in one pass
 
 
 def _join_neighbours(slices: list[slice]) -> list[slice]:
@@ -51,13 +51,12 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
     def __init__(
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
-        _startup.start_worker(vllm_config, device)
-        _startup.check_layers(layer_names, vllm_config)
+        _startup.start_builder(layer_names, vllm_config, device)
         self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
         group = self._router.group
         never_expands = any(layer.impl.never_expands for layer in group.layers)
-        self._may_expand_whole = all(layer.impl.may_expand_whole(layer) for layer in group.layers)
-        self.reorder_batch_threshold = group.max_tokens if never_expands else LATENT_QUERIES
+        self._may_prefill_in_one_pass = all(layer.impl.may_prefill_in_one_pass(layer) for layer in group.layers)
+        self.reorder_batch_threshold = group.max_tokens if never_expands else MAX_MQA_QUERIES
         super().__init__(
             kv_cache_spec, layer_names, vllm_config, device, WeftMLAMetadata, supports_dcp_with_varlen=True
         )
@@ -87,23 +86,23 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         if context := metadata.prefill and metadata.prefill.chunked_context:
             context.empty_token_slices = _join_neighbours(context.empty_token_slices)  # each costs a layer two launches
             fits = sum(chunk.num_context_tokens for chunk in context.chunks) <= self.chunked_prefill_workspace_size
-            if fits and self._may_expand_whole:
+            if fits and self._may_prefill_in_one_pass:
                 lengths = common.seq_lens_cpu_upper_bound[metadata.num_decodes : common.num_reqs]  # exact for prefills
-                metadata.whole_keys = locate_keys(lengths.tolist(), metadata.prefill.block_table, self.page_size)
+                metadata.prefill_keys = locate_keys(lengths.tolist(), metadata.prefill.block_table, self.page_size)
         if requests := metadata.num_decodes:
             if metadata.num_prefills:
                 longest = int(common.query_start_loc_cpu[: requests + 1].diff().max())
                 common = common.unpadded(metadata.num_decode_tokens, requests).replace(max_query_len=longest)
-            metadata.latent = self._router.plan(common)
-            metadata.decode.seq_lens = metadata.latent.key_lengths  # vLLM's merge skips shards that these call empty
+            metadata.mqa = self._router.plan(common)
+            metadata.decode.seq_lens = metadata.mqa.key_lengths  # vLLM's merge skips shards that these call empty
         return metadata
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> WeftMLAMetadata:
         metadata: WeftMLAMetadata = super().build_for_cudagraph_capture(common_attn_metadata)
-        assert metadata.latent is not None
-        self._router.capture(metadata.latent, common_attn_metadata.max_query_len)
+        assert metadata.mqa is not None
+        self._router.capture(metadata.mqa, common_attn_metadata.max_query_len)
         return metadata
 
     def update_draft_decode_metadata(self, metadata: WeftMLAMetadata) -> None:
-        assert metadata.latent is not None
-        self._router.update(metadata.latent)
+        assert metadata.mqa is not None
+        self._router.update(metadata.mqa)

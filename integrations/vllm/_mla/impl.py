@@ -13,7 +13,7 @@ import weft_attn
 from weft_attn._host import verify
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
-from weft_attn.integrations.vllm._mla.builder import LATENT_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
+from weft_attn.integrations.vllm._mla.builder import MAX_MQA_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.keys import widest_word
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
 from weft_attn.integrations.vllm._planning.group import Heads, Layer
@@ -58,7 +58,9 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         self.sliding_window = sliding_window
         # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
         self.never_expands = sliding_window is not None or envs.VLLM_BATCH_INVARIANT
-        self.longest_query = None if self.never_expands else LATENT_QUERIES  # of a request that attends to the latent
+        self.max_query_length = (
+            None if self.never_expands else MAX_MQA_QUERIES
+        )  # of a request that attends to the latent
         self.reservation = Reservation()
         self._element = FORMATS[kv_cache_dtype].element
         self._attributes = _contract.attributes(self)
@@ -75,8 +77,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         skip_scale: bool = False,  # says that k_scale is 1
         **unknown: object,
     ) -> None:
-        if unknown:
-            _contract.check_arguments(unknown)
+        _contract.check_arguments(unknown)
         if not kv_cache.numel():
             return
         slots = slot_mapping.flatten()
@@ -95,13 +96,12 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         layer: Layer,
         **unknown: object,
     ) -> tuple[Tensor, Tensor | None]:
-        if unknown:
-            _contract.check_arguments(unknown)
+        _contract.check_arguments(unknown)
         if isinstance(q, tuple):
             q = torch.cat(q, dim=-1) if self.qk_rope_head_dim else q[0]
-        assert attn_metadata.latent is not None
+        assert attn_metadata.mqa is not None
         with verify.layer(layer.layer_name):
-            return self._attend(layer, q, kv_c_and_k_pe_cache, attn_metadata.latent)
+            return self._attend(layer, q, kv_c_and_k_pe_cache, attn_metadata.mqa)
 
     def forward_mha(
         self,
@@ -115,10 +115,9 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         output_scale: Tensor | None = None,
         **unknown: object,
     ) -> None:
-        """vLLM attends to the new tokens and to the context apart, and merges. One pass spares half the launches."""
-        if unknown:
-            _contract.check_arguments(unknown)
-        cache, keys = kv_c_and_k_pe_cache, attn_metadata.whole_keys
+        """vLLM attends to the new tokens and to the context apart, and merges. One pass saves half the launches."""
+        _contract.check_arguments(unknown)
+        cache, keys = kv_c_and_k_pe_cache, attn_metadata.prefill_keys
         if keys is None or output_scale is not None:
             super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
             return
@@ -157,24 +156,12 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             layer.prefill_backend.warm_up(q, q, v, step.query_start_loc)
 
     def cache_heads(self, layer: Layer) -> Heads:
-        return Heads(
-            heads=self.num_heads,
-            kv_heads=1,
-            head_dim=self.head_size,
-            value_dim=self.kv_lora_rank,
-            dtype=self._dtype,
-            kv_dtype=self._element,
-        )
+        return Heads(self.num_heads, 1, self.head_size, self.kv_lora_rank, self._dtype, self._element)
 
     def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
         latent = self.cache_heads(layer)
-        expanded = Heads(
-            heads=self.num_heads,
-            kv_heads=self.num_heads,
-            head_dim=self.qk_head_dim,
-            value_dim=self.v_head_dim,
-            dtype=self._dtype,
-            kv_dtype=None,
+        expanded = latent._replace(
+            kv_heads=self.num_heads, head_dim=self.qk_head_dim, value_dim=self.v_head_dim, kv_dtype=None
         )
         shards_a_window = self.dcp_world_size > 1 and self.sliding_window is not None
         decode_has_spans = shards_a_window or self._config.model_config.is_diffusion
@@ -184,12 +171,12 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         is_ours = self.never_expands or isinstance(layer.prefill_backend, WeftMLAPrefill)
         return None if is_ours else layer.prefill_backend.get_name()
 
-    def may_expand_whole(self, layer: Layer) -> bool:
+    def may_prefill_in_one_pass(self, layer: Layer) -> bool:
         """The cache has to hold every key, unrounded. LoRA picks a row's adapter by its place among the new tokens."""
         is_exact = self._element is None and self.dcp_world_size == 1
         return is_exact and self._config.lora_config is None and self.other_prefill(layer) is None
 
-    def may_look_ahead(self, layer: Layer) -> bool:
+    def may_be_non_causal(self, layer: Layer) -> bool:
         return getattr(layer, "non_causal_multi_token_decode", False)
 
     def _attend(self, layer: Layer, q: Tensor, kv_cache: Tensor, step: WeftMetadata) -> tuple[Tensor, Tensor | None]:

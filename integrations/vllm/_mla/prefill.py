@@ -12,10 +12,11 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 import weft_attn
 from weft_attn.integrations.vllm._contract import check_arguments
 from weft_attn.integrations.vllm._name import NAME
+from weft_attn.integrations.vllm._refusals import DTYPES
 
 
 class WeftMLAPrefill(MLAPrefillBackend):
-    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
+    supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
 
     @staticmethod
     def get_name() -> str:
@@ -50,8 +51,7 @@ class WeftMLAPrefill(MLAPrefillBackend):
         out: Tensor | None = None,
         **unknown: object,
     ) -> tuple[Tensor, Tensor]:
-        if unknown:
-            check_arguments(unknown)
+        check_arguments(unknown)
         return self._attend_part(q, k, v, chunk.query_start_loc, chunk.cu_seq_lens, False, out)
 
     def warm_up(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 import torch
 from vllm import envs
@@ -23,8 +23,8 @@ class Mask(Enum):
     IMAGES = auto()  # spans too, widened to the image that a row lies in
 
 
-class Heads(TypedDict):
-    """The arguments that a `Plan` and a `Workload` have in common."""
+class Heads(NamedTuple):
+    """The arguments that a `Plan` and a `Shape` have in common."""
 
     heads: int
     kv_heads: int
@@ -45,14 +45,13 @@ class Group:
         self.shard = Shard()
         if sharded:
             self.shard = Shard(impl.dcp_rank, impl.dcp_world_size, config.parallel_config.cp_kv_cache_interleave_size)
-        self.heads: Heads = impl.cache_heads(layers[0])
-        self.heads["heads"] *= self.shard.ranks
+        self.heads: Heads = impl.cache_heads(layers[0])._replace(heads=impl.num_heads * self.shard.ranks)
         self.windows = list(dict.fromkeys(layer.impl.sliding_window for layer in layers))
         self.takes_images: bool = config.model_config.is_mm_prefix_lm
         self.batch_invariant: bool = envs.VLLM_BATCH_INVARIANT
         self.decode_length: int = max(max_decode_query_len(config), 1 + config.num_speculative_tokens)  # or a canvas
-        limits = [layer.impl.longest_query for layer in layers]
-        self.longest_query: int | None = None if None in limits else max(self.decode_length, *limits)
+        limits = [layer.impl.max_query_length for layer in layers]
+        self.max_query_length: int | None = None if None in limits else max(self.decode_length, *limits)
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.max_requests: int = config.scheduler_config.max_num_seqs
         if chunk := getattr(layers[0], "attention_chunk_size", None):
@@ -62,14 +61,14 @@ class Group:
 
     def plan(self, causal: bool, window: int | None, decoding: bool) -> weft_attn.Plan:
         return weft_attn.Plan(
-            **self.heads,
+            **self.heads._asdict(),
             page_size=self.page_size,
             device=self.device,
             max_requests=self.max_requests,
             max_tokens=self.max_tokens,
             causal=causal,
             window=None if window is None else (window - 1, 0 if causal else window - 1),
-            max_query_length=self.decode_length if decoding else self.longest_query,
+            max_query_length=self.decode_length if decoding else self.max_query_length,
             batch_invariant=self.batch_invariant,
             auto_update=False,  # the router updates it each step
         )
@@ -81,7 +80,7 @@ class Group:
         elif layer.impl.attn_type == AttentionType.ENCODER_DECODER or isinstance(layer, PrefillPrefixLMAttention):
             masks = [Mask.BIDIRECTIONAL]
         else:
-            masks = [Mask.CAUSAL, Mask.BIDIRECTIONAL] if layer.impl.may_look_ahead(layer) else [Mask.CAUSAL]
+            masks = [Mask.CAUSAL, Mask.BIDIRECTIONAL] if layer.impl.may_be_non_causal(layer) else [Mask.CAUSAL]
         if self.shard.ranks > 1:
             masks.append(Mask.SPANS)
         if self.takes_images and getattr(layer, "use_mm_prefix", False):

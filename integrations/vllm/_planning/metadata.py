@@ -4,33 +4,30 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import torch
+from torch import Tensor
 from vllm.v1.attention.backend import AttentionMetadata
 
 import weft_attn
-from weft_attn.integrations.vllm._contract import Sealed
+from weft_attn.integrations.vllm._contract import Frozen
 from weft_attn.integrations.vllm._planning.group import Layer
 
 Images: TypeAlias = list[tuple[int, int, int]]  # (request, first position, last position)
 
 
 class Route(ABC):
-    def __init__(self, decoding: bool) -> None:
-        self.decoding = decoding  # it takes decode and speculative requests alone, and launches no prefill kernel
+    decoding: bool  # it takes decode and speculative requests alone, and launches no prefill kernel
 
     @abstractmethod
     def update(self, step: "WeftMetadata") -> None:
         """Plan a step. Unless it has images, a graph can capture this."""
 
     @abstractmethod
-    def select(
-        self, layer: Layer, query: torch.Tensor
-    ) -> tuple[weft_attn.Plan, tuple[torch.Tensor, torch.Tensor] | None]:
+    def select(self, layer: Layer, query: Tensor) -> tuple[weft_attn.Plan, tuple[Tensor, Tensor] | None]:
         """A layer's plan, and its key spans."""
 
 
 @dataclass
-class WeftMetadata(Sealed, AttentionMetadata):
+class WeftMetadata(Frozen, AttentionMetadata):
     """One step. vLLM subclasses this, and reads and assigns fields by the names that its own backends use."""
 
     assignable = frozenset(
@@ -38,13 +35,13 @@ class WeftMetadata(Sealed, AttentionMetadata):
         | {"slot_mapping", "make_virtual_batches_block_table", "logits_indices_padded", "num_logits_indices"}  # by vLLM
     )
 
-    query_start_loc: torch.Tensor
-    seq_lens: torch.Tensor
-    block_table: torch.Tensor
-    slot_mapping: torch.Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
     num_actual_tokens: int
-    causal: bool | torch.Tensor
-    key_lengths: torch.Tensor  # of the keys in this rank's cache: `seq_lens`, unless the context is sharded
+    causal: bool | Tensor
+    key_lengths: Tensor  # of the keys in this rank's cache: `seq_lens`, unless the context is sharded
     sharded: bool = False
     images: Images | None = None
     route: Route | None = None  # encoders have none

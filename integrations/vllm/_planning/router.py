@@ -6,8 +6,8 @@ import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from weft_attn.integrations.vllm._planning.group import Group, Mask
-from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
-from weft_attn.integrations.vllm._planning.routes import Route, make_route
+from weft_attn.integrations.vllm._planning.metadata import Route, WeftMetadata
+from weft_attn.integrations.vllm._planning.routes import BandRoute, SpanRoute
 from weft_attn.integrations.vllm._planning.spans import images_in
 from weft_attn.integrations.vllm._refusals import refusal, refuse
 
@@ -86,7 +86,8 @@ class Router:
 
     def _route(self, mask: Mask, decoding: bool) -> Route:
         if (route := self._routes.get((mask, decoding))) is None:
-            route = self._routes[mask, decoding] = make_route(self.group, mask, decoding)
+            kind = BandRoute if mask in (Mask.CAUSAL, Mask.BIDIRECTIONAL) else SpanRoute
+            route = self._routes[mask, decoding] = kind(self.group, mask, decoding)
         return route
 
 

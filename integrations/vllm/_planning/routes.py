@@ -9,16 +9,10 @@ from weft_attn.integrations.vllm._planning.metadata import Route, WeftMetadata
 from weft_attn.integrations.vllm._planning.spans import band_spans, image_spans, locate_rows
 
 
-def make_route(group: Group, mask: Mask, decoding: bool) -> Route:
-    if mask in (Mask.CAUSAL, Mask.BIDIRECTIONAL):
-        return _BandRoute(group, mask is Mask.CAUSAL, decoding)
-    return _SpanRoute(group, mask is Mask.IMAGES, decoding)
-
-
-class _BandRoute(Route):
-    def __init__(self, group: Group, causal: bool, decoding: bool) -> None:
-        super().__init__(decoding)
-        self._plans = {window: group.plan(causal, window, decoding) for window in group.windows}
+class BandRoute(Route):
+    def __init__(self, group: Group, mask: Mask, decoding: bool) -> None:
+        self.decoding = decoding
+        self._plans = {window: group.plan(mask is Mask.CAUSAL, window, decoding) for window in group.windows}
 
     def update(self, step: WeftMetadata) -> None:
         for plan in self._plans.values():
@@ -28,12 +22,11 @@ class _BandRoute(Route):
         return self._plans[layer.impl.sliding_window], None
 
 
-class _SpanRoute(Route):
+class SpanRoute(Route):
     """The plan hides no key: causality and windows are in the spans."""
 
-    def __init__(self, group: Group, sees_images: bool, decoding: bool) -> None:
-        super().__init__(decoding)
-        self._group, self._sees_images = group, sees_images
+    def __init__(self, group: Group, mask: Mask, decoding: bool) -> None:
+        self.decoding, self._group, self._sees_images = decoding, group, mask is Mask.IMAGES
         self._plan = group.plan(False, None, decoding)
         self._spans = {
             window: tuple(torch.zeros(group.max_tokens, dtype=torch.int32, device=group.device) for _ in range(2))

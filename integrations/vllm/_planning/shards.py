@@ -15,14 +15,15 @@ class Shard(NamedTuple):
 
     rank: int = 0
     ranks: int = 1
-    turn: int = 1  # so many keys in a row go to one rank
+    interleave: int = 1  # so many keys in a row go to one rank
 
     def keys_before(self, positions: Tensor) -> Tensor:
         """How many of the keys before each position this rank holds."""
         if self.ranks == 1:
             return positions
-        cycle = self.turn * self.ranks
-        return positions // cycle * self.turn + (positions % cycle - self.rank * self.turn).clamp(0, self.turn)
+        cycle = self.interleave * self.ranks
+        in_last_cycle = (positions % cycle - self.rank * self.interleave).clamp(0, self.interleave)
+        return positions // cycle * self.interleave + in_last_cycle
 
 
 def gather_heads(query: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -14,7 +14,7 @@ from batches import DEVICE
 
 from weft_attn.integrations.cli import _preflight
 from weft_attn.integrations.cli._bench import command, implementations, machine, suites, timing
-from weft_attn.integrations.cli._bench.implementations import IMPLEMENTATIONS, Implementation, Unsuited
+from weft_attn.integrations.cli._bench.implementations import IMPLEMENTATIONS, Implementation, Unsupported
 from weft_attn.integrations.cli._bench.reference import every_token
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._main import main
@@ -51,8 +51,8 @@ def tiny(monkeypatch):
     def script(*times, **stand_ins):
         readings = cycle(times)
         monkeypatch.setattr(timing, "microseconds", lambda *_: next(readings))
-        for name, ways in stand_ins.items():
-            monkeypatch.setitem(IMPLEMENTATIONS, name, Implementation(lambda: None, ways))
+        for name, variants in stand_ins.items():
+            monkeypatch.setitem(IMPLEMENTATIONS, name, Implementation(lambda: None, variants))
 
     script(10.0)
     return script
@@ -68,7 +68,7 @@ def twice(_, batch):
 
 def prefill_only(_, batch):
     if batch.work.max_queries == 1:
-        raise Unsuited("has no decode")
+        raise Unsupported("has no decode")
     yield from exact(_, batch)
 
 
@@ -77,11 +77,11 @@ def skewed(_, batch):
 
 
 def raising(error):
-    def ways(_, batch):
+    def variants(_, batch):
         raise error
         yield
 
-    return ways
+    return variants
 
 
 @pytest.fixture

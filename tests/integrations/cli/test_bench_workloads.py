@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import suites
 from weft_attn.integrations.cli._bench.batch import Batch
 from weft_attn.integrations.cli._bench.machine import Machine
 from weft_attn.integrations.cli._bench.model import reshape_for
 from weft_attn.integrations.cli._bench.timing import CAREFUL, QUICK
 from weft_attn.integrations.cli._bench.workload import Workload
-from weft_attn.integrations.cli._output import CommandError
 from weft_attn.telemetry._peaks import Peaks
 
 from .helpers import save_config
@@ -81,7 +81,7 @@ def test_each_kind_of_layer_gets_the_suite(tmp_path):
 
 def test_mla_decodes_on_the_latent_and_prefills_on_its_heads(tmp_path):
     suite, _ = reshape_for(save_config(tmp_path, "deepseek_v3", num_hidden_layers=1), suites.FOR_A_MODEL)
-    shapes = {name.split()[0]: (w.kv_heads, w.head_dim, w.value_dim, w.latent) for name, w in suite.items()}
+    shapes = {name.split()[0]: (w.kv_heads, w.head_dim, w.value_dim, w.mla) for name, w in suite.items()}
     latent = 1, 576, 512, True
     assert shapes == {"prefill": (128, 192, 128, False), "decode": latent, "speculative": latent}
 

@@ -16,7 +16,7 @@ from weft_attn._heuristics.schedules import min_saved_keys
 from weft_attn.integrations.cli._compare import command, worker
 from weft_attn.integrations.cli._compare.comparison import compare
 from weft_attn.integrations.cli._compare.trial import Kernel, Outcome, Reply, Scores, Trial
-from weft_attn.integrations.cli._doctor.model_kernels import _H100
+from weft_attn.integrations.cli._doctor.model_kernels import H100
 from weft_attn.integrations.cli._main import main
 
 from .helpers import break_kernels, save_model
@@ -185,4 +185,4 @@ def test_a_batch_quotes_every_page_of_a_prefix_that_is_worth_sharing():
     assert set(worker._score(engine, [prompt[:50], prompt], 64).shared) == set(prompt)
     prefixes, _ = batches[-1]
     narrowest = make_shape(8, 1, 64, 64, torch.bfloat16, torch.float8_e4m3fn, 64)
-    assert sum(len(prefix) - 128 for prefix in prefixes[1:]) > min_saved_keys(narrowest, _H100)
+    assert sum(len(prefix) - 128 for prefix in prefixes[1:]) > min_saved_keys(narrowest, H100)

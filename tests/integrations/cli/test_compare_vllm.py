@@ -41,7 +41,7 @@ def test_against_auto_without_a_gpu(model, tmp_path, monkeypatch, capsys):
     assert all(prompt["prefill_error"]["noise"] > 0 for prompt in report["prompts"])
 
     trial, outcome = trials["WEFT"]
-    expected = measure(replace(trial, host="transformers", backend="eager"))
+    expected = measure(replace(trial, framework="transformers", backend="eager"))
     result = compare(("eager", "WEFT"), expected, outcome, tolerance=1e-4)
     assert result.passed and [prompt.first_differing_token for prompt in result.prompts] == [None, None]
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """Runs it in this process, without the slow import of vLLM, and gives the problems that it found."""
-    monkeypatch.setattr(installation, "vllm_host", list)
+    monkeypatch.setattr(installation, "vllm_integration", list)
     monkeypatch.setattr(installation, "versions", list)
 
     def run(*arguments):
@@ -109,7 +110,7 @@ def test_versions(name, version, allowed, status, monkeypatch):
 @needs_vllm
 def test_a_plugin_list_without_weft(monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
-    (finding,) = installation.vllm_host()
+    (finding,) = installation.vllm_integration()
     assert finding.status == "problem" and finding.remedy.startswith("Add weft")
 
 
@@ -126,7 +127,7 @@ def test_each_gpu_is_judged(monkeypatch):
     def chip(device):
         if device.index:
             raise ValueError("Weft needs sm_80 or later")
-        return model_kernels._H100
+        return model_kernels.H100
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -138,7 +139,8 @@ def test_each_gpu_is_judged(monkeypatch):
 
 
 def kernels(folder):
-    return [found.detail for found in model_in_transformers(folder, "cpu")][1:]
+    with mock.patch.object(model_kernels, "has_gpu", lambda: False):
+        return [found.detail for found in model_in_transformers(folder)][1:]
 
 
 def test_each_kind_of_layer_gets_a_line(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""What `doctor MODEL` says of vLLM. The stand-in GPU needs a process of its own, so one examines every case."""
+"""What `doctor MODEL` says of vLLM. The fake GPU needs a process of its own, so one examines every case."""
 
 import json
 import subprocess
@@ -30,12 +30,11 @@ CASES = {
 }
 PROGRAM = """
 import json, sys
-from weft_attn.integrations.cli._doctor.model_in_vllm import assumed_chip, examine
+from weft_attn.integrations.cli._doctor.model_in_vllm import H100, examine
 from weft_attn.integrations.vllm._cli.fake_gpu import install_gpu
 
-chip, where = assumed_chip("cpu")
-install_gpu(chip)
-found = {case: list(examine(f"./{case.split()[0]}", case.split()[1:], chip, where)) for case in sys.argv[1:]}
+install_gpu(H100)
+found = {case: list(examine(f"./{case.split()[0]}", case.split()[1:], H100, "an H100")) for case in sys.argv[1:]}
 print(json.dumps({case: " ".join(f"{line.status} {line.detail}" for line in lines) for case, lines in found.items()}))
 """
 

@@ -1,4 +1,4 @@
-"""What the user is told when a host's process fails, and that it ends with the command. A script is the host."""
+"""What the user is told when a framework's process fails, and that it ends with the command. A script plays it."""
 
 import os
 import select
@@ -9,8 +9,8 @@ import tempfile
 
 import pytest
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._isolation import run_isolated
-from weft_attn.integrations.cli._output import CommandError
 
 FAILED_WORKER = """
 WARNING 01-02 03:04:05 [cpu.py:7] Failed to import: ModuleNotFoundError: optional
@@ -31,10 +31,10 @@ RuntimeError: Engine core initialization failed. See root cause above.
     ],
 )
 def test_the_cause_is_named_and_the_log_kept(log, cause, tmp_path, monkeypatch):
-    host = tmp_path / "host"
-    host.write_text(f"#!/bin/sh\ncat <<'END'\n{log}\nEND\nexit 3\n")
-    host.chmod(0o700)
-    monkeypatch.setattr(sys, "executable", str(host))
+    framework = tmp_path / "framework"
+    framework.write_text(f"#!/bin/sh\ncat <<'END'\n{log}\nEND\nexit 3\n")
+    framework.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(framework))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with pytest.raises(CommandError) as failure:
         run_isolated(list, "vLLM with WEFT")
@@ -45,16 +45,18 @@ def test_the_cause_is_named_and_the_log_kept(log, cause, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGKILL, None])
 def test_nothing_outlives_the_command(stop, tmp_path):
-    """The host and its child ignore what they can, and hold a pipe open. With no signal, the host itself dies."""
+    """The framework and its child ignore what they can, and hold a pipe open. With no signal, it dies by itself."""
     os.mkfifo(pipe := tmp_path / "pipe")
-    host = tmp_path / "host"
-    host.write_text(f"#!/bin/sh\ntrap '' TERM HUP INT\nexec >'{pipe}'\nsleep 600 &\necho $$\nwait\n")
-    host.chmod(0o700)
-    program = f"from {run_isolated.__module__} import *; sys.executable = {str(host)!r}; run_isolated(list, 'host')"
+    framework = tmp_path / "framework"
+    framework.write_text(f"#!/bin/sh\ntrap '' TERM HUP INT\nexec >'{pipe}'\nsleep 600 &\necho $$\nwait\n")
+    framework.chmod(0o700)
+    program = (
+        f"from {run_isolated.__module__} import *; sys.executable = {str(framework)!r}; run_isolated(list, 'framework')"
+    )
     heeding = "env", "--default-signal", f"TMPDIR={tmp_path}"  # a shell's background jobs ignore SIGINT
     command = subprocess.Popen([*heeding, sys.executable, "-P", "-c", program])
     with pipe.open("rb", buffering=0) as output:
-        host_id = int(output.readline())
-        os.kill(command.pid if stop else host_id, stop or signal.SIGKILL)
+        framework_id = int(output.readline())
+        os.kill(command.pid if stop else framework_id, stop or signal.SIGKILL)
         assert select.select([output], [], [], 60)[0] and output.read() == b""
     assert command.wait() != 0

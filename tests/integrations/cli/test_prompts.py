@@ -2,8 +2,8 @@
 
 import pytest
 
+from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._compare.prompts import read_prompts
-from weft_attn.integrations.cli._output import CommandError
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -51,9 +51,9 @@ def registry():
     return registry
 
 
-@pytest.mark.parametrize("multiprocess_host", [False, True])
-def test_every_workers_totals_arrive_unchanged(registry, tmp_path, multiprocess_host):
-    if multiprocess_host:
+@pytest.mark.parametrize("multiprocess_mode", [False, True])
+def test_every_workers_totals_arrive_unchanged(registry, tmp_path, multiprocess_mode):
+    if multiprocess_mode:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(tmp_path)
         registry = CollectorRegistry()
         MultiProcessCollector(registry)

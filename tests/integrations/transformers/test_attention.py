@@ -179,9 +179,7 @@ def test_offsets_keep_sequences_apart(extra, monkeypatch):
         bias = noise(1, 2, KEYS, KEYS)
         seen = bias.where(seen, -torch.inf)
     else:
-        monkeypatch.delattr(
-            _attention, "attention_by_head"
-        )  # plain packing takes the ragged call, which needs no spans
+        monkeypatch.delattr(_attention, "attention_by_head")  # plain packing takes the ragged call, without spans
     window = sliding_window_causal_mask_function(3)
     mask = make_mask(2, KEYS, KEYS, mask_function=window, attention_mask=real, device=DEVICE)
     result = attend(layer(), *qkv, mask, position_bias=bias, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)

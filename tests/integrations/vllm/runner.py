@@ -32,6 +32,7 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from weft_attn.integrations.vllm import _registration, _startup
+from weft_attn.integrations.vllm._planning.warm_up import _cold
 from weft_attn.kernels.runtime import launch as _launch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

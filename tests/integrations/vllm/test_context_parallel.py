@@ -59,7 +59,7 @@ def dense(config, rank):
 
 def latent(config, rank):
     runner = LatentRunner(config, make_mla_layer(config), shard=(rank, RANKS, 1))
-    assert not runner.builder._may_expand_whole, "a rank's cache lacks the other ranks' keys"
+    assert not runner.builder._may_prefill_in_one_pass, "a rank's cache lacks the other ranks' keys"
     runner.step(DECODE)
     runner.step(MIXED)
 

@@ -36,7 +36,7 @@ LONG_CONTEXTS = [(1, 70), (3, 33), (9, 90), (17, 17), (6, 20)]
 def config(request, tmp_path, monkeypatch):
     """Requests of over 4 tokens are prefills, and their context comes in chunks of 32."""
     for module in mla_builder, mla_impl:
-        monkeypatch.setattr(module, "LATENT_QUERIES", 4)
+        monkeypatch.setattr(module, "MAX_MQA_QUERIES", 4)
     size = staticmethod(lambda config: 4 * 32)
     monkeypatch.setattr(mla_attention.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", size)
     sizes = getattr(request, "param", {})
@@ -49,8 +49,8 @@ def test_mixed_and_decode_steps(config):
     runner = MLARunner(config, make_mla_layer(config))
     metadata = runner.step(LONG_CONTEXTS)
     assert (metadata.num_decodes, len(metadata.prefill.chunked_context.chunks)) == (2, 4)
-    assert metadata.whole_keys is None
-    assert runner.step([(1, 70), (7, 20), (17, 17), (2, 9)]).whole_keys.offsets.tolist() == [0, 20, 37, 46]
+    assert metadata.prefill_keys is None
+    assert runner.step([(1, 70), (7, 20), (17, 17), (2, 9)]).prefill_keys.offsets.tolist() == [0, 20, 37, 46]
     runner.step(DECODE)
 
 
@@ -62,18 +62,18 @@ def test_a_context_that_fits_one_chunk_takes_one_pass(config, context, keys):
     assert [len(call.args[1]) for call in spy.call_args_list] == keys
 
 
-@pytest.mark.parametrize("obstacle", ["fp8", "lora", "another prefill"])
-def test_what_one_pass_would_change_stays_with_vllm(config, obstacle):
-    if obstacle == "fp8":
+@pytest.mark.parametrize("reason", ["fp8", "lora", "another prefill"])
+def test_what_one_pass_would_change_stays_with_vllm(config, reason):
+    if reason == "fp8":
         config.cache_config.cache_dtype = "fp8"
     layer = make_mla_layer(config)
-    if obstacle == "lora":
+    if reason == "lora":
         config.lora_config = LoRAConfig()
-    if obstacle == "another prefill":
+    if reason == "another prefill":
         layer.prefill_backend = mock.Mock()
     runner = MLARunner(config, layer)
     metadata = runner.builder.build(0, runner.prepare(MIXED).common)
-    assert len(metadata.prefill.chunked_context.chunks) == 1 and metadata.whole_keys is None
+    assert len(metadata.prefill.chunked_context.chunks) == 1 and metadata.prefill_keys is None
 
 
 def test_keys_are_gathered_from_padded_pages_with_every_bit_kept():
