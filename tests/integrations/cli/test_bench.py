@@ -254,7 +254,7 @@ def test_a_chart_that_fails_does_not_lose_the_result(saved, bench, tmp_path):
     ("words", "message"),
     [
         ([], "bench needs a GPU"),
-        (["--peers", "fa3,fa4"], "there is no peer 'fa4'"),
+        (["--peers", "fa3,fa9"], "there is no peer 'fa9'"),
         (["--only", "nothing"], "matches no workload. They are: prefill 16x1k, "),
         (["--model", "./nowhere"], "there is no folder ./nowhere"),
         (["--model", "."], "cannot load ."),

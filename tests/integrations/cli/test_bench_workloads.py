@@ -32,7 +32,7 @@ def test_the_published_workloads_stay_as_they_are():
         ({"lengths": [(3, 10)], "window": 4}, 12, 6, 64),
         ({"lengths": [(1, 40)] * 3, "shared_prefix": 32}, 120, 32 + 3 * 8, 64),
         ({"lengths": [(1, 10)], "fp8": True}, 10, 10, 32),
-        ({"lengths": [(1, 10)], "head_dim": 24, "value_dim": 8, "latent": True}, 10, 10, 48),
+        ({"lengths": [(1, 10)], "head_dim": 24, "value_dim": 8, "mla": True}, 10, 10, 48),
     ],
 )
 def test_the_least_work(changes, pairs, keys, row_bytes):
