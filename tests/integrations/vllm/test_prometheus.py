@@ -1,6 +1,7 @@
 """A real Prometheus, with the files in deploy/, scrapes a real `vllm serve`.
 
-The server keeps its metrics in a folder, as one with several API servers does. test_serve_cpu.py has the other way.
+The server keeps its metrics in a folder, as one with several API servers does, and forks its engine.
+test_serve_cpu.py has the other way of each.
 """
 
 import json
@@ -71,6 +72,7 @@ def server(start_server, make_llama, cpu_environment, exporter_port, tmp_path_fa
         PROMETHEUS_MULTIPROC_DIR=str(tmp_path_factory.mktemp("metrics")),
         WEFT_VERIFY="1000",
         WEFT_METRICS_PORT=str(exporter_port),
+        VLLM_WORKER_MULTIPROC_METHOD="fork",
         **cpu_environment,
     )
     server.wait_until_ready()
