@@ -29,14 +29,14 @@ class Problem(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One launch's share of a problem: a planned queue, or a dense batch, whose items follow from its shape."""
+    """What one launch does of a problem: a planned queue, or a dense batch, whose items follow from its shape."""
 
-    programs: int  # the most that can have work
+    programs: int  # at most so many have work
     partials: Partials | None  # None if no tile is split
     queue: Queue | None = None
     page_table: torch.Tensor | None = None
     clears_unowned: bool = False  # this launch also writes the packed rows that no request owns
-    splits: int = 1  # parts per row tile of a dense batch
+    splits: int = 1  # of each row tile of a dense batch
     lengths: Lengths = Lengths()  # of a dense batch
     sharing: Sharing | None = None
     beside: int = 0  # 1 if the launch before is this batch's prefill, which need not end first

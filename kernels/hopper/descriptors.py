@@ -1,4 +1,4 @@
-"""Tensors as the copy engine (TMA) sees them."""
+"""Tensors as TMA sees them, and the coordinates of a run: the keys of one copy, which never crosses a page."""
 
 import functools
 import math
@@ -46,7 +46,7 @@ def describe_keys(
 ) -> tuple[Descriptor, Runs]:
     """Describe K or V so that each copy says how many of its rows exist, and the rest arrive as zeros.
 
-    Rows past a request's end may hold NaN, which a weight of 0 does not cancel. The copy engine fills in zeros only
+    Rows past a request's end may hold NaN, which a weight of 0 does not cancel. TMA fills in zeros only
     past the end of an axis, so a copy of n rows starts n before the end of an axis of `_FAR` tokens. That overshoots
     by `_FAR - n` tokens. The position axis, which steps through pages and tokens alike, adds n, and one more axis
     takes `_FAR` back by wrapping around 2**64. Moving the base address back instead faults, once it is unmapped.
@@ -64,18 +64,13 @@ def describe_keys(
 
 
 @jit
-def run_corner(
-    runs: Runs, outer: gl.tensor, token: gl.tensor, rows: gl.tensor, head: gl.tensor, COLUMN: gl.constexpr
-) -> gl.tuple:
-    """Where to copy from, to get `rows` rows that start at (outer, token), and then zeros."""
-    return _FAR, head, outer * runs.outer_step + (token + rows) * runs.token_step, -rows + _FAR, COLUMN
-
-
-@jit
-def clipped_corner(
+def run_coords(
     runs: Runs, outer: gl.tensor, token: gl.tensor, skipped: gl.tensor, rows: gl.tensor, head: gl.tensor,
     COLUMN: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Like `run_corner`, but a run may instead start with `skipped` rows of zeros, from before the axis's start."""
+    """Where to copy from, to get `rows` rows from (outer, token) and then zeros.
+
+    A run may instead start with `skipped` rows of zeros, from before the axis's start.
+    """
     far, cut = gl.where(skipped > 0, 0, _FAR), gl.where(skipped > 0, skipped, rows)
     return far, head, outer * runs.outer_step + (token + cut) * runs.token_step, far - cut, COLUMN

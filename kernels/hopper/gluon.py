@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 Shared: TypeAlias = gl.shared_memory_descriptor
+ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 # The newest name comes first: Triton 3.9 keeps some of the old ones, as stubs that raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -42,7 +43,7 @@ _ROUNDS_AT_USE = gl.constexpr(Version(triton.__version__).release >= (3, 9))  # 
 
 @constexpr_function
 def swizzle(columns: int, bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
-    """The layout of a tile for the tensor cores. One of more than 128 bytes a row is stored as bands of 128."""
+    """The layout of a tile for the tensor cores. One of more than 128 bytes a row is stored as boxes of 128."""
     return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=rank)
 
 
@@ -114,7 +115,7 @@ def pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Float32 weights in the form that is cheapest to carry around a loop.
 
     That is rounded in pairs, in the even elements of an int32 tensor: 16-bit values cost 32 permutes a tile, and
-    float32 spills. But from 13.3 on, ptxas copies a product's operand unless the same turn of the loop made it.
+    float32 spills. But from 13.3 on, ptxas copies a product's operand unless the same iteration made it.
     """
     if not _ROUNDS_AT_USE:
         ROUND: gl.constexpr = f"cvt.rn.{_pair(DTYPE)}.f32 $0, $3, $2; mov.b32 $1, 0;"

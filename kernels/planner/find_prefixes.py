@@ -1,8 +1,8 @@
 """Finds the groups of requests whose leading pages are equal, in two launches of one program a request.
 
-First each request picks the depth at which sharing spares it most, and checks its pages against the first request
+First each request picks the depth at which sharing saves it most, and checks its pages against the first request
 that meets it there. Then those that picked alike form a group, as deep as all of them agree. So a request is in one
-group at most, and where prefixes nest, that is the one that pays best. A group lies within one chunk of requests.
+group at most, and where prefixes nest, that is the one that pays best. A group lies within one block of requests.
 """
 
 from typing import NamedTuple
@@ -11,9 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.planner.schedule import CHUNK, Batch, Findings, Schedule, load_requests
+from weft_attn.kernels.planner.schedule import BLOCK, Batch, Findings, Schedule, load_requests
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Cost, Timer, start_timer
+from weft_attn.kernels.steps.keys import request_pages
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import Lengths, Request
 from weft_attn.kernels.tiles.records import load_records, store_records
@@ -42,7 +43,7 @@ MATCH_SIZE, GROUP_SIZE = tl.constexpr(len(Match._fields)), tl.constexpr(len(Grou
 
 @triton.jit
 def _depth(level: tl.tensor) -> tl.tensor:
-    """256, 384, 512, 768 and so on: close enough that a pair one level down does not outbid a crowd."""
+    """256, 384, 512, 768 and so on: close enough that a pair one level down does not beat a large group."""
     return ((level & 1) * (SHORTEST // 2) + SHORTEST) << (level >> 1)
 
 
@@ -66,7 +67,7 @@ def _best_level(
         mine = tl.load(own + entry, _depth(level) <= tl.max(reach), 0)
         meets = live & (tl.load(others[None, :] + entry[:, None], live, 0) == mine[:, None])
         saved = _depth(level) * (1.0 - 1.0 / tl.maximum(tl.sum(meets.to(tl.float32), 1), 1.0))
-        labels = tl.min(tl.where(meets, numbers[None, :] % CHUNK, CHUNK), 1) * _LEVELS + level + 1
+        labels = tl.min(tl.where(meets, numbers[None, :] % BLOCK, BLOCK), 1) * _LEVELS + level + 1
         label = tl.where(tl.max(saved) > best, tl.max(tl.where(saved == tl.max(saved), labels, 0)), label)
         best, first_level = tl.maximum(best, tl.max(saved)), first_level + _LEVELS_AT_ONCE
         reach = tl.where(tl.min(meets.to(tl.int32), 0) != 0, reach, 0)
@@ -74,40 +75,41 @@ def _best_level(
 
 
 @triton.jit
-def _common_keys(own: tl.tensor, other: tl.tensor, most: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    pages, start = tl.cdiv(most, PAGE_SIZE), 0
+def _common_keys(own: tl.tensor, other: tl.tensor, max_keys: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    pages, start = tl.cdiv(max_keys, PAGE_SIZE), 0
     while start < pages:
         entry = start + tl.arange(0, _PAGES_AT_ONCE)
         differs = tl.load(own + entry, entry < pages, 0) != tl.load(other + entry, entry < pages, 0)
         pages, start = tl.min(tl.where(differs, entry, pages)), start + _PAGES_AT_ONCE
-    return tl.minimum(pages * PAGE_SIZE, most)
+    return tl.minimum(pages * PAGE_SIZE, max_keys)
 
 
 @Launcher
-@triton.jit(do_not_specialize=["row_offsets", "key_lengths", "requests", "page_table", "table_stride", "room"])
+@triton.jit(do_not_specialize=["row_offsets", "key_lengths", "requests", "page_table", "table_stride", "max_members"])
 def _match_prefixes(
     row_offsets: tl.tensor, key_lengths: tl.tensor, requests: tl.tensor, page_table: tl.tensor,
-    table_stride: tl.tensor, room: tl.tensor, band: Band, findings: Findings, timer: Timer | None,
+    table_stride: tl.tensor, max_members: tl.tensor, band: Band, findings: Findings, timer: Timer | None,
     PAGE_SIZE: tl.constexpr, SCHEDULE: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`room` is the number of members' tokens that the partial results can hold. It goes to the first requests."""
+    """The partial results can hold `max_members` tokens of members. The first requests get them."""
     now, number = begin_launch(DEPENDENT), tl.program_id(0)
     if timer is not None and number == 0:
         start_timer(timer, now, True, Cost(0.0, 0.0))
-    batch, chunk = Batch(row_offsets, key_lengths, requests, number % CHUNK, Lengths()), number // CHUNK * CHUNK
-    for start in range(0, number + 1, CHUNK):
-        earlier = load_requests(batch, start + tl.arange(0, CHUNK), False, SCHEDULE)
-        room -= tl.sum(tl.where((earlier.number <= number) & (_reach(earlier, band, SCHEDULE) > 0), earlier.tokens, 0))
+    batch, block = Batch(row_offsets, key_lengths, requests, number % BLOCK, Lengths()), number // BLOCK * BLOCK
+    for start in range(0, number + 1, BLOCK):
+        earlier = load_requests(batch, start + tl.arange(0, BLOCK), False, SCHEDULE)
+        could_join = (earlier.number <= number) & (_reach(earlier, band, SCHEDULE) > 0)
+        max_members -= tl.sum(tl.where(could_join, earlier.tokens, 0))
 
-    others = load_requests(batch, chunk + tl.arange(0, CHUNK), False, SCHEDULE)
-    own_reach = tl.where(room >= 0, _reach(load_requests(batch, number, False, SCHEDULE), band, SCHEDULE), 0)
-    reach, row = tl.minimum(_reach(others, band, SCHEDULE), own_reach), page_table + number.to(tl.int64) * table_stride
-    label = _best_level(row, page_table + others.number.to(tl.int64) * table_stride, reach, others.number, PAGE_SIZE)
+    others = load_requests(batch, block + tl.arange(0, BLOCK), False, SCHEDULE)
+    own_reach = tl.where(max_members >= 0, _reach(load_requests(batch, number, False, SCHEDULE), band, SCHEDULE), 0)
+    reach, row = tl.minimum(_reach(others, band, SCHEDULE), own_reach), request_pages(page_table, table_stride, number)
+    label = _best_level(row, request_pages(page_table, table_stride, others.number), reach, others.number, PAGE_SIZE)
     keys = label * 0
     if label != 0:
-        first = chunk + (label - 1) // _LEVELS
-        most = tl.max(tl.where(others.number == first, reach, 0))
-        keys = _common_keys(row, page_table + first.to(tl.int64) * table_stride, most, PAGE_SIZE)
+        first = block + (label - 1) // _LEVELS
+        max_keys = tl.max(tl.where(others.number == first, reach, 0))
+        keys = _common_keys(row, request_pages(page_table, table_stride, first), max_keys, PAGE_SIZE)
         label = tl.where(keys >= _depth((label - 1) % _LEVELS), label, 0)  # or a page before the probed one differs
     store_records(findings.matches, number, Match(label, keys), number < requests)
 
@@ -120,13 +122,13 @@ def _group_prefixes(
 ) -> None:  # fmt: skip
     begin_launch(DEPENDENT)
     KEYS: tl.constexpr = SCHEDULE.tiling.keys
-    number, place = tl.program_id(0), tl.arange(0, CHUNK)
-    batch = Batch(row_offsets, key_lengths, requests, number % CHUNK, Lengths())
-    others = load_requests(batch, number // CHUNK * CHUNK + place, False, SCHEDULE)
+    number, offset = tl.program_id(0), tl.arange(0, BLOCK)
+    batch = Batch(row_offsets, key_lengths, requests, number % BLOCK, Lengths())
+    others = load_requests(batch, number // BLOCK * BLOCK + offset, False, SCHEDULE)
     labels, keys = load_records(findings.matches, others.number, others.number < requests, MATCH_SIZE)
     label, _ = load_records(findings.matches, number, number < requests, MATCH_SIZE)
 
-    saved = tl.sum(tl.where((labels != 0) & ((labels - 1) // _LEVELS != place), keys, 0).to(tl.int64))
+    saved = tl.sum(tl.where((labels != 0) & ((labels - 1) // _LEVELS != offset), keys, 0).to(tl.int64))
     joins = (labels == label) & (label != 0) & (saved >= SCHEDULE.min_saved_keys)
     joins &= tl.sum(joins.to(tl.int32)) > 1
     tokens = tl.sum(tl.where(joins, others.tokens, 0))
@@ -140,14 +142,14 @@ def _group_prefixes(
 
 
 def find_prefixes(
-    row_offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor, page_size: int, room: int,
+    row_offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor, page_size: int, max_members: int,
     band: Band, findings: Findings, schedule: Schedule, timer: Timer | None, dependent: bool,
 ) -> None:  # fmt: skip
     """This starts the timer, which the planner stops."""
     requests = row_offsets.shape[0] - 1
     batch, programs = (row_offsets, key_lengths, requests), max(1, requests)
     _match_prefixes(
-        programs, *batch, page_table, page_table.stride(0), room, band, findings, timer, page_size, schedule, dependent,
-        dependent=dependent,
+        programs, *batch, page_table, page_table.stride(0), max_members, band, findings, timer, page_size, schedule,
+        dependent, dependent=dependent,
     )  # fmt: skip
     _group_prefixes(programs, *batch, findings, schedule, dependent, dependent=dependent)

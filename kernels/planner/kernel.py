@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from weft_attn.kernels.planner.by_prefix import deal_prefixes
-from weft_attn.kernels.planner.by_tile import choose_cut, deal_tiles, measure_tiles
-from weft_attn.kernels.planner.schedule import CHUNK, Batch, Capacity, Schedule, SubBatch, load_requests
-from weft_attn.kernels.planner.stream_k import deal_stream, measure_line
+from weft_attn.kernels.planner.by_prefix import schedule_prefixes
+from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, schedule_by_tile
+from weft_attn.kernels.planner.schedule import BLOCK, Batch, Capacity, Schedule, SubBatch, load_requests
+from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
-from weft_attn.kernels.steps.cost import Tally, store_tally, tally
+from weft_attn.kernels.steps.cost import Counts, count_work, store_counts
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import (
     BUSY_PROGRAMS,
@@ -37,9 +37,9 @@ def _fits(
     PACKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Whether the batch is within the capacity that the queues were sized for. Requests without rows do not count."""
-    tokens, outside = tl.full([CHUNK], 0, tl.int64), tl.full([CHUNK], False, tl.int1)
-    for chunk in range(0, requests, CHUNK):
-        number = chunk + tl.arange(0, CHUNK)
+    tokens, outside = tl.full([BLOCK], 0, tl.int64), tl.full([BLOCK], False, tl.int1)
+    for block in range(0, requests, BLOCK):
+        number = block + tl.arange(0, BLOCK)
         exists = number < requests
         begin, end = tl.load(row_offsets + number, exists, 0), tl.load(row_offsets + number + 1, exists, 0)
         first_key, last_key = begin * 0, tl.load(key_extents + number, exists, 0)
@@ -52,87 +52,83 @@ def _fits(
 
 @triton.jit
 def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
-    tokens = tl.full([CHUNK], 0, tl.int32)
-    for chunk in range(0, batch.size, CHUNK):
-        tokens |= load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE).tokens
+    tokens = tl.full([BLOCK], 0, tl.int32)
+    for block in range(0, batch.size, BLOCK):
+        tokens |= load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE).tokens
     return tl.max(tokens) > 0
 
 
 @triton.jit
 def _has_work(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
     """Few requests of a large batch are prefills, and the sub-batch's other programs would only slow theirs."""
-    has_work = batch.place == 0
-    for number in range(batch.place, batch.size, CHUNK):
+    has_work = batch.offset == 0
+    for number in range(batch.offset, batch.size, BLOCK):
         has_work |= load_requests(batch, number, PACKED, SCHEDULE).tokens > 0
     return has_work
 
 
 @triton.jit
-def _tally_sub_batch(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Tally:
+def _count_sub_batch(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Counts:
     tokens, keys, pairs = 0.0, 0.0, 0.0
-    for chunk in range(0, batch.size, CHUNK):
-        requests = load_requests(batch, chunk + tl.arange(0, CHUNK), PACKED, SCHEDULE)
-        each, own = tally(requests, band), requests.tokens > 0
+    for block in range(0, batch.size, BLOCK):
+        requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
+        each, own = count_work(requests, band), requests.tokens > 0
         tokens += tl.sum(tl.where(own, each.tokens, 0.0))
         keys += tl.sum(tl.where(own, each.keys, 0.0))
         pairs += tl.sum(tl.where(own, each.pairs, 0.0))
-    return Tally(tokens, keys, pairs)
+    return Counts(tokens, keys, pairs)
 
 
 @triton.jit
 def _write_header(
-    batch: Batch, sub_batch: SubBatch, band: Band, programs: tl.tensor, processors: tl.tensor, shared_items: tl.tensor,
+    batch: Batch, sub_batch: SubBatch, band: Band, programs: tl.tensor, sms: tl.tensor, shared_items: tl.tensor,
     saved_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
-    header, total = sub_batch.queue.header, _tally_sub_batch(batch, band, PACKED, SCHEDULE)
+    header, counts = sub_batch.queue.header, _count_sub_batch(batch, band, PACKED, SCHEDULE)
     tl.store(header + BUSY_PROGRAMS, programs)
-    tl.store(header + SMS, processors)
+    tl.store(header + SMS, sms)
     tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets, batch.size != REFUSED, REFUSED))
     tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size, batch.size != REFUSED, REFUSED))
     tl.store(header + TICKET, 0)
     tl.store(header + SHARED_ITEMS, shared_items)
     tl.store(header + SAVED_KEYS, tl.cast(saved_keys, tl.int32, bitcast=True))
-    store_tally(sub_batch.queue, Tally(total.tokens, total.keys - saved_keys, total.pairs))
+    store_counts(sub_batch.queue, Counts(counts.tokens, counts.keys - saved_keys, counts.pairs))
 
 
 @triton.jit
-def _deal_prefill(
-    batch: Batch,
-    sub_batch: SubBatch,
-    band: Band,
-    decode_time: tl.tensor | None,
-    PACKED: tl.constexpr,
+def _schedule_prefill(
+    batch: Batch, sub_batch: SubBatch, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr,
     SCHEDULE: tl.constexpr,
-) -> None:
-    """Beside a decode, the items get so many processors that the two end at about one time.
+) -> None:  # fmt: skip
+    """Beside a decode, the items get so many SMs that the two end at about one time.
 
-    A part of the chip can fill the memory bus, so the two take less time together than in turn. The count is raised to
-    one that takes the items in whole rounds: the decode can move in when the prefill ends, but not the other way.
+    Some of the SMs can fill the memory bus, so the two take less time together than in turn. The count is raised to
+    one that takes the items in whole waves: the decode can move in when the prefill ends, but not the other way.
     """
-    load, fair = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
+    load, fair_sms = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
     if decode_time is not None:
-        time = load.steps * SCHEDULE.tile_nanoseconds
-        fair = tl.minimum((time * fair / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair)
-    cut = choose_cut(batch, band, load, fair, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
-    items = deal_tiles(batch, sub_batch, band, cut, PACKED, SCHEDULE)
-    if batch.place == 0:  # servers put prefills last, so this program has the least to do
-        processors = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair, 1))
-        _write_header(batch, sub_batch, band, items, processors, 0, 0.0, PACKED, SCHEDULE)
+        time = load.iterations * SCHEDULE.tile_nanoseconds
+        fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
+    split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
+    items = schedule_by_tile(batch, sub_batch, band, split_size, PACKED, SCHEDULE)
+    if batch.offset == 0:  # servers put prefills last, so this program has little else to do
+        sms = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair_sms, 1))
+        _write_header(batch, sub_batch, band, items, sms, 0, 0.0, PACKED, SCHEDULE)
 
 
 @triton.jit
-def _deal_decode(
-    batch: Batch, sub_batch: SubBatch, band: Band, crowded: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+def _schedule_decode(
+    batch: Batch, sub_batch: SubBatch, band: Band, with_prefill: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> None:
     if SCHEDULE.stream_programs:
-        line = measure_line(batch, sub_batch, band, PACKED, SCHEDULE)
-        programs = deal_stream(batch, sub_batch, line, crowded, band, PACKED, SCHEDULE)
+        iterations = count_iterations(batch, sub_batch, band, PACKED, SCHEDULE)
+        programs = schedule_stream_k(batch, sub_batch, iterations, with_prefill, band, PACKED, SCHEDULE)
     else:
-        programs = deal_tiles(batch, sub_batch, band, 0, PACKED, SCHEDULE)
+        programs = schedule_by_tile(batch, sub_batch, band, 0, PACKED, SCHEDULE)
     shared_items, saved_keys = 0, 0.0
     if SCHEDULE.shared is not None:
-        shared_items, saved_keys = deal_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
-    if batch.place >= tl.minimum(batch.size, CHUNK) - 1:  # the last leads no group
+        shared_items, saved_keys = schedule_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
+    if batch.offset >= tl.minimum(batch.size, BLOCK) - 1:  # the last leads no group
         _write_header(batch, sub_batch, band, programs, programs, shared_items, saved_keys, PACKED, SCHEDULE)
 
 
@@ -148,18 +144,18 @@ def _plan(
         cuda.gdc_wait()
     if timer is not None and DECODE.shared is None and tl.program_id(0) == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
-    LANES: tl.constexpr = 1 if PREFILL is None else 2
+    SUB_BATCHES: tl.constexpr = 1 if PREFILL is None else 2
     size = tl.where(_fits(row_offsets, key_extents, requests, max_tokens, max_keys, PACKED), requests, REFUSED)
-    batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // LANES, lengths)
-    if PREFILL is None or tl.program_id(0) % LANES == 0:
-        crowded = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
-        _deal_decode(batch, decode, band, crowded, PACKED, DECODE)
+    batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // SUB_BATCHES, lengths)
+    if PREFILL is None or tl.program_id(0) % SUB_BATCHES == 0:
+        with_prefill = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
+        _schedule_decode(batch, decode, band, with_prefill, PACKED, DECODE)
     elif _has_work(batch, PACKED, PREFILL):
         if DECODE.tile_nanoseconds:
-            tiles = measure_line(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.head_swizzle
-            _deal_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
+            tiles = count_iterations(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.head_swizzle
+            _schedule_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
         else:
-            _deal_prefill(batch, prefill, band, None, PACKED, PREFILL)
+            _schedule_prefill(batch, prefill, band, None, PACKED, PREFILL)
     stop_timer(timer)
     if DEPENDENT:
         tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
@@ -182,7 +178,7 @@ def plan(
     """
     requests = row_offsets.shape[0] - 1
     packed = key_extents.shape[0] > requests
-    programs = max(1, min(requests, CHUNK.value)) * len(sub_batches)
+    programs = max(1, min(requests, BLOCK.value)) * len(sub_batches)
     _plan(
         programs, row_offsets, key_extents, requests, capacity.tokens, capacity.keys, lengths, band,
         *(*sub_batches, None)[:2], timer, packed, *(*schedules, None)[:2], dependent, dependent=dependent,

@@ -1,4 +1,4 @@
-"""Sub-batches: which requests go to a launch, how their work is dealt to its programs, and what room that takes."""
+"""Sub-batches: which requests go to a launch, how their work is scheduled, and what memory that takes."""
 
 import sys
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
 from weft_attn.kernels.tiles.items import Item, Lengths, Queue, Request, store_items, token_tiles, trim_padding
 
-CHUNK = tl.constexpr(256)  # requests scanned at once
+BLOCK = tl.constexpr(256)  # requests scanned at once
 ITEMS = tl.constexpr(128)  # written at once
-GAP = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
+OVERHEAD = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
 FEW_TOKENS = tl.constexpr(16)  # a request with more has row tiles enough, and keeps its segments together
 
 
@@ -29,20 +29,20 @@ class Capacity(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A sub-batch deals by tile, unless it sets `stream_programs`."""
+    """A sub-batch is scheduled by tile, unless it sets `stream_programs`."""
 
     tiling: Tiling
     min_tokens: int
     max_tokens: int
-    splits: int = 1  # parts for every row tile
+    splits: int = 1  # of every row tile
     wave: int = 0  # the programs that the chip runs at once
-    chunk_slots: int = 0  # for the parts of short chunks, whose keys are split if the chip has room
-    tile_nanoseconds: int = 0  # that a key tile takes a processor; if both sub-batches say, they run side by side
-    stream_programs: int = 0  # deal by stream-K among up to this many programs
+    chunk_slots: int = 0  # for the splits of short prefill chunks, which are split if the chip has room
+    tile_nanoseconds: int = 0  # that a key tile takes an SM; if both sub-batches set it, they run side by side
+    stream_programs: int = 0  # schedule by stream-K among up to this many programs
     head_swizzle: int = 1  # so many of them take one share, each for its own block of heads
     max_splits: int = 128  # of a row tile, under stream-K
     shared: Tiling | None = None  # of shared prefixes, under stream-K
-    min_saved_keys: int = 0  # keys, for sharing to be worth its latency
+    min_saved_keys: int = 0  # for sharing to be worth its latency
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # and how many segments may have an item of their own
 
@@ -51,7 +51,7 @@ class Schedule:
         return self.tiling.max_tiles(requests, min(capacity.tokens, requests * self.max_tokens))
 
     def _max_splits(self, capacity: Capacity) -> int:
-        """Of the tiles that the planner chooses to split, where it deals by tile."""
+        """Of the tiles that the planner chooses to split, where it schedules by tile."""
         if not self.segment_slots:
             return self.chunk_slots if capacity.tokens >= self.min_tokens else 0
         tiles = self.tiling.max_tiles(capacity.requests, min(capacity.tokens, capacity.requests * FEW_TOKENS.value))
@@ -102,7 +102,7 @@ class Batch(NamedTuple):
     row_offsets: tl.tensor
     key_extents: tl.tensor  # offsets if the keys are packed, lengths if they are paged
     size: tl.tensor
-    place: tl.tensor  # in each chunk, of the request that this program writes for
+    offset: tl.tensor  # in each block, of the request that this program writes for
     lengths: Lengths
 
 
@@ -130,4 +130,4 @@ def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
 def emit(sub_batch: SubBatch, index: tl.tensor, item: Item, live: tl.tensor) -> None:
     store_items(sub_batch.queue, index, item, live)
     if sub_batch.partials is not None:
-        tl.store(sub_batch.partials.arrivals + item.slot, 0, live & (item.parts > 1))
+        tl.store(sub_batch.partials.arrivals + item.slot, 0, live & (item.splits > 1))

@@ -1,7 +1,7 @@
-"""Dealing by stream-K: the key tiles of all row tiles form one line, which is cut into equal shares.
+"""Stream-K: the mainloop iterations of all row tiles form one sequence, which is cut into equal shares.
 
-A row tile that straddles a cut is split, so every program reads as many bytes, however uneven the requests are. Where
-programs go abreast, each place on the line stands for so many row tiles, of neighbouring heads.
+A row tile that straddles a cut is split, so every program reads as many bytes, however uneven the requests are. Under
+a head swizzle, each iteration stands for so many row tiles, of neighbouring heads, which read the same pages.
 """
 
 from typing import NamedTuple
@@ -10,129 +10,127 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.planner.by_prefix import shared_keys
-from weft_attn.kernels.planner.schedule import CHUNK, GAP, ITEMS, Batch, SubBatch, emit, load_requests, row_tiles
+from weft_attn.kernels.planner.schedule import BLOCK, ITEMS, OVERHEAD, Batch, SubBatch, emit, load_requests, row_tiles
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Item, Request, first_head, key_range, key_tiles, slice_keys
 
-_SHORTEST_LATE_SHARE = tl.constexpr(8)  # in key tiles: shorter ones are not worth a second wave
+_MIN_LATE_SHARE = tl.constexpr(8)  # in key tiles: shorter ones are not worth a second wave
 _SLACK = tl.constexpr(24)  # one program in so many may idle, since the others still fill the memory bus
 
 
-class Line(NamedTuple):
-    """In key tiles."""
+class Iterations(NamedTuple):
+    """One for each key tile, and OVERHEAD more for each row tile."""
 
     length: tl.tensor
-    longest: tl.tensor  # of the row tiles on it
+    longest: tl.tensor  # of any row tile
 
 
-class _Stretch(NamedTuple):
-    """A request's part of the line."""
+class _Extent(NamedTuple):
+    """A request's iterations."""
 
     request: Request
     begin: tl.tensor  # the keys that it reads for itself
     end: tl.tensor
     tiles: tl.tensor
-    pitch: tl.tensor  # the length that each row tile takes
+    pitch: tl.tensor  # the iterations of each row tile
 
 
 @triton.jit
-def _stretch(
+def _extent(
     batch: Batch, sub_batch: SubBatch, number: tl.tensor, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> _Stretch:
+) -> _Extent:
     TILING: tl.constexpr = SCHEDULE.tiling
     request = load_requests(batch, number, PACKED, SCHEDULE)
     begin, end = key_range(request, band, request.tokens * 0, request.tokens)
-    begin = tl.maximum(begin, shared_keys(batch, sub_batch, request))
+    begin = tl.maximum(begin, shared_keys(batch, sub_batch.findings, request))
     tiles = row_tiles(request, band, TILING) // SCHEDULE.head_swizzle
-    return _Stretch(request, begin, end, tiles, key_tiles(begin, end, TILING.keys).to(tl.int64) + GAP)
+    return _Extent(request, begin, end, tiles, key_tiles(begin, end, TILING.keys).to(tl.int64) + OVERHEAD)
 
 
 @triton.jit
 def _cut_request(
-    sub_batch: SubBatch, own: _Stretch, origin: tl.tensor, tiles_before: tl.tensor, line: tl.tensor, share: tl.tensor,
-    SCHEDULE: tl.constexpr,
+    sub_batch: SubBatch, own: _Extent, origin: tl.tensor, tiles_before: tl.tensor, total: tl.tensor,
+    share_size: tl.tensor, SCHEDULE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the items of a request that starts at `origin` on the line.
+    """Write the items of a request that starts at iteration `origin`.
 
     An item starts wherever a row tile or a share does. Share s's first item has index s. Any later one opens a row
-    tile, and has the index of that tile after those of the shares. Items that go abreast are interleaved.
+    tile, and has the index of that tile after those of the shares. The items of a head swizzle are interleaved.
     """
     TILING: tl.constexpr = SCHEDULE.tiling
-    ABREAST: tl.constexpr = SCHEDULE.head_swizzle
-    SHARES: tl.constexpr = SCHEDULE.stream_programs // ABREAST
-    first_cut = (origin + share - 1) // share
-    cuts = (origin + own.tiles * own.pitch + share - 1) // share - first_cut
-    for start in range(0, (own.tiles + cuts.to(tl.int32)) * ABREAST, ITEMS):
-        n, side = (start + tl.arange(0, ITEMS)) // ABREAST, (start + tl.arange(0, ITEMS)) % ABREAST
+    SWIZZLE: tl.constexpr = SCHEDULE.head_swizzle
+    SHARES: tl.constexpr = SCHEDULE.stream_programs // SWIZZLE
+    first_cut = (origin + share_size - 1) // share_size
+    cuts = (origin + own.tiles * own.pitch + share_size - 1) // share_size - first_cut
+    for start in range(0, (own.tiles + cuts.to(tl.int32)) * SWIZZLE, ITEMS):
+        n, head = (start + tl.arange(0, ITEMS)) // SWIZZLE, (start + tl.arange(0, ITEMS)) % SWIZZLE
         opens = n < own.tiles
-        position = tl.where(opens, origin + n * own.pitch, (first_cut + n - own.tiles) * share)
+        position = tl.where(opens, origin + n * own.pitch, (first_cut + n - own.tiles) * share_size)
         tile = ((position - origin) // own.pitch).to(tl.int32)
         tile_start = origin + tile * own.pitch
-        tile_end = tile_start + own.pitch - GAP
+        tile_end = tile_start + own.pitch - OVERHEAD
         live = opens | ((n < own.tiles + cuts) & (position > tile_start) & (position < tile_end))
 
-        holder = (position // share).to(tl.int32)
-        share_end = (holder + 1) * share
-        first_holder, last_holder = (tile_start // share).to(tl.int32), ((tile_end - 1) // share).to(tl.int32)
+        share = (position // share_size).to(tl.int32)
+        share_end = (share + 1) * share_size
+        first_share, last_share = (tile_start // share_size).to(tl.int32), ((tile_end - 1) // share_size).to(tl.int32)
         stop = tl.minimum(tile_end, share_end) - tile_start
         begin, end = slice_keys(own.begin, own.end, position - tile_start, stop, TILING.keys)
-        own_index, block = tiles_before + tile + SHARES, tile * ABREAST + side
-        first_slot = 2 * (side * SHARES + first_holder)  # a share holds the start of at most one split tile
+        own_index, row_tile = tiles_before + tile + SHARES, tile * SWIZZLE + head
+        first_slot = 2 * (head * SHARES + first_share)  # a share holds the start of at most one split tile
         item = Item(
             *own.request,
-            token=block // TILING.head_blocks * TILING.tokens,
-            head=first_head(block % TILING.head_blocks, TILING),
+            token=row_tile // TILING.head_blocks * TILING.tokens,
+            head=first_head(row_tile % TILING.head_blocks, TILING),
             begin=begin.to(tl.int32),
             end=end.to(tl.int32),
-            parts=last_holder - first_holder + 1,
+            splits=last_share - first_share + 1,
             first_slot=first_slot,
-            slot=first_slot + holder - first_holder,
-            successor=tl.where(tile_end + GAP < tl.minimum(share_end, line), (own_index + 1) * ABREAST + side, 0),
+            slot=first_slot + share - first_share,
+            successor=tl.where(tile_end + OVERHEAD < tl.minimum(share_end, total), (own_index + 1) * SWIZZLE + head, 0),
         )
-        emit(sub_batch, tl.where(position - holder * share <= GAP, holder, own_index) * ABREAST + side, item, live)
+        index = tl.where(position - share * share_size <= OVERHEAD, share, own_index)
+        emit(sub_batch, index * SWIZZLE + head, item, live)
 
 
 @triton.jit
-def measure_line(batch: Batch, sub_batch: SubBatch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Line:
+def count_iterations(
+    batch: Batch, sub_batch: SubBatch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> Iterations:
     length = tl.full([], 0, tl.int64)
     longest = length
-    for chunk in range(0, batch.size, CHUNK):
-        each = _stretch(batch, sub_batch, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
+    for block in range(0, batch.size, BLOCK):
+        each = _extent(batch, sub_batch, block + tl.arange(0, BLOCK), band, PACKED, SCHEDULE)
         length += tl.sum(each.tiles * each.pitch)
         longest = tl.maximum(longest, tl.max(tl.where(each.tiles > 0, each.pitch, 0)))
-    return Line(length, longest)
+    return Iterations(length, longest)
 
 
 @triton.jit
-def deal_stream(
-    batch: Batch,
-    sub_batch: SubBatch,
-    line: Line,
-    crowded: tl.tensor,
-    band: Band,
-    PACKED: tl.constexpr,
-    SCHEDULE: tl.constexpr,
-) -> tl.tensor:
+def schedule_stream_k(
+    batch: Batch, sub_batch: SubBatch, iterations: Iterations, with_prefill: tl.tensor, band: Band,
+    PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Returns the number of programs with a share.
 
-    That is one wave of them, unless a prefill has `crowded` the chip. Then shares are short, and start as room appears.
+    That is one wave of them, unless they run beside a prefill. Then shares are short, and start as SMs come free.
     """
-    ABREAST: tl.constexpr = SCHEDULE.head_swizzle
-    share = tl.cdiv(line.length, SCHEDULE.wave // ABREAST)
-    whole = tl.cdiv(share, tl.maximum(line.longest, 1)) * line.longest  # with it, requests of one length are not cut
-    share = tl.where(whole <= share + share // _SLACK, whole, share)
-    if crowded:
-        short = tl.cdiv(line.length, SCHEDULE.stream_programs // ABREAST)
-        share = tl.minimum(share, tl.maximum(short, _SHORTEST_LATE_SHARE))
-    share = tl.maximum(tl.maximum(share, tl.cdiv(line.longest, SCHEDULE.max_splits)), GAP + 1)
+    SWIZZLE: tl.constexpr = SCHEDULE.head_swizzle
+    share_size = tl.cdiv(iterations.length, SCHEDULE.wave // SWIZZLE)
+    whole = tl.cdiv(share_size, tl.maximum(iterations.longest, 1)) * iterations.longest  # equal requests stay whole
+    share_size = tl.where(whole <= share_size + share_size // _SLACK, whole, share_size)
+    if with_prefill:
+        short = tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE)
+        share_size = tl.minimum(share_size, tl.maximum(short, _MIN_LATE_SHARE))
+    share_size = tl.maximum(tl.maximum(share_size, tl.cdiv(iterations.longest, SCHEDULE.max_splits)), OVERHEAD + 1)
 
-    origin, dealt = share * 0, tl.full([], 0, tl.int32)
-    for chunk in range(0, batch.size, CHUNK):
-        each = _stretch(batch, sub_batch, chunk + tl.arange(0, CHUNK), band, PACKED, SCHEDULE)
-        own = _stretch(batch, sub_batch, chunk + batch.place, band, PACKED, SCHEDULE)
+    origin, scheduled = share_size * 0, tl.full([], 0, tl.int32)
+    for block in range(0, batch.size, BLOCK):
+        each = _extent(batch, sub_batch, block + tl.arange(0, BLOCK), band, PACKED, SCHEDULE)
+        own = _extent(batch, sub_batch, block + batch.offset, band, PACKED, SCHEDULE)
         earlier = tl.where(each.request.number < own.request.number, each.tiles, 0)
-        start, before = origin + tl.sum(earlier * each.pitch), dealt + tl.sum(earlier)
-        _cut_request(sub_batch, own, start, before, line.length, share, SCHEDULE)
+        start, before = origin + tl.sum(earlier * each.pitch), scheduled + tl.sum(earlier)
+        _cut_request(sub_batch, own, start, before, iterations.length, share_size, SCHEDULE)
         origin += tl.sum(each.tiles * each.pitch)
-        dealt += tl.sum(each.tiles)
-    return tl.cdiv(tl.maximum(line.length - GAP, 0), share).to(tl.int32) * ABREAST
+        scheduled += tl.sum(each.tiles)
+    return tl.cdiv(tl.maximum(iterations.length - OVERHEAD, 0), share_size).to(tl.int32) * SWIZZLE

@@ -1,15 +1,15 @@
-"""The forward pass of one work item: a walk over its keys that feeds the online softmax."""
+"""The forward pass of one work item: the mainloop, with the online softmax as its step."""
 
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.mainloop import Scored, walk
+from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import restore_columns, scale_values
 from weft_attn.kernels.steps.scores import score_unit
-from weft_attn.kernels.steps.softmax import Softmax, add_keys, as_part, empty_softmax, fold_part
-from weft_attn.kernels.steps.tma import Copier
-from weft_attn.kernels.tiles.items import Item, Rows, key_tiles, leading_parts, slice_keys, with_keys
+from weft_attn.kernels.steps.softmax import Softmax, add_keys, add_partial, as_partial, empty_softmax
+from weft_attn.kernels.steps.tma import Descriptors
+from weft_attn.kernels.tiles.items import Item, Rows, key_tiles, leading_splits, slice_keys, with_keys
 
 
 @triton.jit
@@ -18,36 +18,37 @@ def _step(softmax: Softmax, problem: Problem, tile: Scored, TILING: tl.constexpr
 
 
 @triton.jit
-def _sweep_range(
-    problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item, rows: Rows, CONFIG: tl.constexpr
+def _forward_range(
+    problem: Problem, pages: tl.tensor | None, tma: Descriptors | None, item: Item, rows: Rows, CONFIG: tl.constexpr
 ) -> Softmax:
     TILING: tl.constexpr = CONFIG.tiling
     softmax = empty_softmax(rows.head.shape[0], problem.cache.v.padded)
-    softmax = walk(_step, softmax, problem, pages, copier, item, rows, CONFIG)
+    softmax = mainloop(_step, softmax, problem, pages, tma, item, rows, CONFIG)
     acc = scale_values(problem.cache, restore_columns(problem.cache, softmax.acc), item.head // TILING.group)
-    return Softmax(softmax.peak, softmax.total, acc)
+    return Softmax(softmax.row_max, softmax.row_sum, acc)
 
 
 @triton.jit
-def _sweep_segments(problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Softmax:
-    """Finish each segment alone and fold them left to right, just as the combine does when programs share them."""
+def _forward_segments(
+    problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr
+) -> Softmax:
+    """Normalise each segment alone and add them left to right, just as the combine does when programs share them."""
     SEGMENT: tl.constexpr = CONFIG.tiling.segment
     softmax = empty_softmax(rows.head.shape[0], problem.cache.v.padded)
-    for segment in range(-leading_parts(problem.masking.band), key_tiles(item.begin, item.end, SEGMENT)):
+    for segment in range(-leading_splits(problem.masking.band), key_tiles(item.begin, item.end, SEGMENT)):
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
         slot = tl.where(segment < 0, item.slot, -1)  # only the first pass may take the leading keys
-        found = _sweep_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG)
-        softmax = fold_part(softmax, as_part(found, CONFIG.tiling.keeps_row_sums))
+        alone = _forward_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG)
+        softmax = add_partial(softmax, as_partial(alone, CONFIG.tiling.keeps_row_sums))
     return softmax
 
 
 @triton.jit
-def sweep(
-    problem: Problem, pages: tl.tensor | None, copier: Copier | None, item: Item, rows: Rows, CONFIG: tl.constexpr
+def forward(
+    problem: Problem, pages: tl.tensor | None, tma: Descriptors | None, item: Item, rows: Rows, CONFIG: tl.constexpr
 ) -> Softmax:
     """Attend to all of an item's keys."""
     if CONFIG.tiling.segment:
-        softmax = _sweep_segments(problem, pages, item, rows, CONFIG)
+        return _forward_segments(problem, pages, item, rows, CONFIG)
     else:
-        softmax = _sweep_range(problem, pages, copier, item, rows, CONFIG)
-    return softmax
+        return _forward_range(problem, pages, tma, item, rows, CONFIG)

@@ -4,27 +4,26 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from weft_attn.kernels.portable.forward import sweep
+from weft_attn.kernels.portable.forward import forward
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
-from weft_attn.kernels.runtime.timer import Timer, book_launch, clock, count_part, count_saved, read_timer, stop_timer
+from weft_attn.kernels.runtime.timer import Timer, clock, count_launch, count_saved, count_split, read_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
-from weft_attn.kernels.steps.epilogue import clear_unowned, finish
+from weft_attn.kernels.steps.epilogue import clear_unowned, epilogue
+from weft_attn.kernels.steps.keys import request_pages
 from weft_attn.kernels.steps.prefixes import (
     Sharing,
     add_prefix,
-    draw_item,
-    finish_shared,
+    claim_item,
     gather_members,
     load_shared_item,
+    shared_epilogue,
 )
-from weft_attn.kernels.steps.split_k import Partials, finish_part
-from weft_attn.kernels.steps.tma import Copier, describe_tiles
+from weft_attn.kernels.steps.split_k import Partials, split_epilogue
+from weft_attn.kernels.steps.tma import Descriptors, describe_tiles
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import (
     BUSY_PROGRAMS,
-    OWNED_BEGIN,
-    OWNED_END,
     SHARED_ITEMS,
     Item,
     Lengths,
@@ -32,6 +31,7 @@ from weft_attn.kernels.tiles.items import (
     dense_item,
     item_rows,
     load_item,
+    owned_span,
 )
 
 
@@ -42,13 +42,13 @@ def _attend_shared(
 ) -> tl.tensor:  # fmt: skip
     """Take shared items until none is left. Returns the goal for `add_prefix`."""
     TILING: tl.constexpr = CONFIG.tiling
-    index, goal = draw_item(sharing, count)
+    index, goal = claim_item(sharing, count)
     while index < count:
         shared = load_shared_item(sharing, index)
         item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
-        pages = page_table + shared.request.to(tl.int64) * table_stride
-        finish_shared(sharing, place, rows, sweep(problem, pages, None, item, rows, CONFIG), TILING)
-        index, goal = draw_item(sharing, count)
+        pages = request_pages(page_table, table_stride, shared.request)
+        shared_epilogue(sharing, place, rows, forward(problem, pages, None, item, rows, CONFIG), TILING)
+        index, goal = claim_item(sharing, count)
     return goal
 
 
@@ -56,21 +56,21 @@ def _attend_shared(
 def _attend_own(
     problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None,
     timer: Timer | None, item: Item, busy: tl.tensor, page_table: tl.tensor | None, table_stride: tl.tensor,
-    copier: Copier | None, CONFIG: tl.constexpr,
+    tma: Descriptors | None, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take an item and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
     while busy:
         rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
-        pages = None if page_table is None else page_table + item.request.to(tl.int64) * table_stride
-        softmax = sweep(problem, pages, copier, item, rows, CONFIG)
+        pages = request_pages(page_table, table_stride, item.request)
+        softmax = forward(problem, pages, tma, item, rows, CONFIG)
         if sharing is not None:
             softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
-        if partials is None or item.parts == 1:
-            finish(problem.result, rows, softmax)
+        if partials is None or item.splits == 1:
+            epilogue(problem.result, rows, softmax)
         else:
-            finish_part(partials, problem.result, item, rows, softmax, TILING)
-            count_part(timer)
+            split_epilogue(partials, problem.result, item, rows, softmax, TILING)
+            count_split(timer)
         busy = item.successor != 0
         if not busy:
             stop_timer(timer)
@@ -83,7 +83,7 @@ def _attend_own(
 def _attend(
     problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, lengths: Lengths,
     timer: Timer | None, page_table: tl.tensor | None, table_stride: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
-    splits: tl.tensor, beside: tl.tensor, k_tiles: tl.tensor_descriptor | None, v_tiles: tl.tensor_descriptor | None,
+    splits: tl.tensor, beside: tl.tensor, k_desc: tl.tensor_descriptor | None, v_desc: tl.tensor_descriptor | None,
     CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Program p helps with the shared prefixes, then takes item p and its successors."""
@@ -92,7 +92,7 @@ def _attend(
     program = tl.program_id(0)
     if queue is not None:  # the planner lets no kernel start before it has ended, so this needs no wait
         item, busy = load_item(queue, program), program < tl.load(queue.header + BUSY_PROGRAMS)
-        owned_begin, owned_end = tl.load(queue.header + OWNED_BEGIN), tl.load(queue.header + OWNED_END)
+        owned_begin, owned_end = owned_span(queue)
         shared_items, cost = tl.load(queue.header + SHARED_ITEMS), planned_cost(queue, problem.rates)
     if CONFIG.dependent_launch:
         if beside == 0:
@@ -105,19 +105,17 @@ def _attend(
     if timer is not None:
         reading = read_timer(timer, program == 0)
 
-    copier = None if k_tiles is None else Copier(k_tiles, v_tiles)
+    tma = None if k_desc is None else Descriptors(k_desc, v_desc)
     alone = busy if sharing is None else busy & (shared_items == 0)  # its own copy: a prefix costs the loop registers
-    _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, copier, CONFIG)
+    _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, tma, CONFIG)
     if sharing is not None and shared_items != 0:
         goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
             count_saved(timer, saved_bytes(queue, problem.rates))
-        _attend_own(
-            problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, copier, CONFIG
-        )
+        _attend_own(problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, tma, CONFIG)
 
     if timer is not None and program == 0:
-        book_launch(timer, reading, now, busy, cost)
+        count_launch(timer, reading, now, busy, cost)
     if CLEARS_UNOWNED:
         clear_unowned(problem.result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
     if CONFIG.dependent_launch and program == tl.num_programs(0) - 1:
@@ -125,11 +123,11 @@ def _attend(
 
 
 def attend(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
-    tiles = describe_tiles(problem.cache, config.tiling.keys) if config.uses_tma else (None, None)
+    descriptors = describe_tiles(problem.cache, config.tiling.keys) if config.uses_tma else (None, None)
     _attend(
         work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,
         work.table_stride, problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.beside,
-        *tiles, work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
+        *descriptors, work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
         dependent=config.dependent_launch,
-        enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two copies of the fold differently
+        enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two sums over segments differently
     )  # fmt: skip

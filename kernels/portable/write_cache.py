@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
-from weft_attn.kernels.runtime.timer import Cost, Timer, book_launch, read_timer, stop_timer
-from weft_attn.kernels.steps.cache import Place, at_place
+from weft_attn.kernels.runtime.timer import Cost, Timer, count_launch, read_timer, stop_timer
+from weft_attn.kernels.steps.keys import Place, at_place
 from weft_attn.kernels.tiles.encodings import largest
 from weft_attn.kernels.tiles.views import Table, View, load_columns, load_head_scale, row_starts, store_rows
 
@@ -39,8 +39,8 @@ def _store(copy: Copy, rows: tl.tensor, place: Place, live: tl.tensor) -> None:
         if len(copy.scales.strides) == 1:
             scale = load_head_scale(copy.scales, place.head, live)
         else:  # the largest finite element gets the largest code
-            peak = tl.max(tl.where(tl.abs(rows) < float("inf"), tl.abs(rows), 0.0), 1)
-            scale = tl.div_rn(tl.maximum(peak, 1e-30), largest(copy.cache.encoding))
+            amax = tl.max(tl.where(tl.abs(rows) < float("inf"), tl.abs(rows), 0.0), 1)
+            scale = tl.div_rn(tl.maximum(amax, 1e-30), largest(copy.cache.encoding))
             tl.store(at_place(copy.scales, place), scale, live)
         rows = tl.div_rn(rows, scale[:, None])
     store_rows(copy.cache, at_place(copy.cache, place), tl.arange(0, copy.rows.padded), rows, live)
@@ -60,7 +60,7 @@ def _write_cache(
     slot = tl.load(slots + token, token < tokens, -1)
     keys, values = _load(k, token, head, token < tokens), _load(v, token, head, token < tokens)
     if timer is not None and tl.program_id(0) == 0:
-        book_launch(timer, reading, now, True, Cost(moved, 0.0))
+        count_launch(timer, reading, now, True, Cost(moved, 0.0))
     place = Place(slot // PAGE_SIZE, slot * 0, head, slot % PAGE_SIZE)
     _store(k, keys, place, slot >= 0)
     _store(v, values, place, slot >= 0)

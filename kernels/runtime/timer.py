@@ -1,7 +1,7 @@
 """Kernels time themselves, so that launches replayed from a CUDA graph are measured too.
 
-Program 0 notes when a launch begins, and every program raises a shared end time as it finishes. No program knows
-that it is the last, so it is the next launch that moves the duration into a ring. Nothing waits for an atomic.
+Program 0 records when a launch begins, and every program raises a shared end time as it finishes. No program knows
+that it is the last, so it is the next launch that moves the duration into a ring buffer. Nothing waits for an atomic.
 """
 
 import time
@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import cuda, hip
 from triton.language.target_info import is_hip
 
-# The last two are sums over all launches: split-K's parts, and the bytes that shared prefixes saved them.
+# The last two are sums over all launches: their splits, and the bytes that shared prefixes saved them.
 LAUNCHES, BEGIN, END, SPLITS, SAVED_BYTES, STATE_SIZE = map(tl.constexpr, range(6))
 NANOSECONDS, BYTES, FLOPS, ENTRY_SIZE = map(tl.constexpr, range(4))
 RING_SIZE = tl.constexpr(4096)
@@ -27,7 +27,7 @@ class Timer(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """The least that a launch has to do, in float32."""
+    """The minimum that a launch has to do, in float32."""
 
     bytes: tl.tensor
     flops: tl.tensor
@@ -52,13 +52,13 @@ def _entry(timer: Timer, launch: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_timer(timer: Timer, wanted: tl.tensor) -> tl.tuple:
-    """What the last launch left. Program 0 needs it as it begins, but need not wait for it until `book_launch`."""
+    """What the last launch left. Program 0 needs it as it begins, but need not wait for it until `count_launch`."""
     state = timer.state
     return tl.load(state + LAUNCHES, wanted), tl.load(state + BEGIN, wanted), tl.load(state + END, wanted)
 
 
 @triton.jit
-def book_launch(timer: Timer, reading: tl.tuple, now: tl.tensor, busy: tl.tensor, cost: Cost) -> None:
+def count_launch(timer: Timer, reading: tl.tuple, now: tl.tensor, busy: tl.tensor, cost: Cost) -> None:
     """Count a launch that began at `now`, unless it has no work."""
     launches, begin, end = reading
     # An end after `now` comes from a program of this launch, or of another stream: the sample is lost.
@@ -72,7 +72,7 @@ def book_launch(timer: Timer, reading: tl.tuple, now: tl.tensor, busy: tl.tensor
 @triton.jit
 def start_timer(timer: Timer, now: tl.tensor, busy: tl.tensor, cost: Cost) -> None:
     """Program 0 calls this, before `stop_timer`."""
-    book_launch(timer, read_timer(timer, True), now, busy, cost)
+    count_launch(timer, read_timer(timer, True), now, busy, cost)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def count_saved(timer: Timer, saved_bytes: tl.tensor) -> None:
 
 
 @triton.jit
-def count_part(timer: Timer | None) -> None:
+def count_split(timer: Timer | None) -> None:
     if timer is not None:
         tl.atomic_add(timer.state + SPLITS, 1, sem="relaxed")
 

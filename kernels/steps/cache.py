@@ -1,14 +1,14 @@
-"""Keys and values in memory, and the steps that read a tile of them."""
+"""How K and V are stored, and the steps that read a tile of them, once `keys.py` has located it."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.steps.keys import Place, at_place
 from weft_attn.kernels.steps.products import multiply
 from weft_attn.kernels.tiles.encodings import decode_byte
-from weft_attn.kernels.tiles.items import Item
-from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, load_head_scale, row_starts
+from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, load_head_scale
 
 
 class Cache(NamedTuple):
@@ -21,46 +21,6 @@ class Cache(NamedTuple):
     page_size: tl.constexpr | None
     latent: tl.constexpr  # V is the first column tile of K, as in MLA, and so needs no load of its own
     paired: tl.constexpr  # V has 8-bit elements, which can be loaded two at a time
-
-
-class Place(NamedTuple):
-    """Where the rows of a key tile lie."""
-
-    outer: tl.tensor
-    token: tl.tensor
-    head: tl.tensor
-    offset: tl.tensor  # of each row from `token`. Kept apart, its addresses are worked out only once
-
-
-@triton.jit
-def at_place(tensor: View | Table, place: Place) -> tl.tensor:
-    return row_starts(tensor, place.outer, place.token, place.head) + place.offset.to(tl.int64) * tensor.strides[1]
-
-
-@triton.jit
-def locate_run(cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor | None) -> tl.tuple:
-    """The (outer, token) of the key at `start`. `pages` points at the request's page numbers."""
-    if cache.page_size is None:
-        outer, token = item.request, item.first_key + start
-    else:
-        page = start // cache.page_size
-        outer, token = tl.load(pages + page, live), start - page * cache.page_size
-    return outer, token
-
-
-@triton.jit
-def locate_keys(
-    cache: Cache, pages: tl.tensor | None, item: Item, start: tl.tensor, live: tl.tensor, TILING: tl.constexpr
-) -> Place:
-    """Find the key tile at `start`."""
-    offset = tl.arange(0, TILING.keys)
-    if cache.page_size is None or cache.page_size % TILING.keys == 0:
-        outer, token = locate_run(cache, pages, item, start, None)
-    else:
-        entries, token = pages + (start + offset) // cache.page_size, item.first_key * 0
-        outer = tl.load(entries, live, 0)
-        offset = (offset if tl.constexpr(TILING.keys) % cache.page_size == 0 else start + offset) % cache.page_size
-    return Place(outer, token, item.head // TILING.group, offset)
 
 
 @triton.jit

@@ -7,18 +7,18 @@ import triton.language as tl
 
 from weft_attn.kernels.runtime.timer import Cost
 from weft_attn.kernels.tiles.band import Band, diagonal
-from weft_attn.kernels.tiles.items import SAVED_KEYS, TALLY, Queue, Request, key_range
+from weft_attn.kernels.tiles.items import COUNTS, SAVED_KEYS, Queue, Request, key_range
 
 
 class Rates(NamedTuple):
-    """The cost of each thing in a tally, over all heads. In a dense batch, also over all requests."""
+    """The cost of one of each of the `Counts`, over all heads. In a dense batch, also over all requests."""
 
     token_bytes: float
     key_bytes: float
     pair_flops: float
 
 
-class Tally(NamedTuple):
+class Counts(NamedTuple):
     """In float32, since the pairs can pass 2**31."""
 
     tokens: tl.tensor
@@ -27,42 +27,42 @@ class Tally(NamedTuple):
 
 
 @triton.jit
-def _pairs_before(edge: tl.tensor, request: Request) -> tl.tensor:
-    """The pairs left of a diagonal that starts at key `edge`: a trapezium, and whole rows once it has left the keys."""
-    first = tl.minimum(tl.maximum(edge, 0), request.keys)
-    last = tl.minimum(tl.maximum(edge + request.queries, 0), request.keys)
-    whole = tl.minimum(tl.maximum(edge + request.queries - request.keys, 0), request.queries)
+def _pairs_before(start: tl.tensor, request: Request) -> tl.tensor:
+    """The pairs left of a diagonal from key `start`: a trapezium, and whole rows once it has left the keys."""
+    first = tl.minimum(tl.maximum(start, 0), request.keys)
+    last = tl.minimum(tl.maximum(start + request.queries, 0), request.keys)
+    whole = tl.minimum(tl.maximum(start + request.queries - request.keys, 0), request.queries)
     return (last - first).to(tl.float32) * (first + last - 1) * 0.5 + whole.to(tl.float32) * request.keys
 
 
 @triton.jit
-def tally(request: Request, band: Band) -> Tally:
+def count_work(request: Request, band: Band) -> Counts:
     zero = request.keys * 0
     centre = diagonal(band, zero, request.queries, request.keys)
     pairs = _pairs_before(request.keys if band.right is None else centre + band.right + 1, request)
     if band.left is not None:
         pairs -= _pairs_before(centre - band.left, request)
     begin, end = key_range(request, band, zero, request.queries)
-    return Tally(request.queries.to(tl.float32), (end - begin).to(tl.float32), pairs)
+    return Counts(request.queries.to(tl.float32), (end - begin).to(tl.float32), pairs)
 
 
 @triton.jit
-def store_tally(queue: Queue, total: Tally) -> None:
+def store_counts(queue: Queue, counts: Counts) -> None:
     for field in tl.static_range(3):
-        tl.store(queue.header + TALLY + field, tl.cast(total[field], tl.int32, bitcast=True))
+        tl.store(queue.header + COUNTS + field, tl.cast(counts[field], tl.int32, bitcast=True))
 
 
 @triton.jit
-def _price(total: Tally, rates: Rates) -> Cost:
-    return Cost(total.tokens * rates.token_bytes + total.keys * rates.key_bytes, total.pairs * rates.pair_flops)
+def _cost(counts: Counts, rates: Rates) -> Cost:
+    return Cost(counts.tokens * rates.token_bytes + counts.keys * rates.key_bytes, counts.pairs * rates.pair_flops)
 
 
 @triton.jit
 def planned_cost(queue: Queue, rates: Rates) -> Cost:
     fields: tl.tuple = ()
     for field in tl.static_range(3):
-        fields += (tl.load(queue.header + TALLY + field).to(tl.float32, bitcast=True),)
-    return _price(Tally(*fields), rates)
+        fields += (tl.load(queue.header + COUNTS + field).to(tl.float32, bitcast=True),)
+    return _cost(Counts(*fields), rates)
 
 
 @triton.jit
@@ -72,4 +72,4 @@ def saved_bytes(queue: Queue, rates: Rates) -> tl.tensor:
 
 @triton.jit
 def dense_cost(queries: tl.tensor, keys: tl.tensor, band: Band, rates: Rates) -> Cost:
-    return _price(tally(Request(keys * 0, keys * 0, queries, queries, keys * 0, keys), band), rates)
+    return _cost(count_work(Request(keys * 0, keys * 0, queries, queries, keys * 0, keys), band), rates)

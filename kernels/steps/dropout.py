@@ -1,4 +1,4 @@
-"""Dropout's random bits: a hash of (seed, request, head, query, key), so that every tiling draws the same ones."""
+"""Dropout's random bits: a hash of (seed, request, head, query, key), so that every tiling gets the same ones."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from weft_attn.kernels.tiles.items import Rows
 
 
 class Dropout(NamedTuple):
-    seed: Any  # one int64, on the device, so that each replay of a graph can draw its own
+    seed: Any  # one int64, on the device, so that each replay of a graph can have its own
     threshold: int  # a weight is kept if its 24 random bits reach this
 
 

@@ -1,4 +1,4 @@
-"""The last step of every row: add its sink, normalise, and store the output and the log-sum-exp."""
+"""The epilogue of every row: add its sink, normalise, and store the output and the log-sum-exp."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 
 @triton.jit
-def conclude(result: Result, rows: Rows, softmax: Softmax) -> tl.tensor:
+def finalise(result: Result, rows: Rows, softmax: Softmax) -> tl.tensor:
     """Store the rows' log-sum-exps and return their outputs. Sinks join here alone, and so count once."""
     if result.sinks is not None:
         softmax = add_sink(softmax, tl.load(result.sinks + rows.head, rows.live, 0))
@@ -42,8 +42,8 @@ def store_output(result: Result, rows: Rows, column: tl.tensor, out: tl.tensor) 
 
 
 @triton.jit
-def finish(result: Result, rows: Rows, softmax: Softmax) -> None:
-    store_output(result, rows, tl.arange(0, result.out.padded), conclude(result, rows, softmax))
+def epilogue(result: Result, rows: Rows, softmax: Softmax) -> None:
+    store_output(result, rows, tl.arange(0, result.out.padded), finalise(result, rows, softmax))
 
 
 @triton.jit
@@ -61,4 +61,4 @@ def clear_unowned(
         token = tl.where(row // HEADS < owned_begin, row // HEADS, row // HEADS + owned)
         rows = Rows(program * 0, program * 0, token, row % HEADS, row < count)
         empty, filler = empty_softmax(_CLEAR_ROWS, result.out.padded), tl.where(owned_end == REFUSED, float("nan"), 0.0)
-        finish(result, rows, Softmax(empty.peak, empty.total + filler, empty.acc))
+        epilogue(result, rows, Softmax(empty.row_max, empty.row_sum + filler, empty.acc))

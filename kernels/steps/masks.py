@@ -42,7 +42,7 @@ def row_spans(masking: Masking, item: Item, rows: Rows) -> tuple[tl.tensor, tl.t
 
 @triton.jit
 def leading_spans(masking: Masking, item: Item, rows: Rows) -> tuple[tl.tensor, tl.tensor]:
-    """The same for the band's leading keys, which lie in no item's range and go to each tile's first part."""
+    """The same for the band's leading keys, which lie in no item's range and go to each tile's first split."""
     lo, hi = visible_keys(masking.band, rows.token, item.queries, item.keys)
     hi = tl.where(item.slot == item.first_slot, tl.minimum(hi, masking.band.leading), 0)
     return _narrow(masking, item, rows, lo * 0, hi)
@@ -55,7 +55,7 @@ def within(key: tl.tensor, lo: tl.tensor, hi: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_pairs(table: Table, rows: Rows, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _load_entries(table: Table, rows: Rows, column: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     return tl.load(row_entries(table, rows)[:, None] + column.to(tl.int64)[None, :] * table.strides[3], wanted, 0)
 
 
@@ -65,11 +65,11 @@ def read_tables(masking: Masking, rows: Rows, key: tl.tensor, live: tl.tensor) -
     wanted = rows.live[:, None] & live[None, :]
     allowed, bias = wanted, 0.0
     if masking.allowed is not None:
-        allowed &= _load_pairs(masking.allowed, rows, key, wanted) != 0
+        allowed &= _load_entries(masking.allowed, rows, key, wanted) != 0
     if masking.allowed_bits is not None:
-        allowed &= (_load_pairs(masking.allowed_bits, rows, key >> 5, wanted) >> (key & 31)[None, :] & 1) != 0
+        allowed &= (_load_entries(masking.allowed_bits, rows, key >> 5, wanted) >> (key & 31)[None, :] & 1) != 0
     if masking.bias is not None:
-        bias = _load_pairs(masking.bias, rows, key, wanted).to(tl.float32)
+        bias = _load_entries(masking.bias, rows, key, wanted).to(tl.float32)
         allowed &= bias != -float("inf")
     return allowed, bias
 

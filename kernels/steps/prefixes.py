@@ -1,7 +1,7 @@
 """Shared prefixes, as a decode launch sees them.
 
 Requests whose leading pages are equal form a group. A shared item is a tile of the group's rows, gathered from all its
-members, against a part of those keys. It leaves a partial result for each row, which the row's own item takes in.
+members, against one split of those keys. It leaves a partial result for each row, which the row's own item merges.
 """
 
 from typing import Any, NamedTuple
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.steps.softmax import Softmax, as_part, empty_softmax, fold_part
-from weft_attn.kernels.steps.split_k import merge_parts, store_parts
+from weft_attn.kernels.steps.softmax import Softmax, add_partial, as_partial, empty_softmax
+from weft_attn.kernels.steps.split_k import merge_partials, store_partials
 from weft_attn.kernels.tiles.items import Item, Queue, Rows, item_rows, load_item
 from weft_attn.kernels.tiles.records import load_records
 
 
 class Sharing(NamedTuple):
-    items: Any  # int32 [capacity, ITEM_SIZE]; their `first_row` and `tokens` speak of `members`
+    items: Any  # int32 [capacity, ITEM_SIZE]; their `first_row` and `tokens` index `members`
     members: Any  # a Member for each query token of each group
     prefixes: Any  # a Prefix for each request
     progress: Any  # int64 [2], counted over all launches of a step
@@ -33,13 +33,13 @@ class Member(NamedTuple):
 
 
 class Prefix(NamedTuple):
-    """Each token of a request has a slot for each part, and then one in which its own keys' result may wait."""
+    """Each token of a request has a slot for each split, and then one in which its own keys' result may wait."""
 
-    parts: tl.tensor  # 0 if it shares nothing
+    splits: tl.tensor  # 0 if it shares nothing
     first_slot: tl.tensor
 
 
-DRAWN, FINISHED = map(tl.constexpr, range(2))
+CLAIMED, FINISHED = map(tl.constexpr, range(2))
 MEMBER_SIZE, PREFIX_SIZE = tl.constexpr(len(Member._fields)), tl.constexpr(len(Prefix._fields))
 
 
@@ -54,39 +54,39 @@ def load_prefix(sharing: Sharing, item: Item, wanted: tl.tensor) -> Prefix:
 
 
 @triton.jit
-def prefix_places(prefix: Prefix, rows: Rows, HEADS: tl.constexpr) -> tl.tensor:
-    """Of the rows' first parts. The others follow, HEADS apart."""
-    return (prefix.first_slot + rows.token * (prefix.parts + 1)) * HEADS + rows.head
+def prefix_offsets(prefix: Prefix, rows: Rows, HEADS: tl.constexpr) -> tl.tensor:
+    """Of the rows' first splits. The others follow, HEADS apart."""
+    return (prefix.first_slot + rows.token * (prefix.splits + 1)) * HEADS + rows.head
 
 
 @triton.jit
-def draw_item(sharing: Sharing, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def claim_item(sharing: Sharing, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The index of a shared item, or one past `count`; and where FINISHED will stand when this launch's are done.
 
-    Every program draws until it misses, so each launch draws equally often, and the counters need no reset.
+    Every program claims until it misses, so each launch counts equally far, and the counters need no reset.
     """
-    ticket, draws = tl.atomic_add(sharing.progress + DRAWN, 1, sem="relaxed"), count + tl.num_programs(0)
-    return (ticket % draws).to(tl.int32), (ticket // draws + 1) * count
+    ticket, claims = tl.atomic_add(sharing.progress + CLAIMED, 1, sem="relaxed"), count + tl.num_programs(0)
+    return (ticket % claims).to(tl.int32), (ticket // claims + 1) * count
 
 
 @triton.jit
 def gather_members(sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.constexpr) -> tuple[Item, Rows, tl.tensor]:
-    """A shared item with a request for each row, its rows, and their places among the partial results."""
+    """A shared item with a request for each row, its rows, and their offsets among the partial results."""
     tile = item_rows(item, row, TILING)
     request, first_row, token, queries, keys = load_records(
         sharing.members, item.first_row + tile.token, tile.live, MEMBER_SIZE
     )
     gathered = Item(
         request, first_row, queries, queries, item.first_key, keys, item.token, item.head, item.begin, item.end,
-        item.parts, item.first_slot, item.slot, item.successor,
+        item.splits, item.first_slot, item.slot, item.successor,
     )  # fmt: skip
-    place = prefix_places(Prefix(item.parts, item.slot), tile, TILING.kv_heads * TILING.group)
-    return gathered, Rows(request, first_row, token, tile.head, tile.live), place
+    offset = prefix_offsets(Prefix(item.splits, item.slot), tile, TILING.kv_heads * TILING.group)
+    return gathered, Rows(request, first_row, token, tile.head, tile.live), offset
 
 
 @triton.jit
-def finish_shared(sharing: Sharing, place: tl.tensor, rows: Rows, softmax: Softmax, TILING: tl.constexpr) -> None:
-    store_parts(sharing.outputs, sharing.lses, place, rows.live, softmax, TILING.keeps_row_sums)
+def shared_epilogue(sharing: Sharing, offset: tl.tensor, rows: Rows, softmax: Softmax, TILING: tl.constexpr) -> None:
+    store_partials(sharing, offset, rows.live, softmax, TILING.keeps_row_sums)
     tl.atomic_add(sharing.progress + FINISHED, 1, sem="release")
 
 
@@ -94,18 +94,16 @@ def finish_shared(sharing: Sharing, place: tl.tensor, rows: Rows, softmax: Softm
 def add_prefix(
     softmax: Softmax, sharing: Sharing, goal: tl.tensor, item: Item, rows: Rows, TILING: tl.constexpr
 ) -> Softmax:
-    """Take in what the shared items found for these rows, if this is the first part of their own keys.
+    """Merge the shared items' results for these rows, if this is the first split of their own keys.
 
-    The wait cannot deadlock: this program has missed a draw, so every shared item is with a program that is running.
+    The wait cannot deadlock: this program has missed a claim, so every shared item is with a program that is running.
     """
     HEADS: tl.constexpr = TILING.kv_heads * TILING.group
     prefix = load_prefix(sharing, item, item.slot == item.first_slot)
-    if prefix.parts > 0:
+    if prefix.splits > 0:
         while tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal:
             pass
-        found, place = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_places(prefix, rows, HEADS)
-        found = merge_parts(
-            found, sharing.outputs, sharing.lses, place, rows.live, prefix.parts, HEADS, TILING.keeps_row_sums
-        )
-        softmax = fold_part(softmax, as_part(found, TILING.keeps_row_sums))
+        shared, offset = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_offsets(prefix, rows, HEADS)
+        shared = merge_partials(shared, sharing, offset, rows.live, prefix.splits, HEADS, TILING.keeps_row_sums)
+        softmax = add_partial(softmax, as_partial(shared, TILING.keeps_row_sums))
     return softmax

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-_LONGEST_SUM = tl.constexpr(128)
+_MAX_SUM_LENGTH = tl.constexpr(128)
 _CHUNK = tl.constexpr(64)
 
 
@@ -18,7 +18,7 @@ def _multiply_by_chunks(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, addend: tl.tensor | None, SWAPPED: tl.constexpr) -> tl.tensor:
     """a @ b + addend. SWAPPED computes its transpose, which can then be a left operand without leaving registers."""
-    if addend is None and a.dtype == tl.float32 and a.shape[1] > _LONGEST_SUM:
+    if addend is None and a.dtype == tl.float32 and a.shape[1] > _MAX_SUM_LENGTH:
         product = _multiply_by_chunks(a, b)
     elif SWAPPED:
         flipped = None if addend is None else tl.trans(addend)

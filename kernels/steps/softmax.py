@@ -1,4 +1,4 @@
-"""The online softmax. Scores, peaks and partial log-sum-exps are in base 2."""
+"""The online softmax. Scores, row maxes and partial log-sum-exps are in base 2."""
 
 import math
 from typing import NamedTuple
@@ -11,19 +11,19 @@ _HUGE = tl.constexpr(2.0**100)
 
 
 class Softmax(NamedTuple):
-    """Attention over the keys seen so far. A row that has seen none has a peak of -inf and a total of 0."""
+    """Attention over the keys seen so far. A row that has seen none has a max of -inf and a sum of 0."""
 
-    peak: tl.tensor  # [rows], the largest score
-    total: tl.tensor  # [rows], the sum of 2 ** (score - peak)
-    acc: tl.tensor  # [rows, width], the sum of 2 ** (score - peak) * value
+    row_max: tl.tensor  # [rows], the largest score
+    row_sum: tl.tensor  # [rows], the sum of 2 ** (score - row_max)
+    acc: tl.tensor  # [rows, width], the sum of 2 ** (score - row_max) * value
 
 
-class Part(NamedTuple):
-    """Finished attention over some of the keys. Its weight among other parts is `total * 2 ** lse`."""
+class Partial(NamedTuple):
+    """Normalised attention over one split of the keys. Its weight among the others is `row_sum * 2 ** lse`."""
 
     out: tl.tensor
     lse: tl.tensor
-    total: tl.tensor  # 1, unless `lse` is the peak alone: beside a huge bias, it has no digits left for the total
+    row_sum: tl.tensor  # 1, unless `lse` is the row max alone: a huge bias leaves it no digits for the sum
 
 
 @triton.jit
@@ -40,19 +40,16 @@ def to_base_e(score: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Softmax:
-    return Softmax(
-        tl.full([ROWS], -float("inf"), tl.float32),
-        tl.full([ROWS], 0.0, tl.float32),
-        tl.full([ROWS, WIDTH], 0.0, tl.float32),
-    )
+    row_max, row_sum = tl.full([ROWS], -float("inf"), tl.float32), tl.full([ROWS], 0.0, tl.float32)
+    return Softmax(row_max, row_sum, tl.full([ROWS, WIDTH], 0.0, tl.float32))
 
 
 @triton.jit
-def raise_peak(peak: tl.tensor, challenger: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The new peak, the finite base to subtract from new scores, and the factor by which older terms fade."""
-    new_peak = tl.maximum(peak, challenger)
-    base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    return new_peak, base, tl.exp2(peak - base)
+def update_max(row_max: tl.tensor, other_max: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new row max, the finite base to subtract from new scores, and the factor that rescales older terms."""
+    new_max = tl.maximum(row_max, other_max)
+    base = tl.where(new_max == -float("inf"), 0.0, new_max)
+    return new_max, base, tl.exp2(row_max - base)
 
 
 @triton.jit
@@ -82,51 +79,52 @@ def add_keys(
     softmax: Softmax, scores: tl.tensor, unit: tl.tensor, values: tl.tuple, kept: tl.tensor | None,
     ORDERED: tl.constexpr,
 ) -> Softmax:  # fmt: skip
-    """Take in [rows, keys] scores and the tiles of their values. A weight that is not kept counts in the total."""
-    peak, base, fade = raise_peak(softmax.peak, tl.max(scores, 1) * unit)
+    """Add [rows, keys] scores and the tiles of their values. A weight that is not kept counts in the row sum."""
+    row_max, base, rescale = update_max(softmax.row_max, tl.max(scores, 1) * unit)
     weights = tl.exp2(scores * unit - base[:, None])
     survivors = weights if kept is None else tl.where(kept, weights, 0.0)
-    acc = _weigh(survivors.to(values[0].dtype), values, softmax.acc * fade[:, None])
-    return Softmax(peak, softmax.total * fade + (_ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)
+    acc = _weigh(survivors.to(values[0].dtype), values, softmax.acc * rescale[:, None])
+    return Softmax(row_max, softmax.row_sum * rescale + (_ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)
 
 
 @triton.jit
-def add_parts(softmax: Softmax, parts: Part) -> Softmax:
-    """Take in finished parts: [parts, rows] log-sum-exps, [parts, rows, width] outputs. Empty ones may hold NaN.
+def add_partials(softmax: Softmax, partials: Partial) -> Softmax:
+    """Add partial results: [splits, rows] log-sum-exps, [splits, rows, width] outputs. Empty ones may hold NaN.
 
-    With parts outermost, each thread sums its own elements, and none waits for another.
+    With splits outermost, each thread sums its own elements, and none waits for another.
     """
-    peak, base, fade = raise_peak(softmax.peak, tl.max(parts.lse, 0))
-    weights = tl.exp2(parts.lse - base[None, :]) * parts.total
-    outputs = tl.where((parts.lse == -float("inf"))[:, :, None], 0.0, parts.out)
-    acc = softmax.acc * fade[:, None] + tl.sum(weights[:, :, None] * outputs, 0)
-    return Softmax(peak, softmax.total * fade + tl.sum(weights, 0), acc)
+    row_max, base, rescale = update_max(softmax.row_max, tl.max(partials.lse, 0))
+    weights = tl.exp2(partials.lse - base[None, :]) * partials.row_sum
+    outputs = tl.where((partials.lse == -float("inf"))[:, :, None], 0.0, partials.out)
+    acc = softmax.acc * rescale[:, None] + tl.sum(weights[:, :, None] * outputs, 0)
+    return Softmax(row_max, softmax.row_sum * rescale + tl.sum(weights, 0), acc)
 
 
 @triton.jit
-def fold_part(softmax: Softmax, part: Part) -> Softmax:
-    """Take in one finished part. With no reduction, the bits are the same in any layout; an empty part changes none."""
-    peak, base, fade = raise_peak(softmax.peak, part.lse)
-    weight = tl.exp2(part.lse - base) * part.total
-    return Softmax(peak, softmax.total * fade + weight, softmax.acc * fade[:, None] + part.out * weight[:, None])
+def add_partial(softmax: Softmax, partial: Partial) -> Softmax:
+    """Add one partial result. With no reduction, the bits are the same in any layout; an empty one changes none."""
+    row_max, base, rescale = update_max(softmax.row_max, partial.lse)
+    weight = tl.exp2(partial.lse - base) * partial.row_sum
+    row_sum = softmax.row_sum * rescale + weight
+    return Softmax(row_max, row_sum, softmax.acc * rescale[:, None] + partial.out * weight[:, None])
 
 
 @triton.jit
 def add_sink(softmax: Softmax, sink: tl.tensor) -> Softmax:
-    """Take in one natural-log logit a row, which has no value."""
+    """Add one natural-log logit a row, which has no value."""
     score = to_base_2(sink)
-    peak, base, fade = raise_peak(softmax.peak, score)
-    return Softmax(peak, softmax.total * fade + tl.exp2(score - base), softmax.acc * fade[:, None])
+    row_max, base, rescale = update_max(softmax.row_max, score)
+    return Softmax(row_max, softmax.row_sum * rescale + tl.exp2(score - base), softmax.acc * rescale[:, None])
 
 
 @triton.jit
 def normalise(softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
     """The output and its log-sum-exp: 0 and -inf for a row that saw nothing."""
-    total = tl.where(softmax.total == 0.0, 1.0, softmax.total)
-    return softmax.acc * (1.0 / total)[:, None], softmax.peak + tl.log2(total)
+    row_sum = tl.where(softmax.row_sum == 0.0, 1.0, softmax.row_sum)
+    return softmax.acc * (1.0 / row_sum)[:, None], softmax.row_max + tl.log2(row_sum)
 
 
 @triton.jit
-def as_part(softmax: Softmax, KEEPS_TOTAL: tl.constexpr) -> Part:
+def as_partial(softmax: Softmax, KEEPS_ROW_SUMS: tl.constexpr) -> Partial:
     out, lse = normalise(softmax)
-    return Part(out, softmax.peak, softmax.total) if KEEPS_TOTAL else Part(out, lse, 1.0)
+    return Partial(out, softmax.row_max, softmax.row_sum) if KEEPS_ROW_SUMS else Partial(out, lse, 1.0)

@@ -1,4 +1,4 @@
-"""Whole tiles of K and V, fetched by the copy engine (TMA), which spares the threads all work on addresses."""
+"""Whole tiles of K and V, loaded by TMA, which saves the threads all work on addresses."""
 
 import math
 from collections.abc import Hashable
@@ -9,16 +9,17 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from weft_attn.kernels.steps.cache import Cache, Place
+from weft_attn.kernels.steps.cache import Cache
+from weft_attn.kernels.steps.keys import Place
 from weft_attn.kernels.tiles.views import View
 
 
-class Copier(NamedTuple):
+class Descriptors(NamedTuple):
     k: tl.tensor_descriptor
     v: tl.tensor_descriptor
 
 
-class Tiles(TensorDescriptor):
+class TileDescriptor(TensorDescriptor):
     @property
     def traits(self) -> Hashable:
         return self.base.dtype, *self.block_shape
@@ -30,22 +31,22 @@ def suits_tma(tensor: torch.Tensor) -> bool:
     return last == 1 and aligned and 0 not in tensor.shape and 0 not in strides
 
 
-def _describe(view: View, keys: int) -> Tiles:
+def _describe(view: View, keys: int) -> TileDescriptor:
     """Heads come before tokens, so that a tile is the last two axes. Columns past the width arrive as zeros."""
     shape, strides = ([*x[:-3], x[-2], x[-3], x[-1]] for x in (view.base.shape, view.base.stride()))
-    return Tiles(view.base, shape, strides, [1] * (len(shape) - 2) + [keys, view.padded.value])
+    return TileDescriptor(view.base, shape, strides, [1] * (len(shape) - 2) + [keys, view.padded.value])
 
 
-def describe_tiles(cache: Cache, keys: int) -> tuple[Tiles, Tiles]:
-    """Triton 3.6 takes no descriptor in a tuple, so a kernel gets these one by one, and makes its own `Copier`."""
+def describe_tiles(cache: Cache, keys: int) -> tuple[TileDescriptor, TileDescriptor]:
+    """Triton 3.6 takes no descriptor in a tuple, so a kernel gets these one by one, and makes its own `Descriptors`."""
     return _describe(cache.k, keys), _describe(cache.v, keys)
 
 
 @triton.jit
-def copy_tile(tiles: tl.tensor_descriptor, place: Place) -> tl.tuple:
+def tma_load_tile(descriptor: tl.tensor_descriptor, place: Place) -> tl.tuple:
     """The keys at a place that lies within one page, as one column tile."""
-    if len(tiles.block_shape) == 4:
-        tile = tiles.load([place.outer.to(tl.int32), place.head, place.token, 0])
+    if len(descriptor.block_shape) == 4:
+        tile = descriptor.load([place.outer.to(tl.int32), place.head, place.token, 0])
     else:
-        tile = tiles.load([place.head, place.token, 0])
+        tile = descriptor.load([place.head, place.token, 0])
     return (tile.reshape(tile.shape[-2], tile.shape[-1]),)

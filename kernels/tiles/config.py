@@ -20,7 +20,7 @@ class Tiling:
     keys: int
     aligned: bool = False  # shift the tiles so that the causal diagonal crosses one key tile of each
     segment: int = 0  # for batch invariance: keys are summed in segments of this many, and split only between them
-    keeps_row_sums: bool = False  # under a bias: partial results hold a peak and a total in place of a log-sum-exp
+    keeps_row_sums: bool = False  # under a bias: partial results hold the row max and row sum, not a log-sum-exp
 
     @property
     def tokens(self) -> int:
@@ -51,7 +51,7 @@ class LaunchConfig:
     dependent_launch: bool  # let the launch overlap the end of the kernel before it
     partial_dtype: torch.dtype = torch.float32
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
-    uses_tma: bool = False  # in the forward pass, the copy engine fetches the tiles that are not edges
+    uses_tma: bool = False  # in the forward pass, TMA fetches the tiles that need no mask
     min_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
 
     @property

@@ -1,4 +1,4 @@
-"""Work items: what one program attends to in one go. The planner writes them, and both tiers read them."""
+"""Work items: the units in which programs take attention. The planner writes them, and both tiers read them."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Item(NamedTuple):
     head: tl.tensor  # the tile's first query head
     begin: tl.tensor  # the key range
     end: tl.tensor
-    parts: tl.tensor  # the tile's keys are split among this many items,
+    splits: tl.tensor  # the tile's keys are split among this many items,
     first_slot: tl.tensor  # whose partial results lie in consecutive slots from here
     slot: tl.tensor
     successor: tl.tensor  # the item that the same program takes next, or 0
@@ -70,7 +70,7 @@ TICKET = tl.constexpr(2)  # a counter for dynamic scheduling
 OWNED_BEGIN, OWNED_END = tl.constexpr(3), tl.constexpr(4)  # the span of rows that requests own
 REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests, if a batch does not fit the queues
 SHARED_ITEMS, SAVED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
-TALLY = tl.constexpr(7)  # the fields of a `Tally`
+COUNTS = tl.constexpr(7)  # the fields of a `Counts`
 HEADER_SIZE = tl.constexpr(16)
 FIELD_COUNT = tl.constexpr(len(Item._fields))
 ITEM_SIZE = tl.constexpr(16)
@@ -95,10 +95,22 @@ def store_items(queue: Queue, index: tl.tensor, item: Item, live: tl.tensor) -> 
 
 
 @triton.jit
+def owned_span(queue: Queue) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(queue.header + OWNED_BEGIN), tl.load(queue.header + OWNED_END)
+
+
+@triton.jit
+def whole_item(request: Request, token: tl.tensor, head: tl.tensor) -> Item:
+    """A tile of rows against all of its request's keys."""
+    zero = request.keys * 0
+    return Item(*request, token, head, zero, request.keys, zero + 1, zero, zero, zero)
+
+
+@triton.jit
 def with_keys(item: Item, begin: tl.tensor, end: tl.tensor, slot: tl.tensor) -> Item:
     return Item(
         item.request, item.first_row, item.tokens, item.queries, item.first_key, item.keys, item.token, item.head,
-        begin, end, item.parts, item.first_slot, slot, item.successor,
+        begin, end, item.splits, item.first_slot, slot, item.successor,
     )  # fmt: skip
 
 
@@ -171,13 +183,13 @@ def key_tiles(begin: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor
 def slice_keys(
     begin: tl.tensor, end: tl.tensor, first: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The part of a key range that lies in its tiles [first, stop)."""
+    """The keys of a range that lie in its tiles [first, stop)."""
     origin = begin // KEYS
     return tl.maximum(begin, (origin + first) * KEYS), tl.minimum(end, (origin + stop) * KEYS)
 
 
 @triton.jit
-def leading_parts(band: Band) -> tl.tensor:
+def leading_splits(band: Band) -> tl.tensor:
     """Where keys go by segments, the band's leading keys are one more, before the others."""
     return 0 if band.leading is None else 1
 
@@ -187,7 +199,7 @@ def tiled_item(
     request: Request, ordinal: tl.tensor, slot: tl.tensor, successor: tl.tensor, splits: tl.tensor, band: Band,
     TILING: tl.constexpr,
 ) -> Item:  # fmt: skip
-    """A request's `ordinal`-th item, when each row tile's keys are cut into `splits` equal parts, or segments.
+    """A request's `ordinal`-th item, when each row tile's keys are cut into `splits` equal splits, or segments.
 
     Heads come in sections whose keys fit in L2. Within a section the last tokens come first: under a causal mask
     they take longest, and a launch that ends on short items keeps every program busy to the end.
@@ -195,22 +207,22 @@ def tiled_item(
     origin, tiles = token_tiles(request, band, TILING)
     kv_heads = tl.minimum(tl.maximum(_SECTION_KEYS.value // tl.maximum(request.keys, 1), 1), TILING.kv_heads)
     section = kv_heads * TILING.blocks_per_group
-    part, place = ordinal % splits, ordinal // splits
-    first_block, place = place // (section * tiles) * section, place % (section * tiles)
+    split, position = ordinal % splits, ordinal // splits
+    first_block, position = position // (section * tiles) * section, position % (section * tiles)
     blocks = tl.maximum(tl.minimum(section, TILING.head_blocks - first_block), 1)
-    token = origin + (tiles - 1 - place // blocks) * TILING.tokens
-    head = first_head(first_block + place % blocks, TILING)
+    token = origin + (tiles - 1 - position // blocks) * TILING.tokens
+    head = first_head(first_block + position % blocks, TILING)
 
     begin, end = key_range(request, band, token, token + TILING.tokens - 1)
     zero = ordinal * 0
     if TILING.segment:
-        segment = part - leading_parts(band)
+        segment = split - leading_splits(band)
         first, stop = slice_keys(begin, end, segment, segment + 1, TILING.segment)
         begin, end = tl.where(zero + splits > 1, first, begin), tl.where(zero + splits > 1, stop, end)
     else:
-        share = (key_tiles(begin, end, TILING.keys) + splits - 1) // splits
-        begin, end = slice_keys(begin, end, part * share, (part + 1) * share, TILING.keys)
-    return Item(*request, token, head, begin, end, zero + splits, slot - part, slot, successor)
+        split_size = (key_tiles(begin, end, TILING.keys) + splits - 1) // splits
+        begin, end = slice_keys(begin, end, split * split_size, (split + 1) * split_size, TILING.keys)
+    return Item(*request, token, head, begin, end, zero + splits, slot - split, slot, successor)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Tables of int32 records, through which the planner's kernels speak to each other and to the attention kernels."""
+"""Tables of int32 records, which the planner's kernels write for each other and for the attention kernels."""
 
 import triton
 import triton.language as tl

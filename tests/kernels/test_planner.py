@@ -37,24 +37,24 @@ def programs_of(lengths, schedule, left=None, beside=None):
     for program in programs:
         while program[-1].successor:
             program.append(table[program[-1].successor])
-    slots = [item.slot for program in programs for item in program if item.parts > 1]
+    slots = [item.slot for program in programs for item in program if item.splits > 1]
     assert len(set(slots)) == len(slots)
     assert all(0 <= slot < schedule.slots(capacity) for slot in slots)
     return programs
 
 
 def assert_covers(programs, lengths, tiling, left=None):
-    """Every (token, KV head) belongs to one tile, whose parts hold all the keys that it sees, once."""
+    """Every (token, KV head) belongs to one tile, whose splits hold all the keys that it sees, once."""
     tiles, covered = defaultdict(list), []
     for item in (item for program in programs for item in program):
         tiles[item.request, item.token, item.head].append(item)
-    for (request, first, head), parts in tiles.items():
+    for (request, first, head), splits in tiles.items():
         queries, keys = lengths[request]
-        parts.sort(key=lambda part: part.slot)
-        assert [(part.parts, part.slot - part.first_slot) for part in parts] == [
-            (len(parts), n) for n in range(len(parts))
+        splits.sort(key=lambda split: split.slot)
+        assert [(split.splits, split.slot - split.first_slot) for split in splits] == [
+            (len(splits), n) for n in range(len(splits))
         ]
-        ranges = [(part.begin, part.end) for part in parts if part.begin < part.end] or [(0, 0)]
+        ranges = [(split.begin, split.end) for split in splits if split.begin < split.end] or [(0, 0)]
         assert all(one[1] == other[0] for one, other in pairwise(ranges))
         assert ranges[-1][1] <= keys
         for token in range(max(first, 0), min(first + tiling.tokens, queries)):
@@ -72,7 +72,7 @@ def draw_lengths(seed, count, queries):
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize(("programs", "abreast"), [(5, 1), (264, 2)])
+@pytest.mark.parametrize(("programs", "head_swizzle"), [(5, 1), (264, 2)])
 def test_stream_k_covers_every_key_once(seed, programs, head_swizzle):
     lengths, left = draw_lengths(seed, 1 + 2 * seed, [0, 1, 1, 4, 9]), [None, 100][seed % 2]
     schedule = Schedule(TILING, 1, 16, wave=programs, stream_programs=programs, head_swizzle=head_swizzle)
@@ -100,9 +100,9 @@ def test_the_longest_requests_get_the_slots_for_their_segments(slots, split):
     tiling = Tiling(kv_heads=2, group=4, rows=16, heads=4, keys=64, segment=256)
     programs = programs_of(lengths, Schedule(tiling, 1, 100, segment_programs=7, segment_slots=slots))
     assert_covers(programs, lengths, tiling)
-    parts = [item for program in programs for item in program if item.parts > 1]
-    assert {item.request for item in parts} == split
-    assert all(item.begin % 256 == 0 and item.end <= item.begin + 256 for item in parts)
+    splits = [item for program in programs for item in program if item.splits > 1]
+    assert {item.request for item in splits} == split
+    assert all(item.begin % 256 == 0 and item.end <= item.begin + 256 for item in splits)
 
 
 def test_stream_k_evens_out_a_skewed_batch():
@@ -113,22 +113,22 @@ def test_stream_k_evens_out_a_skewed_batch():
 
 
 @pytest.mark.parametrize(
-    ("lengths", "parts"),
+    ("lengths", "splits"),
     [
         ([(64, 32768)], [13]),
         ([(64, 32768), (32, 40), (20, 8192)], [13, 1, 4]),
-        ([(2560, 32768)], [3]),  # 160 tiles would take two rounds
+        ([(2560, 32768)], [3]),  # 160 tiles would take two waves
         ([(2048, 32768)], [1]),
         ([(64, 512)], [1]),
         ([(512, 512)], [1]),
     ],
 )
-def test_short_chunks_split_their_keys_if_the_chip_has_room(lengths, parts):
+def test_short_chunks_split_their_keys_if_the_chip_has_room(lengths, splits):
     tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=64, aligned=True)
     schedule = Schedule(tiling, 17, 9999, wave=132, chunk_slots=528)
     programs = programs_of(lengths, schedule, beside=Schedule(TILING, 1, 16))
     assert_covers(programs, lengths, tiling)
-    assert {(item.request, item.parts) for (item,) in programs} == set(enumerate(parts))
+    assert {(item.request, item.splits) for (item,) in programs} == set(enumerate(splits))
 
 
 def test_longest_tiles_come_first():

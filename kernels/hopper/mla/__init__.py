@@ -1,1 +1,1 @@
-"""Decode over a latent cache (MLA) on Hopper."""
+"""The warp-specialised MLA decode kernel."""

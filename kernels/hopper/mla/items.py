@@ -1,4 +1,4 @@
-"""The items that a program takes. Each of its partitions goes through them by itself."""
+"""The item iterator. Each of a program's partitions runs its own copy, and so meets the same items."""
 
 from typing import NamedTuple
 
@@ -8,27 +8,27 @@ from weft_attn.kernels.steps.prefixes import Sharing, load_shared_item
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Item, Queue, key_tiles, load_item
 
 
-class Tour(NamedTuple):
+class ItemIterator(NamedTuple):
     queue: Queue
     sharing: Sharing | None
 
 
 @jit
-def take_items(STEP: gl.constexpr, tools: gl.tuple, tour: Tour, CONFIG: gl.constexpr) -> None:
-    """For each item, `n = STEP(*tools, item, n, ...)`, where n counts key tiles.
+def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, CONFIG: gl.constexpr) -> None:
+    """For each item, `n = STEP(*arguments, item, n, ...)`, where n counts key tiles.
 
-    Shared items are dealt in turn, and nothing waits for them: the merge joins them with each request's own keys.
+    Shared items go round-robin, and nothing waits for them: the merge joins them with each request's own keys.
     """
     TILING: gl.constexpr = CONFIG.tiling
     index, n = gl.program_id(0), 0
-    if tour.sharing is not None:
+    if items.sharing is not None:
         SHARED_TILING: gl.constexpr = CONFIG.shared.tiling
-        for shared in range(index, gl.load(tour.queue.header + SHARED_ITEMS), gl.num_programs(0)):
-            n = STEP(*tools, load_shared_item(tour.sharing, shared), n, tour.sharing, True, SHARED_TILING)
-    busy = index < gl.load(tour.queue.header + BUSY_PROGRAMS)
+        for shared in range(index, gl.load(items.queue.header + SHARED_ITEMS), gl.num_programs(0)):
+            n = STEP(*arguments, load_shared_item(items.sharing, shared), n, items.sharing, True, SHARED_TILING)
+    busy = index < gl.load(items.queue.header + BUSY_PROGRAMS)
     while busy:
-        item = load_item(tour.queue, index)
-        n = STEP(*tools, item, n, tour.sharing, False, TILING)
+        item = load_item(items.queue, index)
+        n = STEP(*arguments, item, n, items.sharing, False, TILING)
         index, busy = item.successor, item.successor != 0
 
 

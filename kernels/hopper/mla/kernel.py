@@ -1,12 +1,12 @@
-"""Decode over a latent cache: one program a multiprocessor, of a loader, a scorer and an accumulator."""
+"""MLA decode on Hopper: one program per SM, made of a loader, a scorer and an accumulator."""
 
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys
 from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
 from weft_attn.kernels.hopper.mla.accumulator import accumulate
-from weft_attn.kernels.hopper.mla.items import Tour
+from weft_attn.kernels.hopper.mla.items import ItemIterator
 from weft_attn.kernels.hopper.mla.loader import load_keys
 from weft_attn.kernels.hopper.mla.merge import merge
-from weft_attn.kernels.hopper.mla.pipeline import KEYS, make_query, make_stages
+from weft_attn.kernels.hopper.mla.pipeline import KEYS, make_pipeline, make_query
 from weft_attn.kernels.hopper.mla.scorer import score_keys
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
@@ -28,7 +28,7 @@ def _latent_decode(
     sharing: Sharing | None, partials: Partials, timer: Timer | None, rates: Rates, page_table: gl.tensor,
     table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
-    stages, query, tour = make_stages(keys.dtype), make_query(keys.dtype), Tour(queue, sharing)
+    pipe, query, items = make_pipeline(keys.dtype), make_query(keys.dtype), ItemIterator(queue, sharing)
     fence_async_shared()
 
     now = begin_launch(True)
@@ -41,9 +41,9 @@ def _latent_decode(
         return
     gl.warp_specialize(
         [
-            (accumulate, (stages, tour, result, partials, timer, CONFIG)),
-            (score_keys, (stages, query, tour, q, scale, band, CONFIG)),
-            (load_keys, (stages, tour, keys, runs, page_table, table_stride, PAGE_SIZE, CONFIG)),
+            (accumulate, (pipe, items, result, partials, timer, CONFIG)),
+            (score_keys, (pipe, query, items, q, scale, band, CONFIG)),
+            (load_keys, (pipe, items, keys, runs, page_table, table_stride, PAGE_SIZE, CONFIG)),
         ],
         [4, 1],  # warps and registers of all partitions but the first, which takes the rest
         [104, 40],

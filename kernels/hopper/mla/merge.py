@@ -1,6 +1,6 @@
-"""The launch that follows a latent decode, and combines the parts of its split tiles and shared prefixes.
+"""The launch that follows an MLA decode, and merges the partial results of its split tiles and shared prefixes.
 
-A part holds up to 64 x 512 values. The last to arrive would take longer to combine them alone than a launch takes.
+Each holds up to 64 x 512 values. The last split to arrive would take longer to merge them alone than a launch takes.
 """
 
 import triton
@@ -9,21 +9,12 @@ import triton.language as tl
 from weft_attn.kernels.problem import Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, stop_timer
-from weft_attn.kernels.steps.epilogue import Result, clear_unowned, finish
-from weft_attn.kernels.steps.prefixes import Sharing, load_prefix, prefix_places
+from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue
+from weft_attn.kernels.steps.prefixes import Sharing, load_prefix, prefix_offsets
 from weft_attn.kernels.steps.softmax import empty_softmax
-from weft_attn.kernels.steps.split_k import Partials, merge_parts
+from weft_attn.kernels.steps.split_k import Partials, merge_partials
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import (
-    BUSY_PROGRAMS,
-    OWNED_BEGIN,
-    OWNED_END,
-    SHARED_ITEMS,
-    Item,
-    Queue,
-    item_rows,
-    load_item,
-)
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Item, Queue, item_rows, load_item, owned_span
 
 _ROWS = tl.constexpr(4)
 
@@ -32,24 +23,24 @@ _ROWS = tl.constexpr(4)
 def _merge_rows(
     result: Result, partials: Partials, sharing: Sharing | None, item: Item, row: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """With `sharing`, a tile that is not split has left its result after its prefix's parts."""
+    """With `sharing`, a tile that is not split has left its result after its prefix's splits."""
     rows, softmax = item_rows(item, row, TILING), empty_softmax(row.shape[0], result.out.padded)
     if sharing is not None:
         prefix = load_prefix(sharing, item, True)
-        place, parts = prefix_places(prefix, rows, TILING.group), prefix.parts + (item.parts == 1)
-        softmax = merge_parts(softmax, sharing.outputs, sharing.lses, place, rows.live, parts, TILING.group)
-    place, parts = item.first_slot * TILING.rows + row, tl.where(item.parts > 1, item.parts, 0)
-    finish(result, rows, merge_parts(softmax, partials.outputs, partials.lses, place, rows.live, parts, TILING.rows))
+        offset, splits = prefix_offsets(prefix, rows, TILING.group), prefix.splits + (item.splits == 1)
+        softmax = merge_partials(softmax, sharing, offset, rows.live, splits, TILING.group)
+    offset, splits = item.first_slot * TILING.rows + row, tl.where(item.splits > 1, item.splits, 0)
+    epilogue(result, rows, merge_partials(softmax, partials, offset, rows.live, splits, TILING.rows))
 
 
 @triton.jit
 def _merge_members(
     result: Result, queue: Queue, partials: Partials, sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """Finish the tiles with a prefix that begin at an item or its successors."""
-    busy = item.parts > 0
+    """Merge the tiles with a prefix that begin at an item or its successors."""
+    busy = item.splits > 0
     while busy:
-        if load_prefix(sharing, item, item.slot == item.first_slot).parts > 0:
+        if load_prefix(sharing, item, item.slot == item.first_slot).splits > 0:
             _merge_rows(result, partials, sharing, item, row, TILING)
         busy = item.successor != 0
         item = load_item(queue, item.successor)
@@ -61,23 +52,23 @@ def _merge(
     result: Result, queue: Queue, partials: Partials, sharing: Sharing | None, timer: Timer | None, tokens: tl.tensor,
     SHARES: tl.constexpr, CLEARS_UNOWNED: tl.constexpr, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has a few rows of one share's first item. Every part of a tile but the first is such an item."""
+    """A program has a few rows of one share's first item. Every split of a tile but the first is such an item."""
     share, first_row = tl.program_id(0) % SHARES, tl.program_id(0) // SHARES * _ROWS
     # The plan is older than the decode, which waited for it.
     item, busy = load_item(queue, share), share < tl.load(queue.header + BUSY_PROGRAMS)
-    owned_begin, owned_end = tl.load(queue.header + OWNED_BEGIN), tl.load(queue.header + OWNED_END)
-    part, shares = item.slot - item.first_slot, busy & (tl.load(queue.header + SHARED_ITEMS) > 0)
-    merges = busy & (part >= 1) & (part <= _ROWS) & (first_row < (item.tokens - item.token) * TILING.heads)
+    owned_begin, owned_end = owned_span(queue)
+    split, has_prefixes = item.slot - item.first_slot, busy & (tl.load(queue.header + SHARED_ITEMS) > 0)
+    merges = busy & (split >= 1) & (split <= _ROWS) & (first_row < (item.tokens - item.token) * TILING.heads)
     if sharing is not None:
-        merges &= load_prefix(sharing, item, shares).parts == 0
+        merges &= load_prefix(sharing, item, has_prefixes).splits == 0
     begin_launch(True)
-    if merges & (item.parts > _ROWS):  # enough programs for a row each
-        _merge_rows(result, partials, None, item, first_row + part - 1 + tl.arange(0, 1), TILING)
-    elif merges & (part == 1):
+    if merges & (item.splits > _ROWS):  # enough programs for a row each
+        _merge_rows(result, partials, None, item, first_row + split - 1 + tl.arange(0, 1), TILING)
+    elif merges & (split == 1):
         _merge_rows(result, partials, None, item, first_row + tl.arange(0, _ROWS), TILING)
-    if sharing is not None and shares:
+    if sharing is not None and has_prefixes:
         _merge_members(result, queue, partials, sharing, item, first_row + tl.arange(0, _ROWS), TILING)
-    if merges | shares:
+    if merges | has_prefixes:
         stop_timer(timer)
     if CLEARS_UNOWNED:
         clear_unowned(result, owned_begin, owned_end, tokens, TILING.group)

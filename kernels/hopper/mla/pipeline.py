@@ -14,7 +14,7 @@ _SWIZZLE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
-class Stages(NamedTuple):
+class Pipeline(NamedTuple):
     """The n-th tile of a program goes through stage n % 2.
 
     With so few stages, a tile has to leave as soon as it can. So it is loaded and freed in halves, the second of
@@ -23,12 +23,12 @@ class Stages(NamedTuple):
 
     latent: Shared  # [2 * 2, KEYS, HALF]
     rotary: Shared  # [2, KEYS, ROTARY]. Once scored it is spent, and holds the [ROWS, KEYS] weights instead
-    fades: Shared  # [2, ROWS], by which the tile shrinks the sums before it
-    peaks: Shared  # [2, ROWS], written with an item's last tile,
-    totals: Shared  # as are these
-    loaded: Shared  # [2 * 2]
+    rescales: Shared  # [2, ROWS], for the accumulator, as the tile raises the row max
+    row_maxes: Shared  # [2, ROWS], written with an item's last tile,
+    row_sums: Shared  # as are these
+    full: Shared  # [2 * 2]
     scored: Shared  # [2]
-    free: Shared  # [2 * 2]
+    empty: Shared  # [2 * 2]
 
 
 class Query(NamedTuple):
@@ -37,8 +37,8 @@ class Query(NamedTuple):
 
 
 @jit
-def make_stages(DTYPE: gl.constexpr) -> Stages:
-    return Stages(
+def make_pipeline(DTYPE: gl.constexpr) -> Pipeline:
+    return Pipeline(
         gl.allocate_shared_memory(DTYPE, [4, KEYS, HALF], _SWIZZLE),
         gl.allocate_shared_memory(DTYPE, [2, KEYS, ROTARY], _SWIZZLE),
         gl.allocate_shared_memory(gl.float32, [2, ROWS], _PLAIN),
@@ -59,16 +59,16 @@ def make_query(DTYPE: gl.constexpr) -> Query:
 
 
 @jit
-def slot(n: gl.tensor, SIDE: gl.constexpr) -> gl.tensor:
-    return (n & 1) + 2 * SIDE
+def buffer(n: gl.tensor, HALF_INDEX: gl.constexpr) -> gl.tensor:
+    return (n & 1) + 2 * HALF_INDEX
 
 
 @jit
-def await_step(steps: Shared, n: gl.tensor, SIDE: gl.constexpr = 0) -> None:
-    mbarrier.wait(steps.index(slot(n, SIDE)), n >> 1 & 1)
+def wait_stage(mbarriers: Shared, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> None:
+    mbarrier.wait(mbarriers.index(buffer(n, HALF_INDEX)), n >> 1 & 1)
 
 
 @jit
-def end_step(steps: Shared, n: gl.tensor, SIDE: gl.constexpr = 0) -> None:
+def arrive_stage(mbarriers: Shared, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> None:
     sync_warps()  # one thread arrives for all
-    mbarrier.arrive(steps.index(slot(n, SIDE)))
+    mbarrier.arrive(mbarriers.index(buffer(n, HALF_INDEX)))

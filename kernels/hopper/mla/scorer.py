@@ -10,22 +10,22 @@ from weft_attn.kernels.hopper.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from weft_attn.kernels.hopper.mla.items import Tour, take_items, tile_span
+from weft_attn.kernels.hopper.mla.items import ItemIterator, for_each_item, tile_span
 from weft_attn.kernels.hopper.mla.pipeline import (
     HALF,
     KEYS,
     LATENT,
     ROTARY,
     ROWS,
+    Pipeline,
     Query,
-    Stages,
-    await_step,
-    end_step,
-    slot,
+    arrive_stage,
+    buffer,
+    wait_stage,
 )
 from weft_attn.kernels.steps.masks import within
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
-from weft_attn.kernels.steps.softmax import LOG2_E, raise_peak
+from weft_attn.kernels.steps.softmax import LOG2_E, update_max
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows
 from weft_attn.kernels.tiles.views import View
@@ -40,8 +40,8 @@ def _load_query(query: Query, q: View, rows: Rows) -> None:
     starts, live = at_rows(q, rows)[:, None], rows.live[:, None]
     latent = gl.arange(0, HALF, gl.SliceLayout(0, _COPIES))[None, :]
     rotary = gl.arange(LATENT, LATENT + ROTARY, gl.SliceLayout(0, _COPIES))[None, :]
-    for side in gl.static_range(2):
-        async_load(query.latent.index(side), starts + side * HALF + latent, live)
+    for half in gl.static_range(2):
+        async_load(query.latent.index(half), starts + half * HALF + latent, live)
     async_load(query.rotary, starts + rotary, live)
     async_copy.commit_group()
     async_copy.wait_group(0)
@@ -50,22 +50,22 @@ def _load_query(query: Query, q: View, rows: Rows) -> None:
 
 
 @jit
-def _multiply(query: Query, stages: Stages, n: gl.tensor) -> gl.tensor:
+def _multiply(query: Query, pipe: Pipeline, n: gl.tensor) -> gl.tensor:
     products = gl.zeros([ROWS, KEYS], gl.float32, _SCORES)
     zero = n >> 31  # or the compiler keeps all of q's descriptors in registers, and spills
-    for side in gl.static_range(2):
-        await_step(stages.loaded, n, side)
-        keys = stages.latent.index(slot(n, side)).permute((1, 0))
-        products = warpgroup_mma(query.latent.index(zero + side), keys, products, use_acc=side > 0, is_async=True)
-    products = warpgroup_mma(query.rotary, stages.rotary.index(n & 1).permute((1, 0)), products, is_async=True)
+    for half in gl.static_range(2):
+        wait_stage(pipe.full, n, half)
+        keys = pipe.latent.index(buffer(n, half)).permute((1, 0))
+        products = warpgroup_mma(query.latent.index(zero + half), keys, products, use_acc=half > 0, is_async=True)
+    products = warpgroup_mma(query.rotary, pipe.rotary.index(n & 1).permute((1, 0)), products, is_async=True)
     return warpgroup_mma_wait(0, deps=[products])
 
 
 @jit
-def _hide_edges(products: gl.tensor, band: Band, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
-    open_begin, _ = visible_keys(band, item.queries - 1, item.queries, item.keys)  # every row sees these keys
-    _, open_end = visible_keys(band, item.token, item.queries, item.keys)
-    if (start < gl.maximum(open_begin, item.begin)) | (start + KEYS > gl.minimum(open_end, item.end)):
+def _apply_mask(products: gl.tensor, band: Band, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    unmasked_begin, _ = visible_keys(band, item.queries - 1, item.queries, item.keys)  # every row sees these keys
+    _, unmasked_end = visible_keys(band, item.token, item.queries, item.keys)
+    if (start < gl.maximum(unmasked_begin, item.begin)) | (start + KEYS > gl.minimum(unmasked_end, item.end)):
         rows = item_rows(item, gl.arange(0, ROWS, _BY_ROW), TILING)
         lo, hi = visible_keys(band, rows.token, item.queries, item.keys)
         lo, hi = gl.maximum(lo, item.begin) - start, gl.minimum(hi, item.end) - start
@@ -75,35 +75,35 @@ def _hide_edges(products: gl.tensor, band: Band, item: Item, start: gl.tensor, T
 
 @jit
 def _score_item(
-    stages: Stages, query: Query, factor: gl.tensor, band: Band, q: View, item: Item, n: gl.tensor,
+    pipe: Pipeline, query: Query, factor: gl.tensor, band: Band, q: View, item: Item, n: gl.tensor,
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """A shared item has whole key tiles, which all its rows see."""
     row = gl.arange(0, ROWS, gl.SliceLayout(1, _COPIES))
     _load_query(query, q, gather_members(sharing, item, row, TILING)[1] if SHARED else item_rows(item, row, TILING))
-    peak, total = gl.full([ROWS], -float("inf"), gl.float32, _BY_ROW), gl.zeros([ROWS], gl.float32, _BY_ROW)
+    row_max, row_sum = gl.full([ROWS], -float("inf"), gl.float32, _BY_ROW), gl.zeros([ROWS], gl.float32, _BY_ROW)
     first, last = tile_span(item)
     for start in range(first, last + 1, KEYS):
-        products = _multiply(query, stages, n)
+        products = _multiply(query, pipe, n)
         if not SHARED:
-            products = _hide_edges(products, band, item, start, TILING)
-        peak, base, fade = raise_peak(peak, gl.max(products, 1) * factor)
+            products = _apply_mask(products, band, item, start, TILING)
+        row_max, base, rescale = update_max(row_max, gl.max(products, 1) * factor)
         weights = gl.exp2(products * factor - base[:, None])
-        total = total * fade + gl.sum(weights, 1)
+        row_sum = row_sum * rescale + gl.sum(weights, 1)
         sync_warps()  # all have read the rotary columns
-        stages.rotary.index(n & 1).store(weights.to(query.latent.dtype))
-        stages.fades.index(n & 1).store(fade)
+        pipe.rotary.index(n & 1).store(weights.to(query.latent.dtype))
+        pipe.rescales.index(n & 1).store(rescale)
         if start == last:
-            stages.peaks.index(n & 1).store(peak)
-            stages.totals.index(n & 1).store(total)
+            pipe.row_maxes.index(n & 1).store(row_max)
+            pipe.row_sums.index(n & 1).store(row_sum)
         fence_async_shared()
-        end_step(stages.scored, n)
+        arrive_stage(pipe.scored, n)
         n += 1
     return n
 
 
 @jit
 def score_keys(
-    stages: Stages, query: Query, tour: Tour, q: View, scale: gl.tensor, band: Band, CONFIG: gl.constexpr
+    pipe: Pipeline, query: Query, items: ItemIterator, q: View, scale: gl.tensor, band: Band, CONFIG: gl.constexpr
 ) -> None:
-    take_items(_score_item, (stages, query, scale * LOG2_E, band, q), tour, CONFIG)
+    for_each_item(_score_item, (pipe, query, scale * LOG2_E, band, q), items, CONFIG)

@@ -1,4 +1,4 @@
-"""A warpgroup of the Hopper kernel: 64 rows of each item, from q to the sums of weighted values."""
+"""A consumer warpgroup: 64 rows of each item, from q to the sums of weighted values."""
 
 from weft_attn.kernels.hopper.gluon import (
     fast_tanh,
@@ -13,23 +13,23 @@ from weft_attn.kernels.hopper.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from weft_attn.kernels.hopper.prefill.epilogue import Outlet, finish_item
+from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams, item_epilogue
 from weft_attn.kernels.hopper.prefill.pipeline import (
-    GROUP_ROWS,
-    Desk,
-    Ring,
-    Route,
-    await_tile,
-    q_slot,
+    WG_ROWS,
+    ItemPipeline,
+    KeyRange,
+    KVPipeline,
+    consumer_release,
+    consumer_wait,
+    q_stage,
     read_item,
-    read_route,
-    release_tile,
+    read_key_range,
 )
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import Cache
 from weft_attn.kernels.steps.masks import row_spans
 from weft_attn.kernels.steps.scores import Scoring
-from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, raise_peak
+from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, update_max
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows
 from weft_attn.kernels.tiles.views import load_head_scale
 
@@ -37,7 +37,7 @@ from weft_attn.kernels.tiles.views import load_head_scale
 @jit
 def _thread_sums(weights: gl.tensor) -> gl.tensor:
     """[rows, 4] partial sums, one a thread, which need no shuffles until the item ends."""
-    return gl.sum(gl.sum(weights.reshape([GROUP_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+    return gl.sum(gl.sum(weights.reshape([WG_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @jit
@@ -80,93 +80,94 @@ def _before(limit: gl.tensor, scores: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _hide_edges(
-    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, route: Route, tile: gl.tensor,
+def _apply_mask(
+    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, key_range: KeyRange, tile: gl.tensor,
     LAST: gl.constexpr, VARIANT: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Keep each row's keys [lo, hi), counted from the route's origin, in a tile that may be the item's LAST."""
+    """Keep each row's keys [lo, hi), counted from the range's origin, in a tile that may be the item's LAST."""
     start = tile * VARIANT.geometry.keys
-    if VARIANT.edges and tile < route.clear_first:
+    if VARIANT.masks_any_tile and tile < key_range.unmasked_first:
         scores = gl.where(_before(lo - start, scores), -float("inf"), scores)
-    if LAST or (VARIANT.edges and tile >= route.clear_stop):
+    if LAST or (VARIANT.masks_any_tile and tile >= key_range.unmasked_stop):
         scores = gl.where(_before(hi - start, scores), scores, -float("inf"))
     return scores
 
 
 @jit
-def attend(
-    desk: Desk, k_ring: Ring, v_ring: Ring, problem: Problem, outlet: Outlet, GROUP: gl.constexpr, VARIANT: gl.constexpr
-) -> None:
+def consume(
+    items: ItemPipeline, k_pipe: KVPipeline, v_pipe: KVPipeline, problem: Problem, params: EpilogueParams,
+    WG: gl.constexpr, VARIANT: gl.constexpr,
+) -> None:  # fmt: skip
     """Step n starts QK of key tile n and PV of tile n - 1, and computes a softmax while the second runs.
 
     The steps run on across items, so an item's first step ends the item before it. Key tiles come last first, and
-    the row tiles are aligned, so that step meets the diagonal or the request's end. The route names any other edges.
+    the row tiles are aligned, so that step meets the diagonal or the request's end. `KeyRange` says what else to mask.
     """
     TILING: gl.constexpr = VARIANT.tiling
-    DTYPE: gl.constexpr = v_ring.parts[0].dtype
+    DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
     KEYS: gl.constexpr = VARIANT.geometry.keys
     Q_BITS: gl.constexpr = 8 * VARIANT.geometry.q_bytes
     SCORES: gl.constexpr = product_layout(KEYS, Q_BITS)
     WIDTH: gl.constexpr = VARIANT.geometry.values
     # With a fourth warpgroup a thread starts with 128 registers, and ptxas refuses any instruction that names more.
-    OUTPUT: gl.constexpr = product_layout(min(WIDTH, 128) if VARIANT.geometry.widens_values else WIDTH)
-    row = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES)) + GROUP * GROUP_ROWS
-    blank = gl.zeros([GROUP_ROWS, KEYS], gl.float32, SCORES)
-    acc = gl.zeros([GROUP_ROWS, WIDTH], gl.float32, OUTPUT)
+    OUTPUT: gl.constexpr = product_layout(min(WIDTH, 128) if VARIANT.geometry.dequantises_v else WIDTH)
+    row = gl.arange(0, WG_ROWS, gl.SliceLayout(1, SCORES)) + WG * WG_ROWS
+    blank = gl.zeros([WG_ROWS, KEYS], gl.float32, SCORES)
+    acc = gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT)
     packed, sums = pack(blank, DTYPE), _thread_sums(blank)
-    peak = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-    turn, step, count = 0, 0, 1
+    row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    ordinal, step, count = 0, 0, 1
     while count > 0:
         accumulated = count > 1
-        mbarrier.wait(desk.q_full, turn & 1)
-        route = read_route(desk, turn)
-        count = route.tiles
-        q: gl.tuple = (desk.q[0].index(GROUP).load(gl.DotOperandLayout(0, SCORES, 32 // Q_BITS)),)
-        if len(desk.q) == 2:
-            q += (desk.q[1].index(q_slot(turn, GROUP, 1)),)
-        mbarrier.arrive(desk.taken)
+        mbarrier.wait(items.q_full, ordinal & 1)
+        key_range = read_key_range(items, ordinal)
+        count = key_range.tiles
+        q: gl.tuple = (items.q[0].index(WG).load(gl.DotOperandLayout(0, SCORES, 32 // Q_BITS)),)
+        if len(items.q) == 2:
+            q += (items.q[1].index(q_stage(ordinal, WG, 1)),)
+        mbarrier.arrive(items.empty)
 
         # Before the first item and after the last, one of these products runs on stale memory and is dropped.
         p = unpack(packed, DTYPE, OUTPUT)
-        qk = _start_products(q, await_tile(k_ring, step, count > 0), blank)
-        pv = warpgroup_mma(p, await_tile(v_ring, step - 1, turn > 0)[0], acc, use_acc=accumulated, is_async=True)
-        item = read_item(desk, turn)
+        qk = _start_products(q, consumer_wait(k_pipe, step, count > 0), blank)
+        pv = warpgroup_mma(p, consumer_wait(v_pipe, step - 1, ordinal > 0)[0], acc, use_acc=accumulated, is_async=True)
+        item = read_item(items, ordinal)
         rows = item_rows(item, row, TILING)
         scales = _row_scales(problem.scoring, problem.cache, item, rows, TILING)
         lo, hi = row_spans(problem.masking, item, rows)
-        lo, hi = lo - route.origin, hi - route.origin
+        lo, hi = lo - key_range.origin, hi - key_range.origin
         products = warpgroup_mma_wait(1, deps=[qk])
         if count > 0:
-            release_tile(k_ring, step)
+            consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring)
-        scores = _hide_edges(scores, lo, hi, route, count - 1, True, VARIANT)
-        first_peak, base, _ = raise_peak(gl.full_like(peak, -float("inf")), gl.max(scores, 1) * factor)
+        scores = _apply_mask(scores, lo, hi, key_range, count - 1, True, VARIANT)
+        first_max, base, _ = update_max(gl.full_like(row_max, -float("inf")), gl.max(scores, 1) * factor)
         weights = gl.exp2(scores * factor[:, None] - base[:, None])
         acc, p = warpgroup_mma_wait(0, deps=[pv, p])  # p's registers are in use until here
         packed, first_sums = pack(weights, DTYPE), _thread_sums(weights)
-        if turn > 0:
-            release_tile(v_ring, step - 1)
-            softmax = Softmax(_for_rows_of(peak, acc), _for_rows_of(gl.sum(sums, 1), acc), acc)
-            finish_item(outlet, problem, read_item(desk, turn - 1), softmax, GROUP, VARIANT)
-        peak, sums = first_peak, first_sums
+        if ordinal > 0:
+            consumer_release(v_pipe, step - 1)
+            softmax = Softmax(_for_rows_of(row_max, acc), _for_rows_of(gl.sum(sums, 1), acc), acc)
+            item_epilogue(params, problem, read_item(items, ordinal - 1), softmax, WG, VARIANT)
+        row_max, sums = first_max, first_sums
         step += 1
 
         for done in range(1, count):
             p = unpack(packed, DTYPE, OUTPUT)
-            qk = _start_products(q, await_tile(k_ring, step, True), blank)
-            pv = warpgroup_mma(p, await_tile(v_ring, step - 1, True)[0], acc, use_acc=done > 1, is_async=True)
+            qk = _start_products(q, consumer_wait(k_pipe, step, True), blank)
+            pv = warpgroup_mma(p, consumer_wait(v_pipe, step - 1, True)[0], acc, use_acc=done > 1, is_async=True)
             products = warpgroup_mma_wait(1, deps=[qk])
-            release_tile(k_ring, step)
+            consumer_release(k_pipe, step)
             scores, factor = _cap(products, scales, problem.scoring)
-            scores = _hide_edges(scores, lo, hi, route, count - 1 - done, False, VARIANT)
-            peak, base, fade = raise_peak(peak, gl.max(scores, 1) * factor)
+            scores = _apply_mask(scores, lo, hi, key_range, count - 1 - done, False, VARIANT)
+            row_max, base, rescale = update_max(row_max, gl.max(scores, 1) * factor)
             weights = gl.exp2(scores * factor[:, None] - base[:, None])
-            sums = sums * _for_rows_of(fade, sums)[:, None] + _thread_sums(weights)
+            sums = sums * _for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
             hold_barriers(sums)  # or the wait may come first, and no exponent overlaps the product
             acc, p = warpgroup_mma_wait(0, deps=[pv, p])
-            release_tile(v_ring, step - 1)
+            consumer_release(v_pipe, step - 1)
             packed = pack(weights, DTYPE)
-            acc *= _for_rows_of(fade, acc)[:, None]  # any earlier, and ptxas serialises the two products
+            acc *= _for_rows_of(rescale, acc)[:, None]  # any earlier, and ptxas serialises the two products
             step += 1
-        turn += 1
+        ordinal += 1
     tma.store_wait(0)

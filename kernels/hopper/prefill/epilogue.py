@@ -1,4 +1,4 @@
-"""How a warpgroup of the Hopper kernel ends an item: it joins the tile's other parts, if any, and stores its rows."""
+"""A consumer's epilogue: it merges the tile's other splits, if any, and stores its rows."""
 
 from typing import NamedTuple
 
@@ -13,18 +13,18 @@ from weft_attn.kernels.hopper.gluon import (
     tma,
     tma_store,
 )
-from weft_attn.kernels.hopper.prefill.pipeline import GROUP_ROWS
+from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import scale_values
-from weft_attn.kernels.steps.epilogue import Result, conclude, store_output
-from weft_attn.kernels.steps.softmax import Part, Softmax, fold_part, normalise
+from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
+from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partial, normalise
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.encodings import PLAIN
 from weft_attn.kernels.tiles.items import Item, item_rows
 
 
-class Outlet(NamedTuple):
-    """Where there is room, whole tiles are staged for the copy engine. The others are stored row by row."""
+class EpilogueParams(NamedTuple):
+    """Where there is room, whole tiles are staged for TMA. The others are stored row by row."""
 
     descriptor: tma.tensor_descriptor | None
     staging: Shared | None
@@ -43,87 +43,86 @@ def _side_by_side(width: int, count: int) -> gl.DistributedLinearLayout:
     lanes = slice(count.bit_length() - 1, count.bit_length() + 1)
     registers = [*bits[: lanes.start], [8, 0], *bits[lanes.stop :]]
     return gl.DistributedLinearLayout(
-        registers, [*bits[lanes], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [GROUP_ROWS.value, width]
+        registers, [*bits[lanes], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [WG_ROWS.value, width]
     )
 
 
 @jit
-def _store_rows(result: Result, item: Item, out: gl.tensor, GROUP: gl.constexpr, TILING: gl.constexpr) -> None:
+def _store_rows(result: Result, item: Item, out: gl.tensor, WG: gl.constexpr, TILING: gl.constexpr) -> None:
     """Threads first trade columns, so that their stores fill whole sectors."""
     if result.out.encoding == PLAIN:
         out = gl.convert_layout(out.to(result.out.base.dtype.element_ty), _side_by_side(out.shape[1], 4))
-    row = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, out.type.layout)) + GROUP * GROUP_ROWS
+    row = gl.arange(0, WG_ROWS, gl.SliceLayout(1, out.type.layout)) + WG * WG_ROWS
     store_output(result, item_rows(item, row, TILING), _columns(out), out)
 
 
 @jit
-def _combine(partials: Partials, result: Result, item: Item, GROUP: gl.constexpr, TILING: gl.constexpr) -> None:
-    """Parts are taken in their own order, so the bits do not depend on which came last."""
+def _combine(partials: Partials, result: Result, item: Item, WG: gl.constexpr, TILING: gl.constexpr) -> None:
+    """Splits are taken in their own order, so the bits do not depend on which came last."""
     WIDTH: gl.constexpr = result.out.padded
     ROWS: gl.constexpr = 32 if WIDTH <= 128 else 8  # the next item has begun, and holds most registers
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
-    for first_row in range(GROUP * GROUP_ROWS, (GROUP + 1) * GROUP_ROWS, ROWS):
+    for first_row in range(WG * WG_ROWS, (WG + 1) * WG_ROWS, ROWS):
         row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)) + first_row
         rows = item_rows(item, row, TILING)
-        acc, total = gl.zeros([ROWS, WIDTH], gl.float32, LAYOUT), gl.zeros_like(row, dtype=gl.float32)
-        softmax = Softmax(total - float("inf"), total, acc)
-        for slot in range(item.first_slot, item.first_slot + item.parts):
-            place = gl.cast(slot, gl.int64) * TILING.rows + row
-            outputs = partials.outputs + place[:, None] * WIDTH + _columns(acc)[None, :]
-            lse = gl.load(partials.lses + place, rows.live, -float("inf"), cache_modifier=".cg")
-            softmax = fold_part(
-                softmax, Part(gl.load(outputs, rows.live[:, None], 0.0, cache_modifier=".cg"), lse, 1.0)
-            )
-        store_output(result, rows, _columns(acc), conclude(result, rows, softmax))
+        acc, row_sum = gl.zeros([ROWS, WIDTH], gl.float32, LAYOUT), gl.zeros_like(row, dtype=gl.float32)
+        softmax = Softmax(row_sum - float("inf"), row_sum, acc)
+        for slot in range(item.first_slot, item.first_slot + item.splits):
+            offset = gl.cast(slot, gl.int64) * TILING.rows + row
+            outputs = partials.outputs + offset[:, None] * WIDTH + _columns(acc)[None, :]
+            lse = gl.load(partials.lses + offset, rows.live, -float("inf"), cache_modifier=".cg")
+            out = gl.load(outputs, rows.live[:, None], 0.0, cache_modifier=".cg")
+            softmax = add_partial(softmax, Partial(out, lse, 1.0))
+        store_output(result, rows, _columns(acc), finalise(result, rows, softmax))
 
 
 @jit
-def _finish_part(
+def _split_epilogue(
     partials: Partials, result: Result, item: Item, row: gl.tensor, softmax: Softmax,
-    GROUP: gl.constexpr, TILING: gl.constexpr,
+    WG: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """Each warpgroup counts the arrivals of its own rows, at one of the tile's first two slots."""
     WIDTH: gl.constexpr = result.out.padded
     out, lse = normalise(softmax)
-    place, column = item.slot.to(gl.int64) * TILING.rows + row, _columns(out)[None, :]
+    offset, column = item.slot.to(gl.int64) * TILING.rows + row, _columns(out)[None, :]
     live = item_rows(item, row, TILING).live
-    gl.store(partials.outputs + place[:, None] * WIDTH + column, out, live[:, None] & (column < WIDTH))
-    gl.store(partials.lses + place, lse, live)
+    gl.store(partials.outputs + offset[:, None] * WIDTH + column, out, live[:, None] & (column < WIDTH))
+    gl.store(partials.lses + offset, lse, live)
     sync_warps()  # one thread announces the arrival, after every thread's stores
-    arrivals = partials.arrivals + item.first_slot + GROUP
-    if gl.atomic_add(arrivals, 1, sem="acq_rel") == item.parts - 1:
+    arrivals = partials.arrivals + item.first_slot + WG
+    if gl.atomic_add(arrivals, 1, sem="acq_rel") == item.splits - 1:
         gl.store(arrivals, 0)
-        _combine(partials, result, item, GROUP, TILING)
+        _combine(partials, result, item, WG, TILING)
 
 
 @jit
-def _finish_whole(
-    outlet: Outlet, result: Result, item: Item, row: gl.tensor, softmax: Softmax,
-    GROUP: gl.constexpr, VARIANT: gl.constexpr,
+def _unsplit_epilogue(
+    params: EpilogueParams, result: Result, item: Item, row: gl.tensor, softmax: Softmax,
+    WG: gl.constexpr, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     TILING: gl.constexpr = VARIANT.tiling
     TOKENS: gl.constexpr = TILING.tokens // 2
-    rows, token = item_rows(item, row, TILING), item.token + GROUP * TOKENS
-    out = conclude(result, rows, softmax)
-    if outlet.staging is not None and (token >= 0) & (token + TOKENS <= item.tokens):
+    rows, token = item_rows(item, row, TILING), item.token + WG * TOKENS
+    out = finalise(result, rows, softmax)
+    if params.staging is not None and (token >= 0) & (token + TOKENS <= item.tokens):
         tma.store_wait(0)
-        outlet.staging.store(out.to(outlet.staging.dtype))
+        params.staging.store(out.to(params.staging.dtype))
         fence_async_shared()
-        corner = [item.request if VARIANT.dense else 0, item.first_row + token, item.head, 0]
-        tma_store(outlet.descriptor, corner, as_box(outlet.staging, outlet.descriptor))
+        coords = [item.request if VARIANT.dense else 0, item.first_row + token, item.head, 0]
+        tma_store(params.descriptor, coords, as_box(params.staging, params.descriptor))
     else:
-        _store_rows(result, item, out, GROUP, TILING)
+        _store_rows(result, item, out, WG, TILING)
 
 
 @jit
-def finish_item(
-    outlet: Outlet, problem: Problem, item: Item, softmax: Softmax, GROUP: gl.constexpr, VARIANT: gl.constexpr
+def item_epilogue(
+    params: EpilogueParams, problem: Problem, item: Item, softmax: Softmax, WG: gl.constexpr, VARIANT: gl.constexpr
 ) -> None:
     TILING: gl.constexpr = VARIANT.tiling
-    row = gl.arange(0, GROUP_ROWS, softmax.peak.type.layout) + GROUP * GROUP_ROWS
+    row = gl.arange(0, WG_ROWS, softmax.row_max.type.layout) + WG * WG_ROWS
     acc = scale_values(problem.cache, softmax.acc, item.head // TILING.group)
-    softmax = Softmax(softmax.peak, softmax.total, acc)
-    if outlet.partials is None or item.parts == 1:
-        _finish_whole(outlet, problem.result, item, row, softmax, GROUP, VARIANT)
+    softmax = Softmax(softmax.row_max, softmax.row_sum, acc)
+    if params.partials is None or item.splits == 1:
+        _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     else:
-        _finish_part(outlet.partials, problem.result, item, row, softmax, GROUP, TILING)
+        _split_epilogue(params.partials, problem.result, item, row, softmax, WG, TILING)

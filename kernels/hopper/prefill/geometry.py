@@ -9,13 +9,13 @@ from weft_attn.kernels.tiles.views import padded_width
 
 ROWS = 128
 _SHARED_MEMORY = 227 * 1024
-_BOOKKEEPING = 3 * 1024  # mailboxes, barriers and the compiler's scratch
+_BOOKKEEPING = 3 * 1024  # the item pipeline, barriers and the compiler's scratch
 _HELD_COLUMNS = 128
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """A row of q or K is cut in two. The first part of q is held in registers, and the rest stays in shared memory."""
+    """A row of q or K is cut in two. The first columns of q are held in registers, and the rest in shared memory."""
 
     keys: int
     held: int
@@ -23,25 +23,25 @@ class Geometry:
     values: int
     q_bytes: int  # of an element; q and K are multiplied in this size, and the weights and V always in 16 bits
     cache_bytes: int
-    staged: bool  # there is room for the output to leave through the copy engine
+    staged: bool  # there is room for the output to leave through TMA
 
     @property
     def columns(self) -> int:
         return self.held + self.rest
 
     @property
-    def widens_keys(self) -> bool:
+    def dequantises_k(self) -> bool:
         return self.cache_bytes < self.q_bytes
 
     @property
-    def widens_values(self) -> bool:
+    def dequantises_v(self) -> bool:
         return self.cache_bytes < 2
 
     @property
     def shared_memory(self) -> int:
-        """The rest of q is in use while the next item's arrives, so it has two slots, as all tiles of keys do."""
+        """The rest of q is in use while the next item's arrives, so it has two stages, as all tiles of keys do."""
         row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.values * self.staged
-        key = self.columns * (self.q_bytes + self.widens_keys) + self.values * (2 + self.widens_values)
+        key = self.columns * (self.q_bytes + self.dequantises_k) + self.values * (2 + self.dequantises_v)
         return ROWS * row + 2 * self.keys * key + _BOOKKEEPING
 
 
@@ -53,7 +53,7 @@ class Variant:
     geometry: Geometry
     page_size: int | None
     dense: bool
-    edges: bool  # an item's keys may start anywhere, and any of its key tiles may need a mask
+    masks_any_tile: bool  # an item's keys may start anywhere, and any of its key tiles may need a mask
 
     @property
     def run(self) -> int:
@@ -63,7 +63,7 @@ class Variant:
 
 @functools.cache
 def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, cache_bytes: int) -> Geometry:
-    """The longest key tile whose scores fit in registers beside the output, and whose slots fit in shared memory."""
+    """The longest key tile whose scores fit in registers beside the output, and whose stages fit in shared memory."""
     held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
     rest = padded_width(head_dim - held, 128 // cache_bytes) if head_dim > held else 0
     values = padded_width(value_dim, 64)

@@ -1,16 +1,16 @@
-"""Prefill on Hopper: one persistent program a multiprocessor, of two warpgroups and the warps that feed them."""
+"""Prefill on Hopper: one persistent program per SM, made of two consumer warpgroups and the warps that feed them."""
 
 import torch
 
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys, describe_rows
 from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
-from weft_attn.kernels.hopper.prefill.consumer import attend
-from weft_attn.kernels.hopper.prefill.dequantise import widen
-from weft_attn.kernels.hopper.prefill.epilogue import Outlet
+from weft_attn.kernels.hopper.prefill.consumer import consume
+from weft_attn.kernels.hopper.prefill.dequantise import dequantise
+from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams
 from weft_attn.kernels.hopper.prefill.geometry import Variant, choose_geometry
 from weft_attn.kernels.hopper.prefill.loader import load_keys
-from weft_attn.kernels.hopper.prefill.pipeline import GROUP_ROWS, allocate_tiles, make_desk, make_ring
-from weft_attn.kernels.hopper.prefill.scheduler import Source, schedule
+from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, allocate_tiles, make_item_pipeline, make_pipeline
+from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
@@ -28,18 +28,19 @@ def _prefill(
     page_table: gl.tensor | None, table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor,
     splits: gl.tensor, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles go from a loader to an inlet. That is the products' own ring, unless they are widened on the way."""
+    """Loaders fill the raw pipelines. Those are the consumers' own, unless tiles are dequantised on the way."""
     TILES: gl.constexpr = VARIANT.geometry
-    WORKERS: gl.constexpr = 5 if TILES.widens_values else 4
+    KEYS: gl.constexpr = TILES.keys
+    WORKERS: gl.constexpr = 5 if TILES.dequantises_v else 4
     QK: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else q.dtype
-    PV: gl.constexpr = gl.float16 if TILES.widens_values else v.dtype
-    desk = make_desk(QK, TILES.held, TILES.rest, READERS=WORKERS)
-    k_ring = make_ring(QK, TILES.keys, TILES.held, TILES.rest, FREE=8, WARPS=8 + (4 if TILES.widens_keys else 1))
-    v_ring = make_ring(PV, TILES.keys, TILES.values, 0, FREE=10, WARPS=8 + (4 if TILES.widens_values else 1))
-    k_inlet = make_ring(k.dtype, TILES.keys, TILES.held, TILES.rest, FREE=12, WARPS=5) if TILES.widens_keys else k_ring
-    v_inlet = make_ring(v.dtype, TILES.keys, TILES.values, 0, FREE=14, WARPS=5) if TILES.widens_values else v_ring
-    staging0 = None if out is None else allocate_tiles(out.dtype, 1, GROUP_ROWS, TILES.values).index(0)
-    staging1 = None if out is None else allocate_tiles(out.dtype, 1, GROUP_ROWS, TILES.values).index(0)
+    PV: gl.constexpr = gl.float16 if TILES.dequantises_v else v.dtype
+    items = make_item_pipeline(QK, TILES.held, TILES.rest, READERS=WORKERS)
+    k_pipe = make_pipeline(QK, KEYS, TILES.held, TILES.rest, EMPTY=8, WARPS=8 + (4 if TILES.dequantises_k else 1))
+    v_pipe = make_pipeline(PV, KEYS, TILES.values, 0, EMPTY=10, WARPS=8 + (4 if TILES.dequantises_v else 1))
+    k_raw = make_pipeline(k.dtype, KEYS, TILES.held, TILES.rest, EMPTY=12, WARPS=5) if TILES.dequantises_k else k_pipe
+    v_raw = make_pipeline(v.dtype, KEYS, TILES.values, 0, EMPTY=14, WARPS=5) if TILES.dequantises_v else v_pipe
+    staging0 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.values).index(0)
+    staging1 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.values).index(0)
     fence_async_shared()
 
     now = begin_launch(True)
@@ -55,22 +56,23 @@ def _prefill(
             start_timer(timer, now, busy, planned_cost(queue, problem.rates))
     if not busy:
         return
+    params = SchedulerParams(queue, count, programs, queries, keys, splits)
     gl.warp_specialize(
         [
-            (attend, (desk, k_ring, v_ring, problem, Outlet(out, staging0, partials), 0, VARIANT)),
-            (attend, (desk, k_ring, v_ring, problem, Outlet(out, staging1, partials), 1, VARIANT)),
-            (load_keys, (desk, k_inlet, k, k_runs, page_table, table_stride, VARIANT)),
-            (load_keys, (desk, v_inlet, v, v_runs, page_table, table_stride, VARIANT)),
-            (schedule, (desk, q, Source(queue, count, programs, queries, keys, splits), problem, timer, VARIANT)),
-            (widen, (desk, k_inlet, k_ring, v_inlet, v_ring, problem.cache.v.encoding, VARIANT)),
+            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging0, partials), 0, VARIANT)),
+            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging1, partials), 1, VARIANT)),
+            (load_keys, (items, k_raw, k, k_runs, page_table, table_stride, VARIANT)),
+            (load_keys, (items, v_raw, v, v_runs, page_table, table_stride, VARIANT)),
+            (schedule, (items, q, params, problem, timer, VARIANT)),
+            (dequantise, (items, k_raw, k_pipe, v_raw, v_pipe, problem.cache.v.encoding, VARIANT)),
         ][: WORKERS + 1],
         [4, 1, 1, 1, 4][:WORKERS],  # warps and registers of all partitions but the first, which takes the rest
-        [224 if TILES.widens_values else 240, 24, 24, 24, 40][:WORKERS],
+        [224 if TILES.dequantises_v else 240, 24, 24, 24, 40][:WORKERS],
     )
     stop_timer(timer)
 
 
-def prefill(problem: Problem, work: Work, tiling: Tiling, processors: int, timer: Timer | None) -> None:
+def prefill(problem: Problem, work: Work, tiling: Tiling, sms: int, timer: Timer | None) -> None:
     """Run items of 128 aligned rows."""
     q, k, v, out = problem.q.base, problem.cache.k.base, problem.cache.v.base, problem.result.out.base
     geometry = choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
@@ -82,7 +84,7 @@ def prefill(problem: Problem, work: Work, tiling: Tiling, processors: int, timer
     values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values, 128 // v.itemsize))
     outputs = describe_rows(out, geometry.values, tiling) if geometry.staged and out.itemsize == 2 else None
     _prefill(
-        min(work.programs, processors), rows, keys, values, outputs, k_runs, v_runs, problem,
+        min(work.programs, sms), rows, keys, values, outputs, k_runs, v_runs, problem,
         work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None), work.partials, timer,
         work.page_table, work.table_stride, work.programs, q.shape[-3], k.shape[-3], work.splits, variant,
         num_warps=4, dependent=True,

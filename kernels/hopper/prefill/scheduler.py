@@ -1,11 +1,11 @@
-"""The warp that draws the Hopper kernel's items, works out which key tiles they visit, and loads their rows of q."""
+"""The warp that claims a program's items, works out which key tiles they visit, and loads their rows of q."""
 
 from typing import NamedTuple
 
-from weft_attn.kernels.hopper.gluon import as_boxes, gl, jit, mbarrier, tma, tma_load
-from weft_attn.kernels.hopper.prefill.pipeline import Desk, Route, post, q_slot
+from weft_attn.kernels.hopper.gluon import ONE_WARP, as_boxes, gl, jit, mbarrier, tma, tma_load
+from weft_attn.kernels.hopper.prefill.pipeline import ItemPipeline, KeyRange, push_item, q_stage
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.runtime.timer import Timer, count_part
+from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.masks import Masking, row_spans
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import (
@@ -13,16 +13,18 @@ from weft_attn.kernels.tiles.items import (
     Item,
     Lengths,
     Queue,
+    Request,
     Rows,
     dense_item,
     item_rows,
     key_tiles,
     load_item,
+    whole_item,
     with_keys,
 )
 
 
-class Source(NamedTuple):
+class SchedulerParams(NamedTuple):
     """Where items come from: a planned queue, or the shape of a dense batch."""
 
     queue: Queue
@@ -36,17 +38,14 @@ class Source(NamedTuple):
 @jit
 def _token_rows(item: Item, first: gl.tensor, TILING: gl.constexpr) -> Rows:
     """A row of each of the tile's 32 tokens from `first` on."""
-    return item_rows(item, (gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])) + first) * TILING.heads, TILING)
+    return item_rows(item, (gl.arange(0, 32, ONE_WARP) + first) * TILING.heads, TILING)
 
 
 @jit
 def _unsplit(item: Item, token: gl.tensor, tokens: gl.tensor) -> Item:
     """The request's tokens from `token` up to `tokens`, against all its keys."""
-    zero = token * 0
-    return Item(
-        item.request, item.first_row, tokens, item.queries, item.first_key, item.keys, token, item.head,
-        zero, item.keys, zero + 1, zero, zero, zero,
-    )  # fmt: skip
+    request = Request(item.request, item.first_row, tokens, item.queries, item.first_key, item.keys)
+    return whole_item(request, token, item.head)
 
 
 @jit
@@ -67,7 +66,7 @@ def _first_gap(item: Item, masking: Masking, TILING: gl.constexpr) -> gl.tensor:
 def _cut_at_gap(item: Item, resume: gl.tensor, masking: Masking, TILING: gl.constexpr) -> tuple[Item, gl.tensor]:
     """The item's tokens from `resume` up to a gap between their spans, and the token to resume at, or 0.
 
-    The keys in a gap may hold NaN, so they must not be loaded. A tile with a gap leaves all its keys to its first part.
+    The keys in a gap may hold NaN, so they are not loaded. A tile with a gap leaves all its keys to its first split.
     """
     token, tokens = gl.where(resume > 0, resume, item.token), gl.minimum(item.token + TILING.tokens, item.tokens)
     gap = _first_gap(_unsplit(item, token, tokens), masking, TILING)
@@ -78,7 +77,7 @@ def _cut_at_gap(item: Item, resume: gl.tensor, masking: Masking, TILING: gl.cons
 
 
 @jit
-def _survey(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, Route]:
+def _narrow_to_spans(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, KeyRange]:
     """Narrow an item to the hull of its rows' spans, and find the tiles that lie within all of them."""
     TILING: gl.constexpr = VARIANT.tiling
     KEYS: gl.constexpr = VARIANT.geometry.keys
@@ -94,63 +93,66 @@ def _survey(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, 
     begin = gl.minimum(begin, end)
     # A copy can fill in zeros at either end of a run, but not at both. A hull inside one run starts its own tile.
     origin = gl.where(begin // VARIANT.run == end // VARIANT.run, begin, begin // KEYS * KEYS)
-    clear_first, clear_stop = (latest_start - origin + KEYS - 1) // KEYS, (earliest_end - origin) // KEYS
-    return with_keys(item, begin, end, item.slot), Route(origin, key_tiles(begin, end, KEYS), clear_first, clear_stop)
+    unmasked_first, unmasked_stop = (latest_start - origin + KEYS - 1) // KEYS, (earliest_end - origin) // KEYS
+    key_range = KeyRange(origin, key_tiles(begin, end, KEYS), unmasked_first, unmasked_stop)
+    return with_keys(item, begin, end, item.slot), key_range
 
 
 @jit
-def _align(item: Item, band: Band, VARIANT: gl.constexpr) -> tuple[Item, Route]:
-    """Move the cuts between a tile's parts up to multiples of the key tile, so that they need no mask."""
+def _align(item: Item, band: Band, VARIANT: gl.constexpr) -> tuple[Item, KeyRange]:
+    """Move the cuts between a tile's splits up to multiples of the key tile, so that they need no mask."""
     KEYS: gl.constexpr = VARIANT.geometry.keys
     _, last = visible_keys(band, item.token + VARIANT.tiling.tokens - 1, item.queries, item.keys)
     begin, end = gl.cdiv(item.begin, KEYS) * KEYS, gl.minimum(gl.cdiv(item.end, KEYS) * KEYS, last)
-    return with_keys(item, begin, end, item.slot), Route(begin, key_tiles(begin, end, KEYS), 0, 0)
+    return with_keys(item, begin, end, item.slot), KeyRange(begin, key_tiles(begin, end, KEYS), 0, 0)
 
 
 @jit
-def _load_q(desk: Desk, turn: gl.tensor, item: Item, q: tma.tensor_descriptor, VARIANT: gl.constexpr) -> None:
-    BAND: gl.constexpr = q.block_shape[3]
+def _load_q(
+    items: ItemPipeline, ordinal: gl.tensor, item: Item, q: tma.tensor_descriptor, VARIANT: gl.constexpr
+) -> None:
+    BOX: gl.constexpr = q.block_shape[3]
     HELD: gl.constexpr = VARIANT.geometry.held
-    mbarrier.expect(desk.q_full, 2 * VARIANT.geometry.columns // BAND * q.block_type.nbytes)
-    for group in gl.static_range(2):
-        request, row = item.request if VARIANT.dense else 0, item.first_row + item.token + group * q.block_shape[1]
-        for part in gl.static_range(len(desk.q)):
-            boxes = as_boxes(desk.q[part].index(q_slot(turn, group, part)), desk.q[part].shape[2] // BAND, q)
-            for band in gl.static_range(desk.q[part].shape[2] // BAND):
-                tma_load(q, [request, row, item.head, part * HELD + band * BAND], desk.q_full, boxes.index(band))
+    mbarrier.expect(items.q_full, 2 * VARIANT.geometry.columns // BOX * q.block_type.nbytes)
+    for wg in gl.static_range(2):
+        request, row = item.request if VARIANT.dense else 0, item.first_row + item.token + wg * q.block_shape[1]
+        for i in gl.static_range(len(items.q)):
+            boxes = as_boxes(items.q[i].index(q_stage(ordinal, wg, i)), items.q[i].shape[2] // BOX, q)
+            for box in gl.static_range(items.q[i].shape[2] // BOX):
+                tma_load(q, [request, row, item.head, i * HELD + box * BOX], items.q_full, boxes.index(box))
 
 
 @jit
 def schedule(
-    desk: Desk, q: tma.tensor_descriptor, source: Source, problem: Problem, timer: Timer | None, VARIANT: gl.constexpr
-) -> None:
-    """Program p starts with item p, and then draws tickets for the next ones."""
+    items: ItemPipeline, q: tma.tensor_descriptor, work: SchedulerParams, problem: Problem, timer: Timer | None,
+    VARIANT: gl.constexpr,
+) -> None:  # fmt: skip
+    """Program p starts with item p, and then claims the next ones from an atomic counter."""
     TILING: gl.constexpr = VARIANT.tiling
-    index, turn, resume = gl.program_id(0), 0, 0
-    live = turn == 0
+    index, ordinal, resume = gl.program_id(0), 0, 0
+    live = ordinal == 0
     while live:
-        mbarrier.wait(desk.taken, (turn & 1) ^ 1)
-        if (turn > 0) & (resume == 0):
-            ticket = gl.atomic_add(source.queue.header + TICKET, 1, sem="relaxed")
-            if ticket == source.count - 1:  # the launch's last: leave the counter ready for the next launch
-                gl.store(source.queue.header + TICKET, 0)
-            index = ticket + source.programs
-        live = index < source.count
+        mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
+        if (ordinal > 0) & (resume == 0):
+            ticket = gl.atomic_add(work.queue.header + TICKET, 1, sem="relaxed")
+            if ticket == work.count - 1:  # the launch's last: leave the counter ready for the next launch
+                gl.store(work.queue.header + TICKET, 0)
+            index = ticket + work.programs
+        live = index < work.count
         index = gl.where(live, index, 0)
         if VARIANT.dense:
-            item = dense_item(
-                index, source.queries, source.keys, Lengths(), source.splits, problem.masking.band, TILING
-            )
+            item = dense_item(index, work.queries, work.keys, Lengths(), work.splits, problem.masking.band, TILING)
         else:
-            item = load_item(source.queue, index)
+            item = load_item(work.queue, index)
         if problem.masking.span_starts is not None:
             item, resume = _cut_at_gap(item, resume, problem.masking, TILING)
-        if VARIANT.edges:
-            item, route = _survey(item, problem.masking, VARIANT)
+        if VARIANT.masks_any_tile:
+            item, key_range = _narrow_to_spans(item, problem.masking, VARIANT)
         else:
-            item, route = _align(item, problem.masking.band, VARIANT)
-        post(desk, turn, item, Route(route.origin, gl.where(live, route.tiles, 0), route.clear_first, route.clear_stop))
-        _load_q(desk, turn, item, q, VARIANT)
-        if live & (item.parts > 1):
-            count_part(timer)
-        turn += 1
+            item, key_range = _align(item, problem.masking.band, VARIANT)
+        origin, tiles, unmasked_first, unmasked_stop = key_range
+        push_item(items, ordinal, item, KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop))
+        _load_q(items, ordinal, item, q, VARIANT)
+        if live & (item.splits > 1):
+            count_split(timer)
+        ordinal += 1

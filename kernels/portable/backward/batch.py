@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.tiles.items import Item, Lengths, Request, trim_padding
+from weft_attn.kernels.tiles.items import Lengths, Request, trim_padding
 
 
 class Layout(NamedTuple):
@@ -51,24 +51,17 @@ def tile_count(packed: bool, requests: int, length: int, size: int) -> int:
 def find_tile(
     offsets: tl.tensor | None, requests: tl.tensor, length: tl.tensor, index: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The request that a batch's `index`-th tile of SIZE tokens is for, and its place there. It may lie outside.
+    """The request that a batch's `index`-th tile of SIZE tokens is for, and its index there. It may lie outside.
 
     Packed request b's tiles start at `offsets[b] // SIZE + b`, which leaves each request room enough.
     """
     if offsets is None:
-        number, place = index // tl.cdiv(length, SIZE), index % tl.cdiv(length, SIZE)
+        number, tile = index // tl.cdiv(length, SIZE), index % tl.cdiv(length, SIZE)
     else:
         number, beyond = index * 0, requests
         while beyond - number > 1:
             middle = (number + beyond) // 2
             reached = tl.load(offsets + middle) // SIZE + middle <= index
             number, beyond = tl.where(reached, middle, number), tl.where(reached, beyond, middle)
-        place = index - number - tl.load(offsets + number).to(tl.int32) // SIZE
-    return number, place
-
-
-@triton.jit
-def whole_item(request: Request, token: tl.tensor, head: tl.tensor) -> Item:
-    """A tile of rows against all of its request's keys."""
-    zero = request.keys * 0
-    return Item(*request, token, head, zero, request.keys, zero + 1, zero, zero, zero)
+        tile = index - number - tl.load(offsets + number).to(tl.int32) // SIZE
+    return number, tile

@@ -1,18 +1,18 @@
-"""The gradients of K and V: a tile of keys stays, and the tiles of rows that see it pass by."""
+"""The gradients of K and V: a tile of keys is resident, and the tiles of rows that see it are streamed."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request, whole_item
+from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request
 from weft_attn.kernels.portable.backward.steps import (
     Keys,
     Upstream,
     add_to_operand,
-    differentiate,
+    dsoftmax,
     load_keys,
-    load_notes,
+    load_stats,
     rescore,
     rows_that_see,
     store_operand,
@@ -24,11 +24,11 @@ from weft_attn.kernels.portable.mainloop import load_q
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
-from weft_attn.kernels.steps.cache import at_place
+from weft_attn.kernels.steps.keys import at_place
 from weft_attn.kernels.steps.masks import Masking
 from weft_attn.kernels.steps.products import multiply
 from weft_attn.kernels.tiles.band import diagonal
-from weft_attn.kernels.tiles.items import Request, Rows, at_rows, first_head, item_rows
+from weft_attn.kernels.tiles.items import Request, Rows, at_rows, first_head, item_rows, whole_item
 from weft_attn.kernels.tiles.views import View, store_rows
 
 _SCAN = tl.constexpr(1024)  # spans read at once
@@ -40,7 +40,9 @@ class _Sums(NamedTuple):
 
 
 @triton.jit
-def _band_viewers(masking: Masking, request: Request, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _band_query_range(
+    masking: Masking, request: Request, first: tl.tensor, last: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The range of tokens whose band ends at key `first` or later, and begins at key `last` or earlier."""
     begin, end = first * 0, request.queries
     centre = diagonal(masking.band, begin, request.queries, request.keys)
@@ -52,9 +54,9 @@ def _band_viewers(masking: Masking, request: Request, first: tl.tensor, last: tl
 
 
 @triton.jit
-def _viewers(masking: Masking, request: Request, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _query_range(masking: Masking, request: Request, first: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A range that holds every token which sees one of the keys from `first` to `last`."""
-    begin, end = _band_viewers(masking, request, first, last)
+    begin, end = _band_query_range(masking, request, first, last)
     if masking.band.leading is not None:
         end = tl.where(first < masking.band.leading, request.queries, end)
     if masking.span_starts is not None:
@@ -73,23 +75,23 @@ def _viewers(masking: Masking, request: Request, first: tl.tensor, last: tl.tens
 @triton.jit
 def _step(
     sums: _Sums, problem: Problem, upstream: Upstream, request: Request, keys: Keys, begin: tl.tensor,
-    index: tl.tensor, EDGE: tl.constexpr, TILING: tl.constexpr,
+    index: tl.tensor, MASKED: tl.constexpr, TILING: tl.constexpr,
 ) -> _Sums:  # fmt: skip
-    """Take in the KV head's `index`-th tile of rows. Swapped products leave their transposes in registers."""
+    """Add the KV head's `index`-th tile of rows. Swapped products leave their transposes in registers."""
     head_block = keys.place.head * TILING.blocks_per_group + index % TILING.blocks_per_group
     token = index // TILING.blocks_per_group * TILING.tokens
     item = whole_item(request, token, first_head(head_block, TILING))
     rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
-    if EDGE:
+    if MASKED:
         rows = Rows(rows.request, rows.first_row, rows.token, rows.head, rows.live & (rows.token >= begin))
-    rows = rows_that_see(problem.masking, item, rows, keys, EDGE)
-    q, notes = load_q(problem, rows), load_notes(upstream, rows)
-    tile = rescore(problem, item, rows, q, keys, EDGE, True)
-    weights, d_scores = differentiate(problem, tile, notes, EDGE, True)
+    rows = rows_that_see(problem.masking, item, rows, keys, MASKED)
+    q, stats = load_q(problem, rows), load_stats(upstream, rows)
+    tile = rescore(problem, item, rows, q, keys, MASKED, True)
+    weights, d_scores = dsoftmax(problem, tile, stats, MASKED, True)
     d_products = through_softcap(problem, tile, d_scores)
-    if EDGE or problem.masking.has_tables:
+    if MASKED or problem.masking.has_tables:
         d_products = where_seen(tile, d_products)
-    d_v = multiply(tl.trans(weights).to(notes.d_out.dtype), notes.d_out, sums.d_v, False)
+    d_v = multiply(tl.trans(weights).to(stats.d_out.dtype), stats.d_out, sums.d_v, False)
     return _Sums(add_to_operand(sums.d_k, tl.trans(d_products), q), d_v)
 
 
@@ -101,21 +103,21 @@ def _sum_rows(
     TOKENS: tl.constexpr = TILING.tokens
     BLOCKS: tl.constexpr = TILING.blocks_per_group
     sums = _Sums(zero_operand(problem.cache.k, TILING.keys), tl.full(keys.v[0].shape, 0.0, tl.float32))
-    begin, end = _viewers(problem.masking, request, start, tl.minimum(start + TILING.keys, request.keys) - 1)
-    viewers = Request(request.number, request.first_row, end, request.queries, request.first_key, request.keys)
+    begin, end = _query_range(problem.masking, request, start, tl.minimum(start + TILING.keys, request.keys) - 1)
+    trimmed = Request(request.number, request.first_row, end, request.queries, request.first_key, request.keys)
     first = begin // TOKENS * BLOCKS
     stop = tl.where(begin < end, tl.cdiv(end, TOKENS) * BLOCKS, first)
-    inner_first, inner_count = first, 0
+    unmasked_first, unmasked = first, 0
     if CONFIG.peels_masked_tiles and problem.masking.span_starts is None:
-        inner_begin, inner_end = _band_viewers(problem.masking, request, start + TILING.keys - 1, start)
-        inner_first = tl.cdiv(inner_begin, TOKENS) * BLOCKS
-        inner_count = tl.maximum(inner_end // TOKENS * BLOCKS - inner_first, 0)
-        inner_count = tl.where(tl.load(upstream.coarse + request.number), 0, inner_count)  # only edges cap weights
-        for index in range(inner_first, inner_first + inner_count):
-            sums = _step(sums, problem, upstream, viewers, keys, begin, start * 0 + index, False, TILING)
-    for edge in range(first, stop - inner_count):
-        index = tl.where(edge < inner_first, edge, edge + inner_count)
-        sums = _step(sums, problem, upstream, viewers, keys, begin, index, True, TILING)
+        unmasked_begin, unmasked_end = _band_query_range(problem.masking, request, start + TILING.keys - 1, start)
+        unmasked_first = tl.cdiv(unmasked_begin, TOKENS) * BLOCKS
+        unmasked = tl.maximum(unmasked_end // TOKENS * BLOCKS - unmasked_first, 0)
+        unmasked = tl.where(tl.load(upstream.huge + request.number), 0, unmasked)  # only masked tiles cap weights
+        for index in range(unmasked_first, unmasked_first + unmasked):
+            sums = _step(sums, problem, upstream, trimmed, keys, begin, start * 0 + index, False, TILING)
+    for masked in range(first, stop - unmasked):
+        index = tl.where(masked < unmasked_first, masked, masked + unmasked)
+        sums = _step(sums, problem, upstream, trimmed, keys, begin, index, True, TILING)
     return sums
 
 
@@ -132,9 +134,8 @@ def _backward_keys(
     number, tile = find_tile(layout.key_offsets, requests, keys, program // TILING.kv_heads, TILING.keys)
     request, start = load_request(layout, Sizes(requests, tokens, keys), number), tile * TILING.keys
     if (tile >= 0) & (start < request.keys):
-        own = load_keys(
-            problem, whole_item(request, start * 0, program % TILING.kv_heads * TILING.group), start, TILING
-        )
+        item = whole_item(request, start * 0, program % TILING.kv_heads * TILING.group)
+        own = load_keys(problem, item, start, TILING)
         sums = _sum_rows(problem, upstream, request, own, start, CONFIG)
         store_operand(d_k, at_place(d_k, own.place), sums.d_k, problem.scoring.scale, own.live)
         values = sums.d_v if problem.result.gain is None else sums.d_v * problem.result.gain

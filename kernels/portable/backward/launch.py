@@ -17,7 +17,7 @@ from weft_attn.kernels.tiles.views import Table, View
 
 
 @dataclass(frozen=True)
-class _Shared:
+class _Broadcast:
     requests: bool
     heads: bool
     queries: bool
@@ -61,7 +61,7 @@ class Backward(NamedTuple):
         _backward_bias(
             shape[0] * shape[1] * row_tiles * key_tiles,
             self.problem, self.upstream, Table(tiles, tiles.stride()), self.layout, self.timer, *self._sizes,
-            row_tiles, key_tiles, _Shared(*(size == 1 for size in shape)), replace(config, tiling=tiling),
+            row_tiles, key_tiles, _Broadcast(*(size == 1 for size in shape)), replace(config, tiling=tiling),
             num_warps=config.warps, num_stages=1,
         )  # fmt: skip
         queries, keys = (None if size == 1 else size for size in shape[2:])

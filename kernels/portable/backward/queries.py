@@ -1,4 +1,4 @@
-"""The gradient of q: a tile of rows walks over its keys as in the forward pass. It runs first, and takes the notes."""
+"""The gradient of q: the mainloop of the forward pass with another step. It runs first, and stores row statistics."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ import triton.language as tl
 
 from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request
 from weft_attn.kernels.portable.backward.steps import (
-    Notes,
+    RowStats,
     Upstream,
     add_to_operand,
-    differentiate,
+    dsoftmax,
     load_rows,
     spans_meet,
     store_operand,
@@ -18,8 +18,8 @@ from weft_attn.kernels.portable.backward.steps import (
     where_seen,
     zero_operand,
 )
-from weft_attn.kernels.portable.forward import sweep
-from weft_attn.kernels.portable.mainloop import Scored, walk
+from weft_attn.kernels.portable.forward import forward
+from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
@@ -28,43 +28,43 @@ from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows, tiled_
 from weft_attn.kernels.tiles.views import View
 
 # Huge scores and their log-sum-exp come back a few ulps off. Lowered by that, it still gives a row's best key weight 1.
-_COARSE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-20)
+_HUGE_SCORE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-20)
 
 
 class _State(NamedTuple):
-    notes: Notes
+    stats: RowStats
     d_q: tl.tuple
 
 
 @triton.jit
-def _take_notes(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CONFIG: tl.constexpr) -> Notes:
+def _compute_stats(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CONFIG: tl.constexpr) -> RowStats:
     """`upstream.deltas` comes in with the negated gradient of the log-sum-exp."""
     d_out, deltas = load_rows(upstream.d_out, rows), at_rows(upstream.deltas, rows)
     delta = tl.load(deltas, rows.live, 0.0) + tl.sum(d_out.to(tl.float32) * load_rows(problem.result.out, rows), 1)
     if problem.masking.bias is None:
         base = to_base_2(tl.load(at_rows(problem.result.lse, rows), rows.live, 0.0))
-        base -= tl.where(tl.abs(base) > _COARSE, tl.abs(base) * _ROUNDING, 0.0)
+        base -= tl.where(tl.abs(base) > _HUGE_SCORE, tl.abs(base) * _ROUNDING, 0.0)
         norm = base
     else:
-        softmax = sweep(problem, None, None, item, rows, CONFIG)
+        softmax = forward(problem, None, None, item, rows, CONFIG)
         if problem.result.sinks is not None:
             softmax = add_sink(softmax, tl.load(problem.result.sinks + rows.head, rows.live, 0))
-        base, norm = softmax.peak, 1.0 / tl.maximum(softmax.total, 1.0)
+        base, norm = softmax.row_max, 1.0 / tl.maximum(softmax.row_sum, 1.0)
         tl.store(at_rows(upstream.norms, rows), norm, rows.live)
     base = tl.where(base == -float("inf"), 0.0, base)
     tl.store(at_rows(upstream.bases, rows), base, rows.live)
     tl.debug_barrier()  # several threads read each delta
     tl.store(deltas, delta, rows.live)
-    return Notes(d_out, delta, base, norm)
+    return RowStats(d_out, delta, base, norm)
 
 
 @triton.jit
 def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr, CAPPED: tl.constexpr = False) -> _State:
-    _, d_scores = differentiate(problem, tile, state.notes, CAPPED, False)
+    _, d_scores = dsoftmax(problem, tile, state.stats, CAPPED, False)
     d_products = through_softcap(problem, tile, d_scores)
     if problem.masking.has_tables:
         d_products = where_seen(tile, d_products)
-    return _State(state.notes, add_to_operand(state.d_q, d_products, tile.k))
+    return _State(state.stats, add_to_operand(state.d_q, d_products, tile.k))
 
 
 @triton.jit
@@ -103,11 +103,11 @@ def _backward_queries(
         ordinal = tile * TILING.head_blocks + program % TILING.head_blocks
         item = tiled_item(request, ordinal, program, program, 1, problem.masking.band, TILING)
         rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
-        state = _State(_take_notes(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
-        coarse = tl.max(((tl.abs(state.notes.base) > _COARSE) & rows.live).to(tl.int32)) != 0
-        tl.store(upstream.coarse + number, True, coarse)
-        state = walk(_capped_step, state, problem, None, None, _keys_if(coarse, item), rows, CONFIG.all_masked)
-        state = walk(_step, state, problem, None, None, _keys_if(~coarse, item), rows, CONFIG)
+        state = _State(_compute_stats(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
+        huge = tl.max(((tl.abs(state.stats.base) > _HUGE_SCORE) & rows.live).to(tl.int32)) != 0
+        tl.store(upstream.huge + number, True, huge)
+        state = mainloop(_capped_step, state, problem, None, None, _keys_if(huge, item), rows, CONFIG.all_masked)
+        state = mainloop(_step, state, problem, None, None, _keys_if(~huge, item), rows, CONFIG)
         sees = spans_meet(problem.masking, item, rows, 0, item.keys)
         store_operand(d_q, at_rows(d_q, rows), _where_rows(sees, state.d_q), problem.scoring.scale, rows.live)
     stop_timer(timer)

@@ -7,8 +7,9 @@ import triton.language as tl
 
 from weft_attn.kernels.portable.mainloop import Scored
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.cache import Place, at_place, load_operand, load_values, multiply_keys
+from weft_attn.kernels.steps.cache import load_operand, load_values, multiply_keys
 from weft_attn.kernels.steps.dropout import kept_pairs
+from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_run
 from weft_attn.kernels.steps.masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels.steps.products import multiply
 from weft_attn.kernels.steps.scores import score, score_unit, softcap_slope
@@ -19,16 +20,16 @@ _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
 class Upstream(NamedTuple):
-    """The output's gradient, and the float32 notes on each row that the query kernel leaves for the others."""
+    """The output's gradient, and the float32 row statistics that the query kernel leaves for the others."""
 
     d_out: View
     deltas: Table  # the mean of the weights' gradients, less the gradient of the log-sum-exp
     bases: Table  # a weight is 2 ** (score - base)
-    norms: Table | None  # times this, under a bias: a huge one leaves a log-sum-exp no digits for the total
-    coarse: tl.tensor  # for each request, whether a row's scores are huge
+    norms: Table | None  # times this, under a bias: a huge one leaves a log-sum-exp no digits for the row sum
+    huge: tl.tensor  # for each request, whether a row's scores are huge
 
 
-class Notes(NamedTuple):
+class RowStats(NamedTuple):
     """A tile of rows of `Upstream`."""
 
     d_out: tl.tensor
@@ -38,7 +39,7 @@ class Notes(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """A tile of keys, which stays while rows pass by."""
+    """The resident tile of keys."""
 
     start: tl.tensor
     key: tl.tensor
@@ -54,19 +55,21 @@ def load_rows(view: View, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def load_notes(upstream: Upstream, rows: Rows) -> Notes:
+def load_stats(upstream: Upstream, rows: Rows) -> RowStats:
     """A row that is not live has a zero q, output gradient and delta, and so adds nothing."""
     delta = tl.load(at_rows(upstream.deltas, rows), rows.live, 0.0)
     base = tl.load(at_rows(upstream.bases, rows), rows.live, 0.0)
     norm = base if upstream.norms is None else tl.load(at_rows(upstream.norms, rows), rows.live, 0.0)
-    return Notes(load_rows(upstream.d_out, rows), delta, base, norm)
+    return RowStats(load_rows(upstream.d_out, rows), delta, base, norm)
 
 
 @triton.jit
 def load_keys(problem: Problem, item: Item, start: tl.tensor, TILING: tl.constexpr) -> Keys:
-    """These keys stay through a loop, which has no registers for offsets that are kept apart."""
-    key = start + tl.arange(0, TILING.keys)
-    live, place = key < item.keys, Place(item.request, item.first_key + key, item.head // TILING.group, key * 0)
+    """These keys are resident in a loop, which has no registers for offsets that are kept apart."""
+    key = key_positions(start, TILING)
+    live = key < item.keys
+    outer, token = locate_run(None, item, key, None, problem.cache.page_size)
+    place = Place(outer, token, item.head // TILING.group, key * 0)
     k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, problem.q.base.dtype.element_ty)
     return Keys(start, key, live, place, k, load_values(problem.cache, k, place, live, TILING.rows))
 
@@ -91,12 +94,12 @@ def spans_meet(masking: Masking, item: Item, rows: Rows, begin: tl.tensor, end: 
 
 
 @triton.jit
-def rows_that_see(masking: Masking, item: Item, rows: Rows, keys: Keys, EDGE: tl.constexpr) -> Rows:
+def rows_that_see(masking: Masking, item: Item, rows: Rows, keys: Keys, MASKED: tl.constexpr) -> Rows:
     """Of rows whose band meets the keys. Another's q may hold NaN, which a gradient of 0 does not cancel."""
     live = rows.live
     if masking.has_tables:
         allowed, _ = read_tables(masking, rows, keys.key, keys.live)
-        if EDGE:
+        if MASKED:
             allowed &= _in_spans(masking, item, rows, keys.key)
         live = tl.max(allowed.to(tl.int32), 1) != 0
     elif masking.span_starts is not None:
@@ -106,38 +109,38 @@ def rows_that_see(masking: Masking, item: Item, rows: Rows, keys: Keys, EDGE: tl
 
 @triton.jit
 def rescore(
-    problem: Problem, item: Item, rows: Rows, q: tl.tuple, keys: Keys, EDGE: tl.constexpr, SWAPPED: tl.constexpr
+    problem: Problem, item: Item, rows: Rows, q: tl.tuple, keys: Keys, MASKED: tl.constexpr, SWAPPED: tl.constexpr
 ) -> Scored:
-    """Score keys that are already loaded. Unless this is an EDGE, every live row's span holds them all."""
+    """Score keys that are already loaded. Unless the tile is MASKED, every live row's span holds them all."""
     products = multiply_keys(problem.cache, q, keys.k, keys.place, keys.live, SWAPPED)
     scores = score(products, problem.scoring, problem.masking.band, item, rows, keys.key)
     if problem.masking.has_tables:
         allowed, bias = read_tables(problem.masking, rows, keys.key, keys.live)
         scores = apply_tables(problem.masking, scores, allowed, bias)
-    if EDGE:
+    if MASKED:
         scores = tl.where(_in_spans(problem.masking, item, rows, keys.key), scores, -float("inf"))
     kept = True if problem.dropout is None else kept_pairs(problem.dropout, rows, keys.key)  # 3.6 returns no None
     return Scored(keys.k, keys.v, products, scores, kept)
 
 
 @triton.jit
-def differentiate(
-    problem: Problem, tile: Scored, notes: Notes, CAPPED: tl.constexpr, SWAPPED: tl.constexpr
+def dsoftmax(
+    problem: Problem, tile: Scored, stats: RowStats, CAPPED: tl.constexpr, SWAPPED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights that dropout kept, and the gradient of the scores.
 
     Huge scores need their weights CAPPED at 1: one that rounds the other way this time would overflow.
     """
-    exponents = tile.scores * score_unit(problem.scoring) - notes.base[:, None]
+    exponents = tile.scores * score_unit(problem.scoring) - stats.base[:, None]
     weights = tl.exp2(tl.minimum(exponents, 0.0, _KEEP_NAN) if CAPPED else exponents)
     if problem.masking.bias is not None:
-        weights *= notes.norm[:, None]
-    survivors, d_weights = weights, multiply(notes.d_out, tl.trans(tile.v[0]), None, SWAPPED)
+        weights *= stats.norm[:, None]
+    survivors, d_weights = weights, multiply(stats.d_out, tl.trans(tile.v[0]), None, SWAPPED)
     if problem.result.gain is not None:
         d_weights *= problem.result.gain
     if problem.dropout is not None:
         survivors, d_weights = tl.where(tile.kept, weights, 0.0), tl.where(tile.kept, d_weights, 0.0)
-    return survivors, weights * (d_weights - notes.delta[:, None])
+    return survivors, weights * (d_weights - stats.delta[:, None])
 
 
 @triton.jit
