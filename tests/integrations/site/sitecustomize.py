@@ -1,13 +1,19 @@
 """Spares the tests, and each Python that they start, work that checks nothing. It imports no library itself."""
 
+import atexit
 import dataclasses
 import functools
 import gc
+import os
 import sys
 from importlib.machinery import PathFinder
 
 # By default the collector takes a third of the time of importing vLLM.
 gc.set_threshold(100_000, 20, 100)
+# An engine asks for a dozen full collections, of most of a second each, for the sake of a GPU's memory.
+if "PYTEST_CURRENT_TEST" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # started by a test, on a CPU
+    gc.collect = lambda generation=2, collect=gc.collect: collect(min(generation, 1))
+    atexit.register(gc.freeze)
 
 
 def patch_language_once(interpreter):

@@ -14,6 +14,11 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+
+# Each engine would otherwise import these for itself.
+import vllm.compilation.backends
+import vllm.entrypoints.llm
+import vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors
 import vllm.model_executor.models.transformers
 import vllm.v1.worker.gpu_worker
 from vllm.model_executor.models import registry

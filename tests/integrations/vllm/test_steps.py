@@ -71,7 +71,7 @@ def test_a_drafter_advances_without_a_build(config):
     runner = Runner(config, make_layer())
     metadata = runner.builder.build(0, runner.prepare([(1, 2)]).common)
     batch = runner.prepare(DECODE)
-    with pytest.raises(AssertionError):  # a stale plan does not go unnoticed
+    with pytest.raises(ValueError, match="the plan is stale"):
         runner.check(batch, metadata)
     runner.builder.update_draft_decode_metadata(metadata)
     runner.check(batch, metadata)
