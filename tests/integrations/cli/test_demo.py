@@ -9,9 +9,11 @@ import sys
 import pytest
 import torch
 
+from weft_attn import telemetry
 from weft_attn.integrations.cli import _device
 from weft_attn.integrations.cli._main import main
 from weft_attn.integrations.transformers import _attention
+from weft_attn.telemetry import Snapshot
 
 from .helpers import save_model
 
@@ -34,17 +36,17 @@ def run_demo(*arguments, status=0, **settings):
 
 
 @pytest.mark.hub
-def test_the_default_model_answers():
-    output = run_demo().stdout
-    assert "Answer: The capital of France is Paris" in output
-    assert re.search(f"prefill +{LATENCY_ROW}", output)
-    assert re.search(f"decode +{LATENCY_ROW}", output)
+def test_the_default_model_answers(no_interpreter, capsys):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert "Answer: The capital of France is Paris" in output and "tokens equal eager attention's" in output
 
 
 def test_a_folder_with_no_chat_template(model):
-    result = run_demo("--model", model, "--prompt", "[/w3] :smile: \x1b[2J [/w9]")
+    result = run_demo("--model", model, "--prompt", "[/w3] :smile: \x1b[2J [/w9]" + " [/w5]" * 20)
     assert r"Prompt: [/w3] :smile: \x1b[2J [/w9]" in result.stdout
     assert re.search(r"Answer: \[/w\d+\]", result.stdout)
+    assert re.search(f"prefill +{LATENCY_ROW}", result.stdout)
     assert re.search(f"decode +{LATENCY_ROW}", result.stdout)
     assert "reference" not in result.stdout
     assert ("Triton's interpreter" in result.stdout) != torch.cuda.is_available()
@@ -66,8 +68,12 @@ def test_wrong_attention_fails_the_demo(model, monkeypatch, capsys):
     assert "decode" in [row["kernel"] for row in report["kernels"]]
 
 
-def test_a_model_that_bypasses_weft_is_no_success(tmp_path):
-    assert "no Weft kernel ran" in run_demo("--model", save_model(tmp_path, "bloom"), status=2).stderr
+def test_a_model_that_bypasses_weft_is_no_success(tmp_path, monkeypatch, capsys):
+    telemetry.flush()
+    snapshot, before = telemetry.snapshot, telemetry.snapshot().activity  # of earlier tests
+    monkeypatch.setattr(telemetry, "snapshot", lambda: Snapshot() if snapshot().activity == before else snapshot())
+    assert main(["demo", "--model", save_model(tmp_path, "bloom")]) == 2
+    assert "no Weft kernel ran" in capsys.readouterr().err
 
 
 def test_a_bad_setting():

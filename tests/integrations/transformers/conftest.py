@@ -2,15 +2,6 @@ import warnings
 
 import pytest
 
-from weft_attn._base import chip
-
-
-@pytest.fixture
-def no_interpreter(monkeypatch):
-    """For work too large for Triton's interpreter: CPU tensors use the reference, and GPU tensors the kernels still."""
-    describe = chip._describe
-    monkeypatch.setattr(chip, "_describe", lambda device: None if device.type == "cpu" else describe(device))
-
 
 @pytest.fixture
 def mask_may_expand():

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 
 TOLERANCE = 1e-4  # float32 on both sides
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 256}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}  # two ranks can share one KV head
 ENGINE = {
     "attention_backend": "WEFT",
     "dtype": "float32",
@@ -31,8 +32,7 @@ def run(start_engines, cpu_environment):
 
 @pytest.fixture(scope="module")
 def llama(make_llama):
-    """It has one KV head, so that two ranks can share its context."""
-    return make_llama(torch.float32, num_attention_heads=4, num_key_value_heads=1, head_dim=32, **SMALL)
+    return make_llama(torch.float32, **HEADS, **SMALL)
 
 
 def assert_matches_eager(result, model):
@@ -76,15 +76,16 @@ def test_an_encoder(run):
 
 
 @pytest.mark.parametrize(
-    "parallelism",
+    ("parallelism", "layers"),
     [
-        {"tensor_parallel_size": 2},
-        {"pipeline_parallel_size": 2},
-        {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
+        ({"tensor_parallel_size": 2}, 1),
+        ({"pipeline_parallel_size": 2}, 2),
+        ({"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, 1),
     ],
     ids=["tensor", "pipeline", "decode context"],
 )
-def test_two_ranks(run, llama, parallelism):
+def test_two_ranks(run, make_llama, parallelism, layers):
+    llama = make_llama(torch.float32, **HEADS, **SMALL | {"num_hidden_layers": layers})
     result = run(llama.folder, "generate", random_prompts(5, 36), 2, **parallelism)
     assert result.workers == 2
     assert_matches_eager(result, llama.model)
