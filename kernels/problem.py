@@ -40,6 +40,7 @@ class Work(NamedTuple):
     lengths: Lengths = Lengths()  # of a dense batch
     sharing: Sharing | None = None
     beside: int = 0  # 1 if the launch before is this batch's prefill, which need not end first
+    sms: int = 0  # of the chip
 
     @property
     def table_stride(self) -> int:

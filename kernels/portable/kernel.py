@@ -122,7 +122,7 @@ def _attend(
         cuda.gdc_wait()  # whoever waits for this launch has then waited for the one beside it
 
 
-def attend(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
+def launch(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
     descriptors = describe_tiles(problem.cache, config.tiling.keys) if config.uses_tma else (None, None)
     _attend(
         work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,

@@ -1,14 +1,16 @@
 """From products of q and k to the scores that enter the softmax: scale, softcap, then biases."""
 
+import inspect
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from weft_attn.kernels.steps.softmax import LOG2_E
 from weft_attn.kernels.tiles.band import Band, diagonal
 from weft_attn.kernels.tiles.items import Item, Rows, row_entries
-from weft_attn.kernels.tiles.views import Table, load_head_scale
+from weft_attn.kernels.tiles.views import Table, constant, load_head_scale, table
 
 
 class Scoring(NamedTuple):
@@ -20,6 +22,17 @@ class Scoring(NamedTuple):
     slopes: Table | None  # by request and head
     root: tl.constexpr  # the slopes multiply the square root of the distance
     linear: tl.constexpr  # no softcap or bias, and a positive scale, which the exponent's multiply-add applies for free
+
+
+def make_scoring(
+    scale: float, q_scale: Table | None, has_bias: bool, *,
+    softcap: float | None, alibi_slopes: torch.Tensor | None, alibi_sqrt: bool,
+) -> Scoring:  # fmt: skip
+    linear = scale > 0 and softcap is None and alibi_slopes is None and not has_bias
+    return Scoring(scale, softcap, q_scale, table(alibi_slopes, 2), constant(alibi_sqrt), constant(linear))
+
+
+OPTIONS = inspect.getfullargspec(make_scoring).kwonlyargs  # which the portable kernel claims, as it has this step
 
 
 @triton.jit

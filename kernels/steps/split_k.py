@@ -79,7 +79,7 @@ def _merge_in_order(
             offsets, wanted = offset + (first_split + split) * TILING.rows, live & (item.splits > first_split + split)
             loaded += (_load_partials(partials, offsets, wanted, WIDTH, TILING.keeps_row_sums),)
         for split in tl.static_range(_ORDERED_SPLITS):
-            softmax = add_partial(softmax, loaded[split])
+            softmax = add_partial(softmax, Partial(*loaded[split]))  # Triton 3.6 has dropped its names
     return softmax
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from weft_attn.kernels.tiles.encodings import E4M3, E4M3_NATIVE, E5M2, INT8, PLAIN, decode, encode
 
+constant = functools.lru_cache(typed=True)(tl.constexpr)
 _ENCODINGS = {torch.int8: INT8, torch.float8_e5m2: E5M2, torch.float8_e4m3fn: E4M3}
 
 

@@ -12,10 +12,11 @@ from torch.compiler import is_compiling
 from weft_attn._api import ops
 from weft_attn._api.autograd import mark_written, refuse_backward, refuse_transforms
 from weft_attn._api.flat import split_scale
-from weft_attn._api.plan import FIXED_OPTIONS, Plan, check_agreement
+from weft_attn._api.plan import Plan, check_agreement
 from weft_attn._arguments import checks, contents, memory
 from weft_attn._arguments.autocast import autocast
-from weft_attn._arguments.options import Keywords, Options, Scale, lists_options, parse_options
+from weft_attn._arguments.options import FIXED_OPTIONS, Keywords, Options, Scale, lists_options, parse_options
+from weft_attn._arguments.tensors import check_size
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import EIGHT_BIT, Shape
 from weft_attn._base.values import parse_scale
@@ -120,7 +121,7 @@ def _ragged_attention(
     requests = checks.check_offsets("input_row_offsets", offsets, q.device)
     checks.check_same_rows(q, k, key_row_offsets)
     checks.check_offsets("key_row_offsets", key_offsets, q.device)
-    checks.check_size("key_row_offsets", key_offsets, (requests + 1,))
+    check_size("key_row_offsets", key_offsets, (requests + 1,))
     checks.check_options(parsed, q, k, shape, requests)
     refuse_transforms(q, k, v, *parsed)
     if _needs_gradients(q, k, v, parsed):
@@ -134,7 +135,7 @@ def _ragged_attention(
     def launch(problem: Problem, chip: Chip) -> None:
         sub_batches = SubBatches(shape, chip, q, Capacity(requests, q.shape[0], k.shape[0]), parsed)
         sub_batches.plan(offsets, key_offsets)
-        sub_batches.run(problem, None)
+        sub_batches.run(problem, None, parsed)
 
     return _attend((q, k, v, offsets, key_offsets), shape, parsed, _reference.ragged_attention, launch)
 
@@ -190,7 +191,7 @@ def _paged_attention(
     shape, parsed = _check_paged(q, k_cache, v_cache, *layout, plan, options)
 
     def launch(problem: Problem, chip: Chip) -> None:
-        (plan or _make_plan(q, k_cache, v_cache, *layout, parsed))._run(problem, page_table)
+        (plan or _make_plan(q, k_cache, v_cache, *layout, parsed))._run(problem, page_table, parsed)
 
     return _attend((q, k_cache, v_cache, *layout), shape, parsed, _reference.paged_attention, launch)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from weft_attn._arguments.checks import check_tensor
+from weft_attn._arguments.tensors import check_tensor
 from weft_attn._base.shape import ELEMENTS
 
 _LANES = 32

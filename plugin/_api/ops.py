@@ -13,9 +13,9 @@ from torch._library.effects import EffectType
 import weft_attn
 from weft_attn._api.autograd import refuse_transforms
 from weft_attn._api.flat import FIELDS, SCHEMA, flatten, join_scale, restore
-from weft_attn._api.plan import FIXED_OPTIONS, PLANS
-from weft_attn._arguments import checks
-from weft_attn._arguments.options import SCALES, Options, parse_options
+from weft_attn._api.plan import PLANS
+from weft_attn._arguments.options import FIXED_OPTIONS, Options, parse_options
+from weft_attn._arguments.tensors import check_size
 from weft_attn._base.shape import ELEMENTS
 from weft_attn._base.values import check_dtype
 from weft_attn._dispatch import backward
@@ -31,7 +31,7 @@ def attend(op: Any, arguments: tuple[Any, ...], options: Options) -> Any:
     seed = dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
     dtype = options.out_dtype
     if given is not None:  # the op never sees it
-        checks.check_size("out", given, (*q.shape[:-1], arguments[2].shape[-1]))
+        check_size("out", given, (*q.shape[:-1], arguments[2].shape[-1]))
         check_dtype("out", given.dtype, ELEMENTS if dtype is None else (dtype,))
         dtype = given.dtype
     out, lse = op(*arguments, *flatten(options._replace(dropout_seed=seed, out_dtype=dtype)))
@@ -102,8 +102,8 @@ def _pull_back(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     values = tuple(scalar if tensor is None else tensor for tensor, scalar in zip(tensors, ctx.scalars, strict=True))
     wanted, arguments = _named(ctx.needs_input_grad), list(values[:-_OPTIONS])
-    for name in "alibi_slopes", *SCALES:
-        if wanted[name]:
+    for name, is_wanted in wanted.items():
+        if is_wanted and name not in ("sinks", "bias"):
             raise NotImplementedError(f"Weft computes no gradient of {name}: detach it")
     found = attention_backward(arguments, [out, lse], list(upstream), wanted["bias"], *values[-_OPTIONS:])
     of_options = {"sinks": found[3] if wanted["sinks"] else None, "bias": found[-1] if wanted["bias"] else None}

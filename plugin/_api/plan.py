@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from weft_attn._api.staleness import CHANGED, Layout, PlannedBatch
 from weft_attn._api.streams import StreamOrder
 from weft_attn._arguments import checks, contents
-from weft_attn._arguments.options import Causal, Keywords, Options, Window, parse_options
+from weft_attn._arguments.options import FIXED_OPTIONS, Causal, Keywords, Options, Window, parse_options
 from weft_attn._base.chip import chip_for
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape, make_shape
@@ -27,7 +27,6 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.telemetry import _recorder
 from weft_attn.telemetry._rings import capturing
 
-FIXED_OPTIONS = ("causal", "window", "leading_keys", "num_splits", "max_query_length", "batch_invariant", "config")
 PLANS: "WeakValueDictionary[int, Plan]" = WeakValueDictionary()
 
 _handles = itertools.count(1)
@@ -174,9 +173,9 @@ class Plan:
             raise ValueError("the plan is empty: call plan.update(input_row_offsets, key_lengths, page_table) first")
         return options
 
-    def _run(self, problem: Problem, page_table: Tensor) -> None:
+    def _run(self, problem: Problem, page_table: Tensor, options: Options) -> None:
         assert self._sub_batches is not None
-        self._sub_batches.run(problem, page_table)
+        self._sub_batches.run(problem, page_table, options)
 
 
 def check_agreement(options: Options, planned: Options) -> None:

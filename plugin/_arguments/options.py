@@ -3,15 +3,26 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypedDict, TypeVar
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
+from weft_attn._arguments import tensors
 from weft_attn._base.limits import MAX_FACTOR, MAX_LENGTH, MAX_SEED, MAX_SPLITS
-from weft_attn._base.values import parse_bool, parse_finite, parse_int, parse_positive, parse_probability, parse_scale
+from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES
+from weft_attn._base.values import (
+    check_dtype,
+    parse_bool,
+    parse_finite,
+    parse_int,
+    parse_positive,
+    parse_probability,
+    parse_scale,
+)
 from weft_attn._heuristics.config import KernelConfig
-from weft_attn._heuristics.portable import check_invariance
+from weft_attn._heuristics.constraints import check_invariance
 
 Causal = bool | Literal["top_left"]
 Window = tuple[int | None, int | None]
@@ -20,6 +31,56 @@ SCALES = ("q_scale", "k_scale", "v_scale", "out_scale")
 _IDLE_SOFTCAP = 1e18  # it changes no float32 score below 1e14
 _FACTORS = "scale", "softcap", *SCALES
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def _softcap(name: str, value: object) -> float | None:
+    return None if (cap := parse_positive(name, value)) >= _IDLE_SOFTCAP else cap
+
+
+def _causal(name: str, value: object) -> Causal:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, str) or value != "top_left":
+        raise ValueError(f'{name} must be False, True or "top_left"; got {value!r}')
+    return "top_left"
+
+
+def _window(name: str, value: object) -> Window | None:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{name} must be a pair (left, right), with None for an unbounded side; got {value!r}")
+    sides = (None if side is None else parse_int(f"each side of {name}", side, 0) for side in value)
+    left, right = (None if side is None or side >= MAX_LENGTH else side for side in sides)
+    return None if left is None and right is None else (left, right)
+
+
+def _config(name: str, value: object) -> KernelConfig:
+    if not isinstance(value, KernelConfig):
+        raise TypeError(f"{name} must be a KernelConfig, as choose_config returns; got {type(value).__name__}")
+    return value
+
+
+def _seed(name: str, value: object) -> int | Tensor:
+    return value if isinstance(value, Tensor) else parse_int(name, value, 0, MAX_SEED)
+
+
+def _dtype(name: str, value: object) -> object:
+    check_dtype(name, value, ELEMENTS)
+    return value
+
+
+def _integer(lowest: int, highest: float = math.inf) -> Callable[[str, object], int]:
+    return partial(parse_int, lowest=lowest, highest=highest)
+
+
+class Option(NamedTuple):
+    """With its type and default, all that is declared of an option. Kernels claim it in the registry."""
+
+    parse: Callable[[str, object], object] | None = None  # gives a plain value its one canonical form
+    check: tensors.Check | None = None  # of a tensor, against the call
+    fixed_by_plan: bool = False
+
+
+_PAIRS = "batch", "heads", "queries", "keys"
 
 
 class Keywords(TypedDict, total=False):
@@ -53,33 +114,34 @@ class Keywords(TypedDict, total=False):
 
 
 class Options(NamedTuple):
-    causal: Causal = False
-    window: Window | None = None
-    leading_keys: int = 0
-    key_spans: tuple[Tensor, Tensor] | None = None
-    mask: Tensor | None = None
-    packed_mask: Tensor | None = None
-    scale: float | None = None
-    softcap: float | None = None
-    alibi_slopes: Tensor | None = None
-    alibi_sqrt: bool = False
-    bias: Tensor | None = None
-    sinks: Tensor | None = None
-    dropout_p: float = 0.0
-    dropout_seed: int | Tensor | None = None
-    q_scale: Scale = None
-    k_scale: Scale = None
-    v_scale: Scale = None
-    out_scale: Scale = None
-    num_splits: int | None = None
-    max_query_length: int | None = None
-    batch_invariant: bool = False
-    config: KernelConfig | None = None
-    return_lse: bool = False
-    out: Tensor | None = None
-    out_dtype: torch.dtype | None = None
-    query_lengths: Tensor | None = None  # these two are arguments of the dense and ragged calls alone
-    key_lengths: Tensor | None = None
+    causal: Annotated[Causal, Option(_causal, fixed_by_plan=True)] = False
+    window: Annotated[Window | None, Option(_window, fixed_by_plan=True)] = None
+    leading_keys: Annotated[int, Option(_integer(0, MAX_LENGTH), fixed_by_plan=True)] = 0
+    key_spans: Annotated[tuple[Tensor, Tensor] | None, Option(check=tensors.spans)] = None
+    mask: Annotated[Tensor | None, Option(check=tensors.broadcasts((torch.bool,), *_PAIRS))] = None
+    packed_mask: Annotated[Tensor | None, Option(check=tensors.packed_mask)] = None
+    scale: Annotated[float | None, Option(parse_finite)] = None
+    softcap: Annotated[float | None, Option(_softcap)] = None
+    alibi_slopes: Annotated[Tensor | None, Option(check=tensors.broadcasts(FLOATS, "batch", "heads"))] = None
+    alibi_sqrt: Annotated[bool, Option(parse_bool)] = False
+    bias: Annotated[Tensor | None, Option(check=tensors.broadcasts(FLOATS, *_PAIRS))] = None
+    sinks: Annotated[Tensor | None, Option(check=tensors.vector(FLOATS, "heads"))] = None
+    dropout_p: Annotated[float, Option(parse_probability)] = 0.0
+    dropout_seed: Annotated[int | Tensor | None, Option(_seed, tensors.seed)] = None
+    q_scale: Annotated[Scale, Option(parse_scale, tensors.query_scale)] = None
+    k_scale: Annotated[Scale, Option(parse_scale, tensors.cache_scale)] = None
+    v_scale: Annotated[Scale, Option(parse_scale, tensors.cache_scale)] = None
+    out_scale: Annotated[Scale, Option(parse_scale, tensors.query_scale)] = None
+    num_splits: Annotated[int | None, Option(_integer(1, MAX_SPLITS), fixed_by_plan=True)] = None
+    max_query_length: Annotated[int | None, Option(_integer(1), fixed_by_plan=True)] = None
+    batch_invariant: Annotated[bool, Option(parse_bool, fixed_by_plan=True)] = False
+    config: Annotated[KernelConfig | None, Option(_config, fixed_by_plan=True)] = None
+    return_lse: Annotated[bool, Option(parse_bool)] = False
+    out: Annotated[Tensor | None, Option(check=tensors.output)] = None
+    out_dtype: Annotated[torch.dtype | None, Option(_dtype)] = None
+    # These two are arguments of the dense and ragged calls alone.
+    query_lengths: Annotated[Tensor | None, Option(check=tensors.vector(INDICES, "batch"))] = None
+    key_lengths: Annotated[Tensor | None, Option(check=tensors.vector(INDICES, "batch"))] = None
 
     @property
     def reach(self) -> Window:
@@ -96,13 +158,34 @@ class Options(NamedTuple):
 
 
 _DEFAULTS = Options()
+_DECLARED = {name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()}
+_PARSERS = {name: option.parse for name, option in _DECLARED.items() if option.parse}
+CHECKS = {name: option.check for name, option in _DECLARED.items() if option.check}
+FIXED_OPTIONS = tuple(name for name, option in _DECLARED.items() if option.fixed_by_plan)
+
+
+def features(options: Options) -> frozenset[str]:
+    """The options in effect, by the names that kernels claim. Forms that not all kernels take have their own."""
+    found = set()
+    for name, value, default in zip(Options._fields, options, _DEFAULTS, strict=True):
+        if name in SCALES and isinstance(value, Tensor):
+            found.add(f"{name} by {'token' if value.ndim > 1 else 'head'}")
+        elif name == "scale" and value is not None and options.scale_for(1) <= 0:
+            found.add("scale <= 0")
+        elif isinstance(value, Tensor) or value != default:
+            found.add(name)
+    idle = {"leading_keys": options.reach[0] is None, "dropout_seed": not options.dropout_p}
+    return frozenset(name for name in found if not idle.get(name))
 
 
 def lists_options(function: _Function) -> _Function:
     """Show a function's `**options` as the keyword-only parameters that they are, to `help` and `inspect`."""
-    signature, fields = inspect.signature(function), inspect.signature(Options).parameters
+    signature = inspect.signature(function)
     *own, _ = signature.parameters.values()
-    options = [fields[name].replace(kind=inspect.Parameter.KEYWORD_ONLY) for name in Keywords.__annotations__]
+    options = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(_DEFAULTS, name), annotation=kind)
+        for name, kind in Keywords.__annotations__.items()
+    ]
     function.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
     return function
 
@@ -138,47 +221,3 @@ def _check_factors(given: dict[str, Any]) -> None:
             raise ValueError(
                 f"{what} is {factor:g}, but its size must lie between {1 / MAX_FACTOR:g} and {MAX_FACTOR:g}"
             )
-
-
-def _softcap(name: str, value: object) -> float | None:
-    return None if (cap := parse_positive(name, value)) >= _IDLE_SOFTCAP else cap
-
-
-def _causal(name: str, value: object) -> Causal:
-    if isinstance(value, bool):
-        return value
-    if not isinstance(value, str) or value != "top_left":
-        raise ValueError(f'{name} must be False, True or "top_left"; got {value!r}')
-    return "top_left"
-
-
-def _window(name: str, value: object) -> Window | None:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{name} must be a pair (left, right), with None for an unbounded side; got {value!r}")
-    sides = (None if side is None else parse_int(f"each side of {name}", side, 0) for side in value)
-    left, right = (None if side is None or side >= MAX_LENGTH else side for side in sides)
-    return None if left is None and right is None else (left, right)
-
-
-def _config(name: str, value: object) -> KernelConfig:
-    if not isinstance(value, KernelConfig):
-        raise TypeError(f"{name} must be a KernelConfig, as choose_config returns; got {type(value).__name__}")
-    return value
-
-
-_PARSERS: dict[str, Callable[[str, object], object]] = {
-    "causal": _causal,
-    "window": _window,
-    "leading_keys": lambda name, value: parse_int(name, value, 0, MAX_LENGTH),
-    "scale": parse_finite,
-    "softcap": _softcap,
-    "alibi_sqrt": parse_bool,
-    "dropout_p": parse_probability,
-    "dropout_seed": lambda name, value: value if isinstance(value, Tensor) else parse_int(name, value, 0, MAX_SEED),
-    "num_splits": lambda name, value: parse_int(name, value, 1, MAX_SPLITS),
-    "max_query_length": lambda name, value: parse_int(name, value, 1),
-    "batch_invariant": parse_bool,
-    "config": _config,
-    "return_lse": parse_bool,
-    **dict.fromkeys(SCALES, parse_scale),
-}

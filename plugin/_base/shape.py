@@ -29,6 +29,15 @@ class Shape(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def is_latent(self) -> bool:
+        """One wide KV head, whose keys are its values and a rotary part, as in MLA."""
+        return self.kv_heads == 1 and 256 <= self.value_dim < self.head_dim
+
+    def key_bytes(self, latent: bool = False) -> int:
+        """What the cache holds for one key of one head. A latent's values are part of its keys."""
+        return (self.head_dim + (0 if latent else self.value_dim)) * self.kv_dtype.itemsize
+
+    @property
     def key_columns(self) -> tuple[int, int]:
         """The widths of the one or two tiles that hold a row of q or k."""
         return column_tiles(self.head_dim, padded_width(self.head_dim, narrowest_tile(self.head_dim, self.value_dim)))

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from weft_attn._arguments.options import SCALES, Options
+from weft_attn._arguments.options import Options, features
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import FLOATS, make_shape
 from weft_attn._dispatch import problems
 from weft_attn._dispatch.dense import launching
-from weft_attn._dispatch.run import table_bytes
-from weft_attn._heuristics.portable import backward_launches
+from weft_attn._heuristics.backward import configure
+from weft_attn._heuristics.portable import table_bytes
+from weft_attn._heuristics.registry import BACKWARD
 from weft_attn._reference import attention as _reference
 from weft_attn.kernels.portable.backward.batch import Layout
 from weft_attn.kernels.portable.backward.launch import Backward
@@ -35,9 +36,8 @@ def gradients(
     q, k = arguments[:2]
     if any(tensor.dtype not in FLOATS for tensor in (q, k, results.out)):
         raise NotImplementedError("Weft has no backward pass through 8-bit tensors")
-    for name in SCALES:
-        if isinstance(getattr(options, name), Tensor):
-            raise NotImplementedError(f"Weft's backward pass needs {name} as a number, not a tensor")
+    if missing := sorted(features(options) - BACKWARD):
+        raise NotImplementedError(f"Weft's backward pass takes no {', '.join(missing)}")
     if (chip := chip_for(q.device, q.dtype)) is None:
         return _from_reference(arguments, options, upstream, of_bias)
     return _from_kernels(arguments, options, results, upstream, of_bias, chip)
@@ -73,7 +73,7 @@ def _from_kernels(
         rows = functools.partial(view, narrowest=narrowest_tile(shape.head_dim, shape.value_dim))
         norms = None if options.bias is None else _row_statistics(torch.empty_like(deltas))
         problem = problems.attention(q, k, v, *results, shape, chip, options)
-        by_queries, by_keys = backward_launches(shape, chip, table_bytes(problem))
+        by_queries, by_keys = configure(shape, chip, table_bytes(problem))
         with launching(q.device):
             d_out = rows(upstream.out.to(q.dtype).contiguous())
             coarse = q.new_zeros(requests, dtype=torch.bool)

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from weft_attn._arguments.options import Options
-from weft_attn._base import settings
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
 from weft_attn._base.tape import replayed
-from weft_attn._dispatch import problems, run
-from weft_attn._heuristics.config import forced_launch
-from weft_attn._heuristics.constraints import Constraints
-from weft_attn._heuristics.portable import DECODE_QUERIES, choose_launch, dense_splits
+from weft_attn._dispatch import problems
+from weft_attn._dispatch.run import constraints_of, run
+from weft_attn._heuristics.chooser import select_dense
+from weft_attn._heuristics.portable import dense_splits
 from weft_attn.kernels.portable import combine as _combine
 from weft_attn.kernels.portable import write_cache as _write
 from weft_attn.kernels.problem import Problem, Work
@@ -37,13 +36,6 @@ def _drain(device: torch.device) -> None:
     _recorder.drain(device)
 
 
-def constraints_of(shape: Shape, chip: Chip, options: Options) -> Constraints:
-    forced = None if options.config is None else forced_launch(options.config, shape, chip, options.batch_invariant)
-    padded = options.query_lengths is not None or options.key_lengths is not None
-    splits = options.num_splits or (None if options.batch_invariant else settings.num_splits())
-    return Constraints(options.max_query_length, splits, options.batch_invariant, forced, padded)
-
-
 def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Partials:
     rows = (arrivals.shape[0], config.tiling.rows)
     outputs = arrivals.new_empty((*rows, shape.value_columns), dtype=config.partial_dtype)
@@ -53,18 +45,15 @@ def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Parti
 def dense(problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
     q, keys = problem.q.base, problem.cache.k.base.shape[1]
     batch, queries = q.shape[:2]
-    constraints, decode = constraints_of(shape, chip, options), queries <= DECODE_QUERIES
-    tier = run.tier_for_shape(shape, chip, constraints)
-    if not decode:
-        tier = run.tier_for_call(tier, problem)
-    size = min(queries, DECODE_QUERIES + 1)
-    config = constraints.forced or choose_launch(shape, chip, size, constraints.batch_invariant, tier.hopper)
+    constraints = constraints_of(shape, chip, options)
+    choice = select_dense(shape, chip, constraints, queries, problem)
+    config = choice.config
     tiles = dense_item_count(batch, queries, keys, problem.masking.band, config.tiling)
     splits = constraints.num_splits or dense_splits(config, shape, chip, tiles, queries, keys)
     partials = make_partials(q.new_zeros(tiles * splits, dtype=torch.int32), config, shape) if splits > 1 else None
-    work = Work(tiles * splits, partials, splits=splits, lengths=problems.lengths(options))
+    work = Work(tiles * splits, partials, splits=splits, lengths=problems.lengths(options), sms=chip.processors)
     with launching(q.device):
-        (run.run_decode if decode else run.run_prefill)(problem, work, config, tier)
+        run(choice, shape, chip, constraints, problem, work)
 
 
 def write_cache(k: _write.Copy, v: _write.Copy, slots: Tensor, chip: Chip) -> None:

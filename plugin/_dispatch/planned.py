@@ -5,24 +5,27 @@ import functools
 import torch
 from torch import Tensor
 
-from weft_attn._arguments.options import Options
+from weft_attn._arguments.options import Options, features
 from weft_attn._base import settings
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._dispatch import problems
-from weft_attn._dispatch import run as _tiers
-from weft_attn._dispatch.dense import constraints_of, launching, make_partials
-from weft_attn._heuristics.schedules import SubBatchConfig, min_saved_keys, sub_batch_configs
+from weft_attn._dispatch.dense import launching, make_partials
+from weft_attn._dispatch.run import constraints_of, run
+from weft_attn._heuristics.chooser import select
+from weft_attn._heuristics.schedules import min_saved_keys
 from weft_attn.kernels.planner import kernel
 from weft_attn.kernels.planner.find_prefixes import GROUP_SIZE, MATCH_SIZE, SHORTEST, find_prefixes
 from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
+from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, Queue
 from weft_attn.telemetry import _recorder
 
 _MEMBER_SCRATCH = 16 << 20  # bytes for one partial result of each token that shares in a step, which bounds them
+_SHAPE_THE_PLAN = {"num_splits", "query_lengths", "key_lengths"}  # the Hopper kernels' plans cannot hold these
 _ANY_BATCH = Capacity(MAX_LENGTH, MAX_LENGTH, MAX_LENGTH)
 
 
@@ -49,26 +52,25 @@ class SubBatches:
         """The buffers go on the device of `like`."""
         self._device, self._capacity, self._dependent = like.device, capacity, chip.capability >= 90
         self._band, self._lengths = problems.band(options), problems.lengths(options)
-        constraints = constraints_of(shape, chip, options)._replace(shares=_may_share(shape, chip, capacity, options))
-        self._tier = _tiers.tier_for_shape(shape, chip, constraints)
-        self._configs = sub_batch_configs(shape, chip, constraints, self._tier.hopper, self._tier.latent)
-        self._sub_batches = tuple(self._allocate(config, like) for config in self._configs)
+        constraints = constraints_of(shape, chip, options)
+        self._constraints = constraints._replace(
+            features=constraints.features & _SHAPE_THE_PLAN, shares=_may_share(shape, chip, capacity, options)
+        )
+        self._shape, self._chip, self._choices = shape, chip, select(shape, chip, self._constraints)
+        self._sub_batches = tuple(self._allocate(choice.config, schedule, like) for choice, schedule in self._choices)
 
-    def _allocate(self, config: SubBatchConfig, like: Tensor) -> SubBatch:
-        empty, schedule = functools.partial(_empty, like), config.schedule
+    def _allocate(self, config: LaunchConfig, schedule: Schedule, like: Tensor) -> SubBatch:
+        empty = functools.partial(_empty, like)
         items, slots = max(1, schedule.items(self._capacity)), max(1, schedule.slots(self._capacity))
         queue = Queue(empty(HEADER_SIZE.value), empty(items, ITEM_SIZE.value))
         may_split = schedule.slots(_ANY_BATCH) > 0  # kernels are compiled for this, so no capacity may change it
-        partials = make_partials(empty(slots), config.launch, self._tier.shape) if may_split else None
-        return (
-            SubBatch(queue, partials)
-            if schedule.shared is None
-            else SubBatch(queue, partials, *self._share(schedule, like))
-        )
+        partials = make_partials(empty(slots), config, self._shape) if may_split else None
+        findings, sharing = (None, None) if schedule.shared is None else self._share(schedule, like)
+        return SubBatch(queue, partials, findings, sharing)
 
     def _share(self, schedule: Schedule, like: Tensor) -> tuple[Findings, Sharing]:
         empty = functools.partial(_empty, like)
-        requests, heads, width = self._capacity.requests, self._tier.shape.heads, self._tier.shape.value_columns
+        requests, heads, width = self._capacity.requests, self._shape.heads, self._shape.value_columns
         members = max(1, min(schedule.members(self._capacity), _MEMBER_SCRATCH // (heads * width * 4)))
         slots = schedule.shared_slots(members)
         return Findings(empty(requests, MATCH_SIZE.value), empty(requests, GROUP_SIZE.value)), Sharing(
@@ -85,11 +87,11 @@ class SubBatches:
         return [buffer for sub_batch in self._sub_batches for buffers in sub_batch for buffer in buffers or ()]
 
     def plan(self, row_offsets: Tensor, key_extents: Tensor, page_table: Tensor | None = None) -> None:
-        batch, schedules = (row_offsets.contiguous(), key_extents.contiguous()), [c.schedule for c in self._configs]
+        batch, schedules = (row_offsets.contiguous(), key_extents.contiguous()), [c.schedule for c in self._choices]
         _, _, findings, sharing = self._sub_batches[0]
         with launching(self._device):
             timer = _recorder.timer(self._device, "plan")
-            if findings and sharing and page_table is not None and (page_size := self._tier.shape.page_size):
+            if findings and sharing and page_table is not None and (page_size := self._shape.page_size):
                 pages, room = _unit_stride(page_table), sharing.members.shape[0]
                 find_prefixes(
                     *batch, pages, page_size, room, self._band, findings, schedules[0], timer, self._dependent
@@ -98,24 +100,18 @@ class SubBatches:
                 *batch, self._capacity, self._lengths, self._band, self._sub_batches, schedules, timer, self._dependent
             )
 
-    def run(self, problem: Problem, page_table: Tensor | None) -> None:
-        """A prefill starts first and takes its part of the chip, and the decode starts beside it."""
+    def run(self, problem: Problem, page_table: Tensor | None, options: Options) -> None:
+        """A prefill starts first and takes its share of the SMs, and the decode starts beside it."""
         pages = None if page_table is None else _unit_stride(page_table)
         capacity, beside = Capacity(self._capacity.requests, problem.q.base.shape[0], self._capacity.keys), 0
+        constraints = self._constraints._replace(features=self._constraints.features | features(options))
         with launching(self._device):
-            for config, sub_batch in reversed(list(zip(self._configs, self._sub_batches, strict=True))):
-                programs, last = config.schedule.programs(capacity), sub_batch is self._sub_batches[0]
-                work = Work(
-                    max(1, programs),
-                    sub_batch.partials,
-                    sub_batch.queue,
-                    pages,
-                    last,
-                    sharing=sub_batch.sharing,
-                    beside=beside,
-                )
-                if config.decode:
-                    _tiers.run_decode(problem, work, config.launch, self._tier)
-                elif programs or last:
-                    _tiers.run_prefill(problem, work, config.launch, _tiers.tier_for_call(self._tier, problem))
+            for (choice, schedule), buffers in reversed(list(zip(self._choices, self._sub_batches, strict=True))):
+                programs, last = schedule.programs(capacity), buffers is self._sub_batches[0]
+                if programs or last:
+                    work = Work(
+                        max(1, programs), buffers.partials, buffers.queue, pages, last, sharing=buffers.sharing,
+                        beside=beside, sms=self._chip.processors,
+                    )  # fmt: skip
+                    run(choice, self._shape, self._chip, constraints, problem, work)
                     beside = 1

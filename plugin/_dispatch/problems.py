@@ -4,7 +4,6 @@ import functools
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from weft_attn._arguments.options import Options, Scale
@@ -18,12 +17,10 @@ from weft_attn.kernels.steps.cost import Rates
 from weft_attn.kernels.steps.dropout import Dropout
 from weft_attn.kernels.steps.epilogue import Result
 from weft_attn.kernels.steps.masks import Masking
-from weft_attn.kernels.steps.scores import Scoring
+from weft_attn.kernels.steps.scores import OPTIONS, make_scoring
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Lengths
-from weft_attn.kernels.tiles.views import Table, narrowest_tile, table, view
-
-_constant = functools.lru_cache(typed=True)(tl.constexpr)
+from weft_attn.kernels.tiles.views import Table, constant, narrowest_tile, table, view
 
 
 def _on_host(scale: Scale) -> float:
@@ -42,7 +39,7 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 def band(options: Options) -> Band:
     left, right = options.reach
     leading = options.leading_keys if options.leading_keys and left is not None else None
-    return Band(left, right, leading, _constant(options.causal == "top_left"))
+    return Band(left, right, leading, constant(options.causal == "top_left"))
 
 
 def lengths(options: Options) -> Lengths:
@@ -66,7 +63,7 @@ def _cache(k: Tensor, v: Tensor, shape: Shape, narrowest: int, chip: Chip, optio
     views = view(k, narrowest, chip.converts_fp8), view(v, narrowest, chip.converts_fp8)
     scales = _on_device(options.k_scale), _on_device(options.v_scale)
     paired = not latent and shape.value_columns >= 32 and _has_byte_pairs(v)
-    return Cache(*views, *scales, shape.page_size and _constant(shape.page_size), _constant(latent), _constant(paired))
+    return Cache(*views, *scales, shape.page_size and constant(shape.page_size), constant(latent), constant(paired))
 
 
 def _by_row(bounds: Tensor, q: Tensor) -> Table:
@@ -79,7 +76,7 @@ def _by_row(bounds: Tensor, q: Tensor) -> Table:
 def _masking(options: Options, q: Tensor) -> Masking:
     starts, ends = (None, None) if options.key_spans is None else (_by_row(x, q) for x in options.key_spans)
     tables = table(options.mask, 4), table(options.packed_mask, 4), table(options.bias, 4)
-    return Masking(band(options), starts, ends, *tables, _constant(any(tables)))
+    return Masking(band(options), starts, ends, *tables, constant(any(tables)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,15 +95,12 @@ def attention(
     if options.dropout_p:
         dropout = Dropout(_dropout.seed_tensor(options.dropout_seed, q.device), _dropout.threshold(options.dropout_p))
     narrowest = narrowest_tile(shape.head_dim, shape.value_dim)
-    cache, alibi = _cache(k, v, shape, narrowest, chip, options), table(options.alibi_slopes, 2)
-    linear = scale > 0 and options.softcap is None and alibi is None and options.bias is None
+    cache, claimed = _cache(k, v, shape, narrowest, chip, options), {x: getattr(options, x) for x in OPTIONS}
     return Problem(
         view(q, narrowest, chip.converts_fp8),
         cache,
         result(out, lse, options, narrowest),
-        Scoring(
-            scale, options.softcap, _on_device(options.q_scale), alibi, *map(_constant, (options.alibi_sqrt, linear))
-        ),
+        make_scoring(scale, _on_device(options.q_scale), options.bias is not None, **claimed),
         _masking(options, q),
         _rates(shape, out.dtype, cache.latent.value, q.shape[0] if q.ndim == 4 else 1),
         dropout,

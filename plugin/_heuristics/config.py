@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass, replace
-from types import ModuleType
 from typing import Literal
 
 import torch
@@ -11,12 +10,13 @@ from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH, MAX_SPLITS
 from weft_attn._base.shape import FLOATS, Shape, make_shape
 from weft_attn._base.values import check_dtype, parse_bool, parse_int
-from weft_attn._heuristics import hopper_mla, hopper_prefill, portable
-from weft_attn._heuristics.constraints import Constraints
-from weft_attn._heuristics.schedules import sub_batch_configs
-from weft_attn.kernels.planner.schedule import Capacity
+from weft_attn._heuristics import portable
+from weft_attn._heuristics.chooser import Choice, select, select_dense
+from weft_attn._heuristics.constraints import Constraints, check_invariance
+from weft_attn.kernels.planner.schedule import Capacity, Schedule
 from weft_attn.kernels.tiles.config import LaunchConfig
 
+_HOPPER_WARPS, _HOPPER_STAGES = 8, 2
 _CHOICES = {
     "tier": ("portable", "hopper"),
     "rows": (16, 32, 64, 128, 256),
@@ -49,7 +49,7 @@ class Workload:
             parse_int(name, getattr(self, name), 1, MAX_LENGTH)
         if self.num_splits is not None:
             parse_int("num_splits", self.num_splits, 1, MAX_SPLITS)
-        portable.check_invariance(parse_bool("batch_invariant", self.batch_invariant), self.num_splits)
+        check_invariance(parse_bool("batch_invariant", self.batch_invariant), self.num_splits)
 
 
 def _shape_of(work: Workload) -> Shape:
@@ -58,10 +58,13 @@ def _shape_of(work: Workload) -> Shape:
     )
 
 
-def _hopper_rules(work: Workload) -> ModuleType:
-    """Of the kernel that would take the workload on the Hopper tier."""
-    most = hopper_mla.MAX_QUERIES if hopper_mla.is_latent(_shape_of(work)) else portable.DECODE_QUERIES
-    return hopper_prefill if work.queries > most else hopper_mla
+def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> tuple[Choice, Schedule | None]:
+    """The launch that takes the workload's requests, in a call with `max_query_length=work.queries`."""
+    features = frozenset({"num_splits"} if work.num_splits else ())
+    constraints = Constraints(work.queries, work.num_splits, work.batch_invariant, forced, features=features)
+    if work.page_size is None:
+        return select_dense(_shape_of(work), chip, constraints, work.queries), None
+    return next(each for each in select(_shape_of(work), chip, constraints) if work.queries <= each.schedule.max_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +87,12 @@ class KernelConfig:
         check_dtype("a config's partial_dtype", self.partial_dtype, FLOATS)
         if self.tier == "portable":
             return
-        rules, shape = _hopper_rules(self.workload), _shape_of(self.workload)
-        if obstacle := rules.shape_obstacle(shape, Constraints()):
-            raise ValueError(f"a config's tier cannot be hopper, because that kernel {rules.REASONS[obstacle]}")
-        if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != (*rules.tile(shape), torch.float32):
+        kernel, _, fallback = self._choice()[0]
+        if kernel.fixed_tile is None:
+            why = fallback.why if fallback else "takes no batch_invariant, and no decodes but MLA's"
+            raise ValueError(f"a config's tier cannot be hopper, because that kernel {why}")
+        fixed = *kernel.fixed_tile(_shape_of(self.workload))[:2], _HOPPER_WARPS, _HOPPER_STAGES, torch.float32
+        if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != fixed:
             raise ValueError('the Hopper kernel has no settings: add tier="portable" to change them')
 
     @property
@@ -99,65 +104,48 @@ class KernelConfig:
     @property
     def shared_memory(self) -> int:
         """A bound on the bytes that a program takes, without a bias or mask."""
-        shape = _shape_of(self.workload)
-        if self.tier == "hopper":
-            return _hopper_rules(self.workload).shared_memory(shape)
-        return portable.shared_memory(self._launch(self.chip, self.workload.batch_invariant), shape)
+        (kernel, launch, _), shape = self._choice()[0], _shape_of(self.workload)
+        return kernel.fixed_tile(shape)[2] if kernel.fixed_tile else portable.shared_memory(launch, shape)
 
     @property
     def workspace(self) -> int:
         """The bytes of split-K's partial results."""
         _, slots = self._sizes()
-        return slots * portable.slot_bytes(self._launch(self.chip, False), _shape_of(self.workload))
+        return slots * portable.slot_bytes(self._choice()[0].config, _shape_of(self.workload))
 
-    @property
-    def _is_latent(self) -> bool:
-        return self.tier == "hopper" and _hopper_rules(self.workload) is hopper_mla
+    def _choice(self) -> tuple[Choice, Schedule | None]:
+        if self.tier == "hopper":
+            return _choose(self.workload, self.chip._replace(capability=90))
+        return _choose(self.workload, self.chip, self._launch(self.chip, self.workload.batch_invariant))
 
     def _launch(self, chip: Chip, invariant: bool) -> LaunchConfig:
-        shape, peels_masked_tiles = (
-            _shape_of(self.workload),
-            self.workload.queries > portable.DECODE_QUERIES and not invariant,
-        )
-        if self.tier == "hopper":
-            return hopper_mla.config(shape, self.workload.queries) if self._is_latent else hopper_prefill.config(shape)
-        config = portable.portable_config(
-            shape, chip, self.rows, self.keys, self.stages, peels_masked_tiles=peels_masked_tiles, invariant=invariant
+        shape, peels = _shape_of(self.workload), self.workload.queries > portable.DECODE_QUERIES and not invariant
+        config = portable.make_config(
+            shape, chip, self.rows, self.keys, self.stages, peels_masked_tiles=peels, invariant=invariant
         )
         return replace(config, warps=self.warps, partial_dtype=self.partial_dtype)
 
     def _sizes(self) -> tuple[int, int]:
         """Programs and partial results."""
-        work, shape = self.workload, _shape_of(self.workload)
-        launch = self._launch(self.chip, work.batch_invariant)
-        if work.page_size is None:
+        work, shape, ((_, launch, _), schedule) = self.workload, _shape_of(self.workload), self._choice()
+        if schedule is None:
             tiles = work.batch * launch.tiling.head_blocks * -(-work.queries // launch.tiling.tokens)
             splits = work.num_splits or portable.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
-        constraints = Constraints(work.queries, work.num_splits, work.batch_invariant, launch)
-        (sub_batch,) = sub_batch_configs(shape, self.chip, constraints, False, self._is_latent)
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
-        return sub_batch.schedule.programs(capacity), sub_batch.schedule.slots(capacity)
+        return schedule.programs(capacity), schedule.slots(capacity)
 
 
 def choose_config(workload: Workload, chip: Chip) -> KernelConfig:
     """The config that a call picks by default. It is a pure function, and needs no GPU."""
-    shape, invariant = _shape_of(workload), workload.batch_invariant
-    rules, constraints = _hopper_rules(workload), Constraints(None, workload.num_splits, invariant)
-    hopper = chip.capability == 90 and not invariant and rules.shape_obstacle(shape, constraints) is None
-    launch = portable.choose_launch(shape, chip, workload.queries, invariant, hopper)
-    tile = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
-    rows, keys, warps, stages = rules.tile(shape) if hopper else tile
+    (kernel, launch, _), _ = _choose(workload, chip)
+    rows, keys, warps, stages = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
+    if kernel.fixed_tile is not None:
+        (rows, keys, _), warps, stages = kernel.fixed_tile(_shape_of(workload)), _HOPPER_WARPS, _HOPPER_STAGES
     return KernelConfig(
-        tier="hopper" if hopper else "portable",
-        rows=rows,
-        keys=keys,
-        warps=warps,
-        stages=stages,
-        partial_dtype=launch.partial_dtype,
-        workload=workload,
-        chip=chip,
-    )
+        tier=kernel.tier, rows=rows, keys=keys, warps=warps, stages=stages, partial_dtype=launch.partial_dtype,
+        workload=workload, chip=chip,
+    )  # fmt: skip
 
 
 @functools.lru_cache(maxsize=256)

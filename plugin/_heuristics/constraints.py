@@ -6,11 +6,22 @@ from weft_attn.kernels.tiles.config import LaunchConfig
 
 
 class Constraints(NamedTuple):
-    """The options that shape the work. A plan fixes them."""
+    """The options and settings that shape the work. A plan fixes them."""
 
     max_query_length: int | None = None
     num_splits: int | None = None
     batch_invariant: bool = False
     forced: LaunchConfig | None = None
-    padded: bool = False  # requests have lengths apart from their rows
+    portable: bool = False  # by a setting
+    features: frozenset[str] = frozenset()  # those of the call that are known when its tiles are chosen
     shares: bool = False  # requests may have leading pages in common
+
+    @property
+    def ask_for_portable(self) -> bool:
+        """Running the portable kernel is then no fallback."""
+        return self.portable or self.batch_invariant or self.forced is not None
+
+
+def check_invariance(batch_invariant: bool, num_splits: int | None) -> None:
+    if batch_invariant and num_splits is not None:
+        raise ValueError("batch_invariant splits keys at fixed positions, so num_splits cannot be given with it")

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from weft_attn._base import settings
+from weft_attn._arguments.options import Options
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape, make_shape
-from weft_attn._dispatch.run import tier_for_shape
+from weft_attn._dispatch.run import constraints_of
 from weft_attn._heuristics import hopper_mla, hopper_prefill
-from weft_attn._heuristics.constraints import Constraints
+from weft_attn._heuristics.chooser import choose_kernel
 
 __all__ = ["MAX_MLA_QUERIES", "Shape", "explain", "make_shape", "runs_kernels", "takes_fp8_queries"]
 
@@ -25,11 +25,11 @@ def explain(
     shape: Shape, chip: Chip, *, decode: bool, batch_invariant: bool = False, bias: bool = False
 ) -> Explanation:
     """The kernel of a long prompt or of a one-token decode, under the present settings."""
-    tier = tier_for_shape(shape, chip, Constraints(num_splits=settings.num_splits(), batch_invariant=batch_invariant))
-    if not (tier.wants_latent if decode else tier.wants_hopper):
-        return Explanation("portable", None)
-    reason = tier.latent_obstacle if decode else tier.obstacle or ("options" if bias else None)
-    return Explanation("portable" if reason else "hopper", reason)
+    constraints = constraints_of(shape, chip, Options(batch_invariant=batch_invariant))
+    if bias:
+        constraints = constraints._replace(features=constraints.features | {"bias"})
+    kernel, fallback = choose_kernel("decode" if decode else "prefill", shape, chip, constraints)
+    return Explanation(kernel.tier, fallback and fallback.reason)
 
 
 def takes_fp8_queries(head_dim: int) -> bool:

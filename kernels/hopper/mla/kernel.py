@@ -51,7 +51,7 @@ def _latent_decode(
     stop_timer(timer)
 
 
-def decode(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
+def launch(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
     """Run a stream-K plan of paged keys, whose tiles have up to 64 rows."""
     k = problem.cache.k.base
     _latent_decode(

@@ -16,7 +16,7 @@ from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost
 from weft_attn.kernels.steps.split_k import Partials
-from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
 
 
@@ -72,9 +72,10 @@ def _prefill(
     stop_timer(timer)
 
 
-def prefill(problem: Problem, work: Work, tiling: Tiling, sms: int, timer: Timer | None) -> None:
+def launch(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
     """Run items of 128 aligned rows."""
     q, k, v, out = problem.q.base, problem.cache.k.base, problem.cache.v.base, problem.result.out.base
+    tiling = config.tiling
     geometry = choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
     page_size = None if work.page_table is None else k.shape[1]
     starts_late = problem.masking.band.left is not None or problem.masking.span_starts is not None
@@ -84,7 +85,7 @@ def prefill(problem: Problem, work: Work, tiling: Tiling, sms: int, timer: Timer
     values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values, 128 // v.itemsize))
     outputs = describe_rows(out, geometry.values, tiling) if geometry.staged and out.itemsize == 2 else None
     _prefill(
-        min(work.programs, sms), rows, keys, values, outputs, k_runs, v_runs, problem,
+        min(work.programs, work.sms), rows, keys, values, outputs, k_runs, v_runs, problem,
         work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None), work.partials, timer,
         work.page_table, work.table_stride, work.programs, q.shape[-3], k.shape[-3], work.splits, variant,
         num_warps=4, dependent=True,

@@ -94,6 +94,7 @@ def _backward_queries(
     requests: tl.tensor, tokens: tl.tensor, keys: tl.tensor, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     TILING: tl.constexpr = CONFIG.tiling
+    ALL_MASKED: tl.constexpr = CONFIG.all_masked
     program = tl.program_id(0)
     if timer is not None and program == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
@@ -106,7 +107,7 @@ def _backward_queries(
         state = _State(_compute_stats(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
         huge = tl.max(((tl.abs(state.stats.base) > _HUGE_SCORE) & rows.live).to(tl.int32)) != 0
         tl.store(upstream.huge + number, True, huge)
-        state = mainloop(_capped_step, state, problem, None, None, _keys_if(huge, item), rows, CONFIG.all_masked)
+        state = mainloop(_capped_step, state, problem, None, None, _keys_if(huge, item), rows, ALL_MASKED)
         state = mainloop(_step, state, problem, None, None, _keys_if(~huge, item), rows, CONFIG)
         sees = spans_meet(problem.masking, item, rows, 0, item.keys)
         store_operand(d_q, at_rows(d_q, rows), _where_rows(sees, state.d_q), problem.scoring.scale, rows.live)

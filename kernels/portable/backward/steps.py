@@ -27,6 +27,7 @@ class Upstream(NamedTuple):
     bases: Table  # a weight is 2 ** (score - base)
     norms: Table | None  # times this, under a bias: a huge one leaves a log-sum-exp no digits for the row sum
     huge: tl.tensor  # for each request, whether a row's scores are huge
+    seal: None = None  # as in `Result`
 
 
 class RowStats(NamedTuple):

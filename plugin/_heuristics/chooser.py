@@ -1,0 +1,132 @@
+"""Picks from the registry the kernel of each launch, its tiles and its schedule."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from weft_attn._base.chip import Chip
+from weft_attn._base.limits import MAX_LENGTH
+from weft_attn._base.shape import Shape
+from weft_attn._heuristics import portable, schedules
+from weft_attn._heuristics.constraints import Constraints
+from weft_attn._heuristics.portable import DECODE_QUERIES
+from weft_attn._heuristics.registry import KERNELS, PORTABLE, KernelSpec, Phase
+from weft_attn.kernels.planner.schedule import Schedule
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.tiles.config import LaunchConfig
+
+_LONG = DECODE_QUERIES + 1  # all longer requests get the same tiles
+_DECODE_QUERIES_IN_A_MIX = 8  # beside longer ones, the portable decode takes requests of up to this many
+
+
+class Fallback(NamedTuple):
+    """Why a faster kernel did not take a launch."""
+
+    reason: str  # its label in weft_fallbacks_total
+    why: str  # it follows "the kernel"
+
+
+class Choice(NamedTuple):
+    kernel: KernelSpec
+    config: LaunchConfig
+    fallback: Fallback | None
+
+
+class SubBatchChoice(NamedTuple):
+    choice: Choice
+    schedule: Schedule
+
+
+def refusal(kernel: KernelSpec, shape: Shape, features: frozenset[str], problem: Problem | None) -> Fallback | None:
+    reason, missing = kernel.shape_reason(shape), sorted(features - kernel.features)
+    if reason is None and missing:
+        reason = "num_splits" if "num_splits" in missing else "options"
+        return Fallback(kernel.reason_prefix + reason, f"takes no {', '.join(missing)}")
+    if reason is None and problem is not None:
+        reason = kernel.layout_reason(problem)
+    return None if reason is None else Fallback(kernel.reason_prefix + reason, f"needs {kernel.needs[reason]}")
+
+
+def choose_kernel(
+    phase: Phase, shape: Shape, chip: Chip, constraints: Constraints, problem: Problem | None = None
+) -> tuple[KernelSpec, Fallback | None]:
+    """The fastest that takes the call, and why the first to refuse it did."""
+    fallback = refused = None
+    for kernel in [PORTABLE[phase]] if constraints.ask_for_portable else KERNELS:
+        if kernel.phase == phase and kernel.applies(shape, chip):
+            if (refused := refusal(kernel, shape, constraints.features, problem)) is None:
+                return kernel, fallback
+            fallback = fallback or refused
+    raise _unclaimed(refused)
+
+
+def _unclaimed(refused: Fallback | None) -> NotImplementedError:
+    return NotImplementedError(f"Weft's portable kernel {refused and refused.why}")
+
+
+def _choose(
+    phase: Phase, shape: Shape, chip: Chip, constraints: Constraints, queries: int, problem: Problem | None = None
+) -> Choice:
+    kernel, fallback = choose_kernel(phase, shape, chip, constraints, problem)
+    configure = portable.invariant if constraints.batch_invariant else kernel.configure
+    return Choice(kernel, constraints.forced or configure(shape, chip, min(queries, _LONG)), fallback)
+
+
+def select_dense(
+    shape: Shape, chip: Chip, constraints: Constraints, queries: int, problem: Problem | None = None
+) -> Choice:
+    """The launch of a dense batch. It needs no plan, so a kernel that is fallen back to has its own tiles."""
+    return _choose("decode" if queries <= DECODE_QUERIES else "prefill", shape, chip, constraints, queries, problem)
+
+
+@functools.lru_cache(maxsize=256)
+def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatchChoice, ...]:
+    """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""
+
+    def scheduled(choice: Choice, **sizes: int) -> SubBatchChoice:
+        config, schedule = choice.kernel.schedule(choice.config, shape, chip, constraints)
+        return SubBatchChoice(choice._replace(config=config), replace(schedule, **sizes))  # type: ignore[arg-type]
+
+    longest, forced = constraints.max_query_length or MAX_LENGTH, constraints.forced
+    decode = _choose("decode", shape, chip, constraints, longest)
+    is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
+    if longest <= decode.kernel.max_queries or is_decode_config:
+        return (scheduled(decode),)
+    prefill = _choose("prefill", shape, chip, constraints, longest)
+    if constraints.batch_invariant or forced:
+        return (scheduled(prefill),)
+
+    persistent = prefill.kernel.tier == "hopper"  # it takes some of the SMs, and the decode runs beside it
+    if persistent:  # on fewer SMs, the decode needs more loads in flight to fill the memory bus
+        decode = decode._replace(config=portable.look_ahead(decode.config, shape, chip))
+    limit = decode.kernel.max_queries
+    if decode.kernel.tier == "portable":
+        limit = max(decode.config.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
+    (decode, stream), (prefill, tiles) = scheduled(decode, max_tokens=limit), scheduled(prefill, min_tokens=limit + 1)
+    if constraints.num_splits is None:
+        tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip)
+        if persistent:
+            stream, tiles = schedules.side_by_side(stream, tiles, shape)
+    return SubBatchChoice(decode, stream), SubBatchChoice(prefill, tiles)
+
+
+def refine(
+    choice: Choice, shape: Shape, chip: Chip, constraints: Constraints, problem: Problem, failure: str | None = None
+) -> Choice:
+    """Fit a choice to a call, whose features `constraints` now holds. Any plan runs on the portable kernel.
+
+    `failure` is the error with which the chosen kernel has failed to compile.
+    """
+    kernel, config, fallback = choice
+    if kernel.tier != "portable":
+        fallback = refusal(kernel, shape, constraints.features, problem)
+        if fallback is None and failure is not None:
+            fallback = Fallback(f"{kernel.reason_prefix}compile_error", f"did not compile: {failure}")
+        if fallback is None:
+            return choice
+        kernel = PORTABLE[kernel.phase]
+    if refused := refusal(kernel, shape, constraints.features, problem):
+        raise _unclaimed(refused)
+    if fallback and kernel.phase == "decode":
+        config = portable.fit(config, shape, chip)
+    return Choice(kernel, portable.for_call(config, shape, chip, problem, constraints.forced is not None), fallback)

@@ -1,0 +1,88 @@
+"""Every attention kernel, with all that it takes. A feature that no kernel lists is refused."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from weft_attn._base.chip import Chip
+from weft_attn._base.shape import Shape
+from weft_attn._heuristics import hopper_mla, hopper_prefill, portable, schedules
+from weft_attn._heuristics.constraints import Constraints
+from weft_attn.kernels.planner.schedule import Schedule
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.steps import scores
+from weft_attn.kernels.tiles.config import LaunchConfig
+
+Phase = Literal["prefill", "decode"]
+
+
+class KernelSpec(NamedTuple):
+    tier: Literal["portable", "hopper"]
+    phase: Phase
+    module: str  # within `weft_attn.kernels`. It has `launch`, and is imported at first use
+    features: frozenset[str]  # as `options.features` names them
+    configure: Callable[[Shape, Chip, int], LaunchConfig]  # for requests of up to so many queries
+    schedule: Callable[[LaunchConfig, Shape, Chip, Constraints], tuple[LaunchConfig, Schedule]]
+    applies: Callable[[Shape, Chip], bool] = lambda shape, chip: True  # if not, passing it over is no fallback
+    max_queries: int = portable.DECODE_QUERIES  # of a request that a decode kernel takes
+    needs: Mapping[str, str] = {}  # for each reason that the next two may give
+    shape_reason: Callable[[Shape], str | None] = lambda shape: None
+    layout_reason: Callable[[Problem], str | None] = lambda problem: None
+    reason_prefix: str = ""  # in the labels of weft_fallbacks_total
+    fixed_tile: Callable[[Shape], tuple[int, int, int]] | None = None  # rows, keys and bytes of shared memory
+
+
+def _scales(form: str, names: str = "q k v out") -> set[str]:
+    return {f"{name}_scale{form}" for name in names.split()}
+
+
+# What the band, the epilogue and the host code give every kernel.
+COMMON = frozenset(
+    {"causal", "window", "scale", "sinks", "return_lse", "out", "out_dtype", "max_query_length", "config", *_scales("")}
+)
+_PORTABLE = COMMON | {
+    *scores.OPTIONS,
+    *("scale <= 0", "leading_keys", "key_spans", "mask", "packed_mask", "bias", "query_lengths", "key_lengths"),
+    *("dropout_p", "dropout_seed", "num_splits", "batch_invariant"),
+    *_scales(" by head"),
+    *_scales(" by token", "k v"),
+}
+# The backward kernels list their score options themselves, since each needs a derivative.
+BACKWARD = _PORTABLE - {*scores.OPTIONS, *_scales(" by head"), *_scales(" by token")} | {
+    "softcap",
+    "alibi_slopes",
+    "alibi_sqrt",
+}
+
+HOPPER_PREFILL = KernelSpec(
+    tier="hopper",
+    phase="prefill",
+    module="hopper.prefill.kernel",
+    features=COMMON | {"softcap", "key_spans", "num_splits", *_scales(" by head")},
+    configure=hopper_prefill.configure,
+    schedule=schedules.by_tile,
+    applies=lambda shape, chip: chip.capability == 90,
+    needs=hopper_prefill.NEEDS,
+    shape_reason=hopper_prefill.shape_reason,
+    layout_reason=hopper_prefill.layout_reason,
+    fixed_tile=hopper_prefill.tile,
+)
+HOPPER_MLA = KernelSpec(
+    tier="hopper",
+    phase="decode",
+    module="hopper.mla.kernel",
+    features=COMMON | _scales(" by head", "out"),
+    configure=hopper_mla.configure,
+    schedule=hopper_mla.schedule,
+    applies=lambda shape, chip: chip.capability == 90 and shape.is_latent,
+    max_queries=hopper_mla.MAX_QUERIES,
+    needs=hopper_mla.NEEDS,
+    shape_reason=hopper_mla.shape_reason,
+    layout_reason=hopper_mla.layout_reason,
+    reason_prefix="mla_",
+    fixed_tile=hopper_mla.tile,
+)
+PORTABLE: dict[Phase, KernelSpec] = {
+    "prefill": KernelSpec("portable", "prefill", "portable.kernel", _PORTABLE, portable.prefill, schedules.by_tile),
+    "decode": KernelSpec("portable", "decode", "portable.kernel", _PORTABLE, portable.decode, schedules.stream_k),
+}
+KERNELS = HOPPER_PREFILL, HOPPER_MLA, *PORTABLE.values()  # the fastest first
