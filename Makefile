@@ -6,6 +6,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 TRIAL := $(VENV)-try
+# Container images often forbid bytecode, and uv installs none. Each import of vLLM then takes over twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 # Each worker gets one thread, since they already fill the cores. A file stays on one worker, which shares its fixtures.
 PYTEST = pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 # The editable install links each module, so a new module needs a new install.

@@ -1,6 +1,7 @@
 """What every attention launcher takes."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,16 +33,21 @@ class Work(NamedTuple):
     """What one launch does of a problem: a planned queue, or a dense batch, whose items follow from its shape."""
 
     programs: int  # at most so many have work
+    tokens: int  # of q: a request's in a dense batch, else all rows
+    keys: int  # of a request in a dense batch
     partials: Partials | None  # None if no tile is split
+    splits: int  # of each row tile of a dense batch
+    lengths: Lengths  # of a dense batch
     queue: Queue | None = None
     page_table: torch.Tensor | None = None
-    clears_unowned: bool = False  # this launch also writes the packed rows that no request owns
-    splits: int = 1  # of each row tile of a dense batch
-    lengths: Lengths = Lengths()  # of a dense batch
+    table_stride: int = 0
     sharing: Sharing | None = None
+    clears_unowned: bool = False  # this launch also writes the packed rows that no request owns
     beside: int = 0  # 1 if the launch before is this batch's prefill, which need not end first
-    sms: int = 0  # of the chip
 
-    @property
-    def table_stride(self) -> int:
-        return 0 if self.page_table is None else self.page_table.stride(0)
+
+Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # q, k, v, out and lse
+
+# What an attention kernel's `prepare(problem, config, sms, timer)` returns. It serves every call with that call's key.
+# After its first call, its `Problem` comes as plain tuples with addresses in place of the operands.
+Launch = Callable[[tuple[Any, ...], Operands, Work], None]

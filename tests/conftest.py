@@ -1,14 +1,30 @@
 """Kernels run on the GPU when there is one, and under Triton's interpreter otherwise."""
 
 import os
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+
+SITE = Path(__file__).with_name("site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+runpy.run_path(SITE / "sitecustomize.py")
 
 os.environ["WEFT_CHECK"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # without this, vLLM replaces Triton by a stub
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="fail without a GPU, instead of skipping what needs one")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu is given, but torch finds no CUDA device")
 
 
 def pytest_runtest_setup(item):
@@ -30,11 +46,19 @@ def _readiness_ends_with_its_test():
     _recorder._ready = ready
 
 
+@pytest.fixture(autouse=True)
+def _no_prepared_calls_yet():
+    """Tests patch what a prepared call has already read."""
+    if eager := sys.modules.get("weft_attn._api.eager"):
+        for calls in eager.dense_calls, eager.ragged_calls, eager.cache_writes:
+            calls.clear()
+
+
 @pytest.fixture(params=["portable", pytest.param("auto", marks=pytest.mark.hopper, id="hopper")])
 def tier(request, monkeypatch):
     """Runs a test once for each tier of this machine. Gluon failing to compile must not pass as a fallback."""
-    from weft_attn._dispatch import run
+    from weft_attn._dispatch import attention
 
     monkeypatch.setenv("WEFT_TIER", request.param)
     yield
-    assert not run._failures
+    assert not attention._failures

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,9 @@ class Descriptor(TensorDescriptor):
         return self.base.dtype, *self.block_shape
 
 
+Describer = Callable[[torch.Tensor], Descriptor]  # of tensors with the strides of the one that it was made for
+
+
 class Runs(NamedTuple):
     """How to find runs of keys in a descriptor from `describe_keys`."""
 
@@ -32,18 +35,16 @@ class Runs(NamedTuple):
     token_step: int
 
 
-def describe_rows(tensor: torch.Tensor, width: int, tiling: Tiling) -> Descriptor:
+def describe_rows(tensor: torch.Tensor, width: int, tiling: Tiling) -> Describer:
     """A warpgroup's rows of q or out. Columns past the head size load as zeros, and are not stored."""
-    shape, strides = list(tensor.shape), list(tensor.stride())
-    if len(shape) == 3:
-        shape, strides = [1, *shape], [strides[0], *strides]
-    box = [1, tiling.tokens // 2, tiling.heads, width]
-    return Descriptor(tensor, shape, strides, box, _layout(width, 8 * tensor.itemsize, 4))
+    batch, strides = [1] * (4 - tensor.ndim), [tensor.stride(0), *tensor.stride()][-4:]
+    box, layout = [1, tiling.tokens // 2, tiling.heads, width], _layout(width, 8 * tensor.itemsize, 4)
+    return lambda tensor: Descriptor(tensor, [*batch, *tensor.shape], strides, box, layout)
 
 
 def describe_keys(
     cache: torch.Tensor, page_size: int | None, keys: int = 128, columns: int = 64
-) -> tuple[Descriptor, Runs]:
+) -> tuple[Describer, Runs]:
     """Describe K or V so that each copy says how many of its rows exist, and the rest arrive as zeros.
 
     Rows past a request's end may hold NaN, which a weight of 0 does not cancel. TMA fills in zeros only
@@ -53,14 +54,11 @@ def describe_keys(
     """
     outer_stride, token_stride, head_stride, _ = (0, *cache.stride())[-4:]
     unit, run = math.gcd(outer_stride, token_stride), math.gcd(page_size or 0, keys)
-    descriptor = Descriptor(
-        cache,
-        shape=[_ENDLESS, cache.shape[-2], _ENDLESS, _FAR.value, cache.shape[-1]],
-        strides=[2**64 // _FAR.value - token_stride, head_stride, unit, token_stride, 1],
-        block_shape=[1, 1, 1, run, columns],
-        layout=_layout(columns, 8 * cache.itemsize, 5),
-    )
-    return descriptor, Runs(keys // run, outer_stride // unit, token_stride // unit)
+    shape = [_ENDLESS, cache.shape[-2], _ENDLESS, _FAR.value, cache.shape[-1]]
+    strides = [2**64 // _FAR.value - token_stride, head_stride, unit, token_stride, 1]
+    box, layout = [1, 1, 1, run, columns], _layout(columns, 8 * cache.itemsize, 5)
+    runs = Runs(keys // run, outer_stride // unit, token_stride // unit)
+    return lambda cache: Descriptor(cache, shape, strides, box, layout), runs
 
 
 @jit

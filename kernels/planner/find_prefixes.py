@@ -5,6 +5,7 @@ that meets it there. Then those that picked alike form a group, as deep as all o
 group at most, and where prefixes nest, that is the one that pays best. A group lies within one block of requests.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -141,15 +142,19 @@ def _group_prefixes(
     store_records(findings.groups, number, group, number < requests)
 
 
-def find_prefixes(
-    row_offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor, page_size: int, max_members: int,
-    band: Band, findings: Findings, schedule: Schedule, timer: Timer | None, dependent: bool,
-) -> None:  # fmt: skip
-    """This starts the timer, which the planner stops."""
-    requests = row_offsets.shape[0] - 1
-    batch, programs = (row_offsets, key_lengths, requests), max(1, requests)
-    _match_prefixes(
-        programs, *batch, page_table, page_table.stride(0), max_members, band, findings, timer, page_size, schedule,
-        dependent, dependent=dependent,
-    )  # fmt: skip
-    _group_prefixes(programs, *batch, findings, schedule, dependent, dependent=dependent)
+def prepare(
+    page_size: int, max_members: int, band: Band, findings: Findings, schedule: Schedule, timer: Timer | None,
+    dependent: bool,
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:  # fmt: skip
+    """The search starts the timer, which the planner stops."""
+    match, group = _match_prefixes.prepare(dependent=dependent), _group_prefixes.prepare(dependent=dependent)
+
+    def launch(offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor) -> None:
+        requests = offsets.shape[0] - 1
+        match(
+            requests or 1, offsets, key_lengths, requests, page_table, page_table.stride(0), max_members, band,
+            findings, timer, page_size, schedule, dependent,
+        )  # fmt: skip
+        group(requests or 1, offsets, key_lengths, requests, findings, schedule, dependent)
+
+    return launch

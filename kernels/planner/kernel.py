@@ -3,7 +3,7 @@
 Every program scans all the lengths, and writes the items of a few requests in one sub-batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -161,25 +161,34 @@ def _plan(
         tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
-def plan(
-    row_offsets: torch.Tensor,
-    key_extents: torch.Tensor,
-    capacity: Capacity,
-    lengths: Lengths,
-    band: Band,
-    sub_batches: Sequence[SubBatch],
-    schedules: Sequence[Schedule],
-    timer: Timer | None,
-    dependent: bool = False,
-) -> None:
-    """Fill one or two sub-batches. `key_extents` holds the lengths of paged keys, or the offsets of packed ones.
+Planner = Callable[[torch.Tensor, torch.Tensor, Lengths, Capacity, Sequence[SubBatch]], None]
 
-    A batch past `capacity` gets no items, and its calls give NaN: the host could learn of it only by waiting.
+
+def prepare(band: Band, schedules: Sequence[Schedule], packed: bool, timer: Timer | None, dependent: bool) -> Planner:
+    """For one or two sub-batches. The key extents are the offsets of packed keys, or the lengths of paged ones.
+
+    A batch past its capacity gets no items, and its calls give NaN: the host could learn of it only by waiting.
     """
-    requests = row_offsets.shape[0] - 1
-    packed = key_extents.shape[0] > requests
-    programs = max(1, min(requests, BLOCK.value)) * len(sub_batches)
-    _plan(
-        programs, row_offsets, key_extents, requests, capacity.tokens, capacity.keys, lengths, band,
-        *(*sub_batches, None)[:2], timer, packed, *(*schedules, None)[:2], dependent, dependent=dependent,
-    )  # fmt: skip
+    plan, constants = _plan.prepare(dependent=dependent), (packed, *(*schedules, None)[:2], dependent)
+
+    def launch(
+        offsets: torch.Tensor, extents: torch.Tensor, lengths: Lengths, room: Capacity, sub_batches: Sequence[SubBatch]
+    ) -> None:
+        requests, (first, second, *_) = offsets.shape[0] - 1, (*sub_batches, None)
+        programs = (min(requests, BLOCK.value) or 1) * len(sub_batches)
+        plan(
+            programs,
+            offsets,
+            extents,
+            requests,
+            room.tokens,
+            room.keys,
+            lengths,
+            band,
+            first,
+            second,
+            timer,
+            *constants,
+        )
+
+    return launch

@@ -1,11 +1,13 @@
 """The portable attention kernel. Prefill and decode are this one kernel, with different tiles and work items."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
 from weft_attn.kernels.portable.forward import forward
-from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Timer, clock, count_launch, count_saved, count_split, read_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
@@ -122,12 +124,20 @@ def _attend(
         cuda.gdc_wait()  # whoever waits for this launch has then waited for the one beside it
 
 
-def launch(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
-    descriptors = describe_tiles(problem.cache, config.tiling.keys) if config.uses_tma else (None, None)
-    _attend(
-        work.programs, problem, work.queue, work.partials, work.sharing, work.lengths, timer, work.page_table,
-        work.table_stride, problem.q.base.shape[-3], problem.cache.k.base.shape[-3], work.splits, work.beside,
-        *descriptors, work.clears_unowned, config, num_warps=config.warps, num_stages=config.stages,
-        dependent=config.dependent_launch,
+def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
+    attend = _attend.prepare(
+        num_warps=config.warps, num_stages=config.stages, dependent=config.dependent_launch,
         enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two sums over segments differently
     )  # fmt: skip
+    if config.uses_tma:
+        describe_k, describe_v = (describe_tiles(view, config.tiling.keys) for view in problem.cache[:2])
+
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
+        programs, tokens, keys, partials, splits, lengths, queue, pages, stride, sharing, clears_unowned, beside = work
+        k_tiles, v_tiles = (describe_k(operands[1]), describe_v(operands[2])) if config.uses_tma else (None, None)
+        attend(
+            programs, problem, queue, partials, sharing, lengths, timer, pages, stride, tokens, keys, splits, beside,
+            k_tiles, v_tiles, clears_unowned, config,
+        )  # fmt: skip
+
+    return launch

@@ -1,5 +1,6 @@
 """The cache writer: stores new keys and values in their slots, quantised if the cache is."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -67,11 +68,15 @@ def _write_cache(
     stop_timer(timer)
 
 
-def write_cache(k: Copy, v: Copy, slots: torch.Tensor, timer: Timer | None, dependent: bool) -> None:
+def prepare(k: Copy, v: Copy, timer: Timer | None, dependent: bool) -> Callable[[Copy, Copy, torch.Tensor], None]:
     """Tokens with a negative slot are skipped."""
     _, page_size, heads, _ = k.cache.base.shape
-    tokens, rows = slots.shape[0], _ELEMENTS // max(k.rows.padded.value, v.rows.padded.value)
-    programs = -(-tokens * heads // rows)
-    moved = tokens * float(heads * (k.rows.width.value + v.rows.width.value))
-    moved *= k.rows.base.itemsize + k.cache.base.itemsize
-    _write_cache(programs, k, v, slots, tokens, timer, moved, page_size, heads, rows, dependent, dependent=dependent)
+    rows = _ELEMENTS // max(k.rows.padded.value, v.rows.padded.value)
+    moved = float(heads * (k.rows.width.value + v.rows.width.value) * (k.rows.base.itemsize + k.cache.base.itemsize))
+    write = _write_cache.prepare(dependent=dependent)
+
+    def launch(k: Copy, v: Copy, slots: torch.Tensor) -> None:
+        tokens = slots.shape[0]
+        write(-(-tokens * heads // rows), k, v, slots, tokens, timer, tokens * moved, page_size, heads, rows, dependent)
+
+    return launch

@@ -4,21 +4,20 @@ import functools
 import inspect
 import time
 from collections.abc import Callable, Hashable
-from contextvars import ContextVar
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
+from triton.runtime import driver
 
+from weft_attn.kernels.runtime.buffers import Addresses
 from weft_attn.kernels.runtime.timer import clock
 
 # Each is told the kernel's name and the seconds spent, when a launch had to compile it or load it from disk.
 compile_listeners: list[Callable[[str, float], None]] = []
-# While it is set, it gets (compiled kernel or None, programs, arguments) in place of each launch.
-diverted: ContextVar[Callable[[Any, int, tuple[Any, ...]], None] | None] = ContextVar("diverted", default=None)
 
 
 class CompileError(RuntimeError):
@@ -37,20 +36,22 @@ class Launcher:
         self._met: set[Any] = {None}  # the interpreter compiles nothing
         parameters = inspect.signature(kernel.fn).parameters.values()
         self._first_constant = [parameter.annotation for parameter in parameters].index(tl.constexpr)
-        unspecialised = getattr(kernel, "do_not_specialize", ())
+        unspecialised = getattr(kernel, "kwargs", vars(kernel)).get("do_not_specialize") or ()  # interpreted, or not
         self._specialised = [parameter.name not in unspecialised for parameter in parameters]
         if isinstance(kernel, triton.JITFunction):
             kernel._call_hook = functools.partial(_with_configs_as_text, kernel._call_hook)
 
-    def __call__(self, programs: int, *arguments: Any, dependent: bool = False, **options: int) -> None:
-        """A `dependent` launch (sm_90 and later) is set up while the kernel before it runs; see `begin_launch`."""
+    def __call__(self, programs: int, *arguments: Any, dependent: bool = False, **options: int) -> Any:
+        """A `dependent` launch (sm_90 and later) is set up while the kernel before it runs; see `begin_launch`.
+
+        Returns the compiled kernel, if it would serve all arguments with these traits.
+        """
+        arguments = tuple(map(_as_triton_takes, arguments))
         values, constants = arguments[: self._first_constant], arguments[self._first_constant :]
         key = tuple(map(_traits, values, self._specialised)), constants, dependent, *options.items()
-        compiled = self._variants.get(key)
-        if (divert := diverted.get()) is not None:
-            return divert(compiled, programs, (*values, *(None for _ in constants)))
-        if compiled is not None:
-            return compiled[programs, 1, 1](*arguments)
+        if (compiled := self._variants.get(key)) is not None:
+            compiled[programs, 1, 1](*arguments)
+            return compiled
         start = time.perf_counter()
         options = {"enable_fp_fusion": True, **options, **({"launch_pdl": True} if dependent else {})}
         if isinstance(self._kernel, triton.JITFunction) and self._kernel.is_gluon():
@@ -62,6 +63,25 @@ class Launcher:
             self._met.add(compiled)
             for listener in compile_listeners:
                 listener(compiled.name.lstrip("_"), time.perf_counter() - start)
+        return self._variants.get(key)
+
+    def prepare(self, **options: Any) -> Callable[..., None]:
+        """A function of (programs, *arguments). After its first call it goes straight to Triton's launcher.
+
+        So the caller has to see that the device and the arguments' traits stay as they were in that call.
+        """
+        start: Any = None
+        stream = device = function = metadata = None
+
+        def launch(programs: int, *arguments: Any) -> None:
+            nonlocal start, stream, device, function, metadata
+            if start is not None:
+                start(programs, 1, 1, stream(device), function, metadata, None, None, None, *arguments)  # type: ignore[misc]
+            elif (compiled := self(programs, *arguments, **options)) is not None:
+                stream, device = driver.active.get_current_stream, driver.active.get_current_device()
+                function, metadata, start = compiled.function, compiled.packed_metadata, compiled.run
+
+        return launch
 
     def _compile(self, arguments: tuple[Any, ...], options: dict[str, int]) -> None:
         """Apart from the launch, since both fail with errors of any type, and only this failure is sure to recur."""
@@ -71,6 +91,17 @@ class Launcher:
             raise
         except Exception as error:
             raise CompileError(repr(error)) from error
+
+
+def _as_triton_takes(value: Any) -> Any:
+    """For a kernel's signature: tensors in place of addresses, and FP8 as bytes, which all chips can load."""
+    if isinstance(value, Addresses):
+        return value.tensors()
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_as_triton_takes, value))
+    if isinstance(value, torch.Tensor):
+        return value.view(torch.uint8) if value.itemsize == 1 and value.is_floating_point() else value
+    return replace(value, base=_as_triton_takes(value.base)) if hasattr(value, "block_shape") else value
 
 
 def _with_configs_as_text(call_hook: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """Whole tiles of K and V, loaded by TMA, which saves the threads all work on addresses."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -9,17 +9,21 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from weft_attn.kernels.steps.cache import Cache
 from weft_attn.kernels.steps.keys import Place
 from weft_attn.kernels.tiles.views import View
 
 
 class Descriptors(NamedTuple):
+    """Triton 3.6 takes no descriptor in a tuple, so a kernel gets these one by one."""
+
     k: tl.tensor_descriptor
     v: tl.tensor_descriptor
 
 
 class TileDescriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`suits_tma` has checked alignment and strides, and checking again costs a launch's time."""
+
     @property
     def traits(self) -> Hashable:
         return self.base.dtype, *self.block_shape
@@ -31,15 +35,10 @@ def suits_tma(tensor: torch.Tensor) -> bool:
     return last == 1 and aligned and 0 not in tensor.shape and 0 not in strides
 
 
-def _describe(view: View, keys: int) -> TileDescriptor:
+def describe_tiles(view: View, keys: int) -> Callable[[torch.Tensor], TileDescriptor]:
     """Heads come before tokens, so that a tile is the last two axes. Columns past the width arrive as zeros."""
-    shape, strides = ([*x[:-3], x[-2], x[-3], x[-1]] for x in (view.base.shape, view.base.stride()))
-    return TileDescriptor(view.base, shape, strides, [1] * (len(shape) - 2) + [keys, view.padded.value])
-
-
-def describe_tiles(cache: Cache, keys: int) -> tuple[TileDescriptor, TileDescriptor]:
-    """Triton 3.6 takes no descriptor in a tuple, so a kernel gets these one by one, and makes its own `Descriptors`."""
-    return _describe(cache.k, keys), _describe(cache.v, keys)
+    box, order = [1] * (view.base.ndim - 2) + [keys, view.padded.value], [0, -2, -3, -1][-view.base.ndim :]
+    return lambda x: TileDescriptor(x, [x.shape[axis] for axis in order], [x.stride(axis) for axis in order], box)
 
 
 @triton.jit

@@ -57,6 +57,9 @@ class Lengths(NamedTuple):
     keys: Any = None
 
 
+UNPADDED = Lengths()
+
+
 class Queue(NamedTuple):
     """The planned work of one launch."""
 

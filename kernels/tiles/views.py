@@ -58,17 +58,16 @@ def _constants(width: int, narrowest: int, dtype: torch.dtype, native_fp8: bool)
 def view(tensor: torch.Tensor, narrowest: int = 16, native_fp8: bool = False) -> View:
     """A packed [tokens, heads, width] tensor gets an outer stride of 0: every request finds its rows by offset."""
     strides, dtype = tensor.stride(), tensor.dtype
-    base = tensor.view(torch.uint8) if dtype in _ENCODINGS and dtype.is_floating_point else tensor
     constants = _constants(tensor.shape[-1], narrowest, dtype, native_fp8)
-    return View(base, strides if len(strides) == 4 else (0, *strides), *constants)
+    return View(tensor, strides if len(strides) == 4 else (0, *strides), *constants)
 
 
 def table(tensor: torch.Tensor | None, axes: int) -> Table | None:
     """Broadcast a tensor to so many axes."""
     if tensor is None:
         return None
-    strides = (0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return Table(tensor, (*(0,) * (axes - tensor.ndim), *strides))
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return Table(tensor, (*(0,) * (axes - len(strides)), *strides))
 
 
 @triton.jit

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from weft_attn._base.chip import chip_for
-from weft_attn._base.tape import replayed
-from weft_attn._dispatch.replay import is_transformed
+from weft_attn._dispatch.keys import is_transformed
 
 
 class _NoBackward(torch.autograd.Function):
@@ -29,12 +28,6 @@ def refuse_backward(results: Iterable[Tensor | None], inputs: Iterable[object]) 
         for result in results:
             if result is not None and result.is_floating_point():
                 _NoBackward.apply(result, *trainable)
-
-
-@replayed
-def mark_written(*tensors: Tensor) -> None:
-    """A backward pass that has saved one of these must find that it has changed."""
-    torch.autograd.graph.increment_version(tensors)
 
 
 def refuse_transforms(first: Tensor, *others: object) -> None:

@@ -80,10 +80,8 @@ planned_attention.register_effect(EffectType.ORDERED)
 def attention_backward(
     arguments: list[Tensor], results: list[Tensor], upstream: list[Tensor], of_bias: bool, *values: Any
 ) -> list[Tensor]:
-    keywords: Any = restore(values)
-    lengths = Options(query_lengths=keywords.pop("query_lengths", None), key_lengths=keywords.pop("key_lengths", None))
     pairs = backward.Results(*results), backward.Results(*upstream)
-    return backward.gradients(tuple(arguments), parse_options(keywords, lengths), *pairs, of_bias)
+    return backward.gradients(tuple(arguments), parse_options(restore(values), with_lengths=True), *pairs, of_bias)
 
 
 @attention_backward.register_fake

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+from collections.abc import Hashable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,8 +20,9 @@ from weft_attn._base.chip import chip_for
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape, make_shape
 from weft_attn._base.values import check_limit, parse_bool, parse_int
-from weft_attn._dispatch.planned import SubBatches
-from weft_attn._dispatch.replay import Replays
+from weft_attn._dispatch import keys
+from weft_attn._dispatch.planned import Launches, PagedCall, PlanUpdate, allocate, may_share
+from weft_attn._dispatch.prepared import PreparedCalls
 from weft_attn._heuristics.config import KernelConfig
 from weft_attn.kernels.planner.schedule import Capacity
 from weft_attn.kernels.problem import Problem
@@ -91,10 +93,13 @@ class Plan:
         self._options = parse_options(self._keywords)
         like = torch.empty(0, device=device)
         self._device = like.device  # "cuda" gets its index
-        self._updates, self._calls = Replays(), Replays()
-        chip = chip_for(self._device, self._shape.dtype, self._shape.kv_dtype, self._options.partial_dtype)
-        self._sub_batches = chip and SubBatches(self._shape, chip, like, self._capacity, self._options)
-        self._streams = StreamOrder(self._sub_batches.buffers) if self._sub_batches and like.is_cuda else None
+        self._updates, self._calls = PreparedCalls(), PreparedCalls()
+        self._launches = None
+        if chip := chip_for(self._device, self._shape.dtype, self._shape.kv_dtype, self._options.partial_dtype):
+            shares = may_share(self._shape, chip, self._capacity, self._options)
+            self._launches = Launches(self._shape, chip, self._options, shares)
+            self._buffers = allocate(self._launches.workspace(self._capacity), like, self._capacity)
+        self._streams = StreamOrder(self._buffers.memory) if like.is_cuda else None
         self._batch: PlannedBatch | None = None
         self._captured = False  # a graph holds an update
         self._handle = next(_handles)
@@ -112,20 +117,23 @@ class Plan:
     @property
     def nbytes(self) -> int:
         """The device memory that the plan holds."""
-        return sum(buffer.nbytes for buffer in self._sub_batches.buffers) if self._handle and self._sub_batches else 0
+        return self._buffers.memory.nbytes if self._handle and self._launches else 0
 
     def update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
         """Plan a batch. It neither allocates nor waits for the GPU, so a CUDA graph can capture it."""
         layout = input_row_offsets, key_lengths, page_table
         if not is_compiling():
             self._join()
-            self._updates.call(self._update, layout)
+            if call := self._updates.get(key := keys.plan_update(*layout, self._capacity)):
+                call(*layout)
+            else:
+                self._update(key, *layout)
             self._batch, self._captured = PlannedBatch(layout), self._captured or capturing(self._device)
         elif self._handle:
             _update_plan(self._handle, *layout)
         self._updated = True
 
-    def _update(self, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
+    def _update(self, key: Hashable, input_row_offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
         requests = checks.check_paging(input_row_offsets, key_lengths, page_table, self._page_size, self._device)
         self._check_capacity(requests, 0, page_table)
         if contents.should_check(key_lengths):
@@ -133,8 +141,10 @@ class Plan:
             contents.check_offsets("input_row_offsets", input_row_offsets, self._capacity.tokens)
             contents.check_query_lengths(input_row_offsets, self._options.max_query_length)
             contents.check_key_lengths(key_lengths, page_table, self._page_size)
-        if self._sub_batches is not None:
-            self._sub_batches.plan(input_row_offsets, key_lengths, page_table)
+        if self._launches is not None:
+            call = PlanUpdate(self._device, self._launches, self._buffers)
+            call(input_row_offsets, key_lengths, page_table)
+            self._updates.keep(key, call, key_lengths)
 
     def _join(self) -> None:
         if not self._handle:
@@ -142,10 +152,10 @@ class Plan:
         if self._streams is not None:
             self._streams.join()
 
-    def _prepare(self, layout: Layout) -> None:
+    def _follow(self, layout: Layout) -> None:
         """Before a call: wait for other streams, and see that the plan holds the call's batch."""
         self._join()
-        if not self._updated or self._sub_batches is None or not all(map(torch.is_tensor, layout)):
+        if not self._updated or self._launches is None or not all(map(torch.is_tensor, layout)):
             return  # the call's checks will speak
         if self._batch is None:
             self.update(*layout)
@@ -162,7 +172,9 @@ class Plan:
         pages = self._capacity.keys // self._page_size
         check_limit("the width of page_table, against the plan's max_pages,", page_table.shape[1], pages)
 
-    def _admit(self, q: Tensor, page_table: Tensor, shape: Shape, requests: int, keywords: Keywords) -> Options:
+    def _admit(
+        self, q: Tensor, page_table: Tensor, shape: Shape, requests: int, keywords: Mapping[str, Any]
+    ) -> Options:
         """The options of a call that agrees with this plan."""
         options = parse_options(keywords, base=self._options)
         check_agreement(options, self._options)
@@ -173,9 +185,9 @@ class Plan:
             raise ValueError("the plan is empty: call plan.update(input_row_offsets, key_lengths, page_table) first")
         return options
 
-    def _run(self, problem: Problem, page_table: Tensor, options: Options) -> None:
-        assert self._sub_batches is not None
-        self._sub_batches.run(problem, page_table, options)
+    def _prepare_call(self, problem: Problem, options: Options) -> PagedCall:
+        assert self._launches is not None
+        return PagedCall(problem, options, self._launches, self._buffers)
 
 
 def check_agreement(options: Options, planned: Options) -> None:

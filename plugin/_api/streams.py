@@ -1,6 +1,4 @@
-"""Orders the uses of buffers that more than one CUDA stream may touch."""
-
-from collections.abc import Sequence
+"""Orders the uses of memory that more than one CUDA stream may touch."""
 
 import torch
 from torch import Tensor
@@ -8,12 +6,12 @@ from triton.runtime import driver
 
 
 class StreamOrder:
-    def __init__(self, buffers: Sequence[Tensor]) -> None:
-        self._buffers, self._device = buffers, buffers[0].device
+    def __init__(self, memory: Tensor) -> None:
+        self._memory, self._device = memory, memory.device
         self._last = torch.cuda.current_stream(self._device)
 
     def join(self) -> None:
-        """Make the current stream wait for the one that used the buffers last.
+        """Make the current stream wait for the one that used the memory last.
 
         A graph cannot wait for work outside it, and need not: its capture begins with a synchronisation.
         """
@@ -22,8 +20,7 @@ class StreamOrder:
         current = torch.cuda.current_stream(self._device)
         if _is_capturing(current) == _is_capturing(self._last):
             current.wait_stream(self._last)
-        for buffer in self._buffers:
-            buffer.record_stream(current)
+        self._memory.record_stream(current)
         self._last = current
 
 

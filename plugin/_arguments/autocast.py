@@ -10,7 +10,7 @@ from weft_attn._base.shape import FLOATS
 
 def autocast(*operands: Any, cache: object = None) -> tuple[Any, ...]:
     """A cache is too large to cast, so the operands take its dtype, unless that has 8 bits."""
-    if not isinstance(operands[0], Tensor):
+    if not torch._C._is_any_autocast_enabled() or not isinstance(operands[0], Tensor):
         return operands
     device = "cuda" if operands[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):

@@ -96,7 +96,7 @@ def check_cache_write(
     check_exact("slots", slots, INDICES, k.device, (tokens,))
 
 
-def check_parts(
+def check_splits(
     outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, out: Tensor | None
 ) -> tuple[int, ...]:
     """Returns the shape of the combined output."""

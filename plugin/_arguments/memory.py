@@ -1,59 +1,62 @@
 """Checks of the memory behind tensors. Kernels take addresses, and their programs read and write in any order."""
 
+import functools
 from collections.abc import Mapping
+from operator import mul
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from weft_attn._arguments.options import Options, Scale
+from weft_attn._arguments.options import Scale
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # a shape, its strides and the bytes of an element
 
 
-def check_attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+def check_plain(**values: object) -> None:
+    """Each tensor's memory must hold its values."""
+    for name, tensor in values.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.is_neg():
+            raise ValueError(f"{name} is a negated view, whose memory holds the opposite values: call resolve_neg()")
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory Weft cannot read: pass a plain tensor")
+
+
+def check_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Mapping[str, Any]) -> None:
     """A row of q is read before that row of `out` is written, so the two may be one."""
-    read = _tensors(q=q, k=k, v=v, **options._asdict())
-    written = {"out": read.pop("out")} if "out" in read else {}
-    if written and _same_rows(written["out"], q) and not q.is_neg():
-        del read["q"]
-    _check(written, read)
+    check_apart({"out": out}, {"q": None if _same_rows(out, q) else q, "k": k, "v": v, **options})
 
 
 def check_cache_write(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale: Scale, v_scale: Scale
 ) -> list[Tensor]:
     """Returns the tensors that the call writes. V may be K's first columns throughout, as in MLA."""
-    read = _tensors(k=k, v=v, k_scale=k_scale, v_scale=v_scale)
-    filled = [name for name in ("k_scale", "v_scale") if name in read and read[name].ndim > 1]
-    written = {"k_cache": k_cache} | {name: read.pop(name) for name in filled}
+    read, written = {"k": k, "v": v}, {"k_cache": k_cache}
+    for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
+        if scale is not None and isinstance(scale, Tensor):
+            (written if scale.ndim > 1 else read)[name] = scale
     if not (_same_rows(k_cache, v_cache) and _same_rows(k, v) and _same_scale(k_scale, v_scale)):
         written["v_cache"] = v_cache
-    _check(written, read)
+    check_apart(written, read)
     return list(written.values())
 
 
-def check_combine(outputs: Tensor, lses: Tensor, sinks: Tensor | None, out: Tensor) -> None:
-    _check({"out": out}, _tensors(outputs=outputs, lses=lses, sinks=sinks))
-
-
-def _tensors(**values: object) -> dict[str, Tensor]:
-    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-
-def _check(written: Mapping[str, Tensor], read: Mapping[str, Tensor]) -> None:
-    """Each tensor's memory must hold its values, and no element that is written may be another's too."""
-    others = dict(read)
-    for name, tensor in (*read.items(), *written.items()):
-        if tensor.is_neg():
-            raise ValueError(f"{name} is a negated view, whose memory holds the opposite values: call resolve_neg()")
-        if type(tensor) is not Tensor and tensor.__class__.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory Weft cannot read: pass a plain tensor")
-    for name, tensor in written.items():
-        for other_name, other in others.items():
-            if _overlap(tensor, other):
+def check_apart(written: Mapping[str, Tensor], read: Mapping[str, Any]) -> None:
+    """No element that is written may be another tensor's too."""
+    others = [(name, x, *_span(x)) for name, x in read.items() if isinstance(x, Tensor)]
+    for name, x in written.items():
+        start, end = _span(x)
+        for other_name, other, other_start, other_end in others:
+            if (
+                start < other_end
+                and other_start < end
+                and _share_bytes(other_start - start, _layout(x), _layout(other))
+            ):
                 raise ValueError(f"{name} overlaps {other_name} in memory, so writing it would change {other_name}")
-        others[name] = tensor
+        others.append((name, x, start, end))
 
 
 def _same_rows(a: Tensor, b: Tensor) -> bool:
@@ -64,27 +67,28 @@ def _same_rows(a: Tensor, b: Tensor) -> bool:
 def _same_scale(a: Scale, b: Scale) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.shape == b.shape and _same_rows(a, b)
-    return not _tensors(a=a, b=b) and a == b
+    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    """One product tests both orders of the two ranges, so that a replay does not depend on which comes first."""
-    if (_end(a) - b.data_ptr()) * (_end(b) - a.data_ptr()) <= 0:
-        return False
-    return _share_bytes(b.data_ptr() - a.data_ptr(), *((tuple(x.shape), x.stride(), x.itemsize) for x in (a, b)))
+def _span(x: Tensor) -> tuple[int, int]:
+    start = x.data_ptr()
+    if x.is_contiguous():
+        return start, start + x.nbytes
+    strides = x.stride()
+    return start, start + (sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
 
 
-def _end(tensor: Tensor) -> int:
-    reach = sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-    return tensor.data_ptr() + (reach + 1) * tensor.itemsize
+def _layout(x: Tensor) -> _Layout:
+    return x.shape, x.stride(), x.itemsize
 
 
+@functools.lru_cache(maxsize=1024)
 def _share_bytes(distance: int, a: _Layout, b: _Layout) -> bool:
     """Views may interleave without meeting, as the K and V of one cache do."""
 
     def array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> np.ndarray:
-        sizes, steps = tuple(map(int, shape)), tuple(int(stride) * itemsize for stride in strides)
-        fields = {"data": (address, True), "shape": sizes, "strides": steps, "typestr": f"|V{itemsize}", "version": 3}
-        return np.asarray(SimpleNamespace(__array_interface__=fields))  # nothing reads it
+        steps = tuple(stride * itemsize for stride in strides)
+        fields = {"data": (address, True), "shape": tuple(shape), "strides": steps, "typestr": f"|V{itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__=fields | {"version": 3}))  # nothing reads it
 
-    return np.shares_memory(array(2**48, *a), array(2**48 + int(distance), *b))
+    return np.shares_memory(array(2**48, *a), array(2**48 + distance, *b))

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, get_type_hints
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from weft_attn._arguments import tensors
 from weft_attn._base.limits import MAX_FACTOR, MAX_LENGTH, MAX_SEED, MAX_SPLITS
-from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES
+from weft_attn._base.shape import EIGHT_BIT, ELEMENTS, FLOATS, INDICES
 from weft_attn._base.values import (
     check_dtype,
     parse_bool,
@@ -153,6 +153,11 @@ class Options(NamedTuple):
     def partial_dtype(self) -> torch.dtype:
         return torch.float32 if self.config is None else self.config.partial_dtype
 
+    def output_dtype(self, q: Tensor) -> torch.dtype:
+        if self.out is None and self.out_dtype is None and q.dtype in EIGHT_BIT:
+            raise TypeError(f"q has dtype {q.dtype}, so out or out_dtype must say which dtype the output has")
+        return (self.out_dtype or q.dtype) if self.out is None else self.out.dtype
+
     def scale_for(self, head_dim: int) -> float:
         return 1 / math.sqrt(head_dim) if self.scale is None else self.scale
 
@@ -190,11 +195,11 @@ def lists_options(function: _Function) -> _Function:
     return function
 
 
-def parse_options(keywords: Keywords, base: Options = _DEFAULTS) -> Options:
+def parse_options(keywords: Mapping[str, Any], base: Options = _DEFAULTS, with_lengths: bool = False) -> Options:
     """Check the options that are plain values, and give each its one canonical form. The rest are `base`'s."""
     parsed: dict[str, Any] = dict(keywords)
     for name, value in keywords.items():
-        if name not in Keywords.__annotations__:
+        if name not in (_DECLARED if with_lengths else Keywords.__annotations__):
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(Keywords.__annotations__)}")
         if name in _PARSERS and value is not Options._field_defaults[name]:
             parsed[name] = _PARSERS[name](name, value)

@@ -10,11 +10,10 @@ from weft_attn._arguments.options import Options, features
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import FLOATS, make_shape
 from weft_attn._dispatch import problems
-from weft_attn._dispatch.dense import launching
 from weft_attn._heuristics.backward import configure
 from weft_attn._heuristics.portable import table_bytes
 from weft_attn._heuristics.registry import BACKWARD
-from weft_attn._reference import attention as _reference
+from weft_attn._reference import attention as reference
 from weft_attn.kernels.portable.backward.batch import Layout
 from weft_attn.kernels.portable.backward.launch import Backward
 from weft_attn.kernels.portable.backward.steps import Upstream
@@ -44,13 +43,13 @@ def gradients(
 
 
 def _from_reference(arguments: tuple[Tensor, ...], options: Options, upstream: Results, of_bias: bool) -> list[Tensor]:
-    reference: Any = _reference.ragged_attention if arguments[3:] else _reference.attention
+    attend: Any = reference.ragged_attention if arguments[3:] else reference.attention
     names = ["sinks"] * (options.sinks is not None) + ["bias"] * of_bias
 
     def forward(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
         given = options._replace(**dict(zip(names, others, strict=True)))  # type: ignore[arg-type]
-        real, lse = reference(q, k, v, *arguments[3:], given, torch.float32)
-        return _reference.stored(real, options.out_scale, upstream.out.dtype), lse
+        real, lse = attend(q, k, v, *arguments[3:], given, torch.float32)
+        return reference.stored(real, options.out_scale, upstream.out.dtype), lse
 
     with _recorder.time_reference(), torch.autocast("cpu", enabled=False):
         pull_back = torch.func.vjp(forward, *arguments[:3], *(getattr(options, name) for name in names))[1]
@@ -72,9 +71,9 @@ def _from_kernels(
     if has_work:
         rows = functools.partial(view, narrowest=narrowest_tile(shape.head_dim, shape.value_dim))
         norms = None if options.bias is None else _row_statistics(torch.empty_like(deltas))
-        problem = problems.attention(q, k, v, *results, shape, chip, options)
+        problem = problems.attention((q, k, v, *results), shape, chip, options)
         by_queries, by_keys = configure(shape, chip, table_bytes(problem))
-        with launching(q.device):
+        with torch.cuda.device(q.get_device()):
             d_out = rows(upstream.out.to(q.dtype).contiguous())
             coarse = q.new_zeros(requests, dtype=torch.bool)
             given = Upstream(d_out, _row_statistics(deltas), _row_statistics(torch.empty_like(deltas)), norms, coarse)
@@ -82,6 +81,7 @@ def _from_kernels(
             backward.queries(rows(found[0]), by_queries)
             backward.keys(rows(found[1]), rows(found[2]), by_keys)
             d_bias = None if bias is None else backward.bias(bias, by_queries)
+            _recorder.drain(q.device)
     if options.sinks is not None:
         weights = (options.sinks - results.lse).exp().masked_fill(results.lse.isneginf(), 0)
         found.append(-(weights * deltas).sum_to_size(shape.heads).to(options.sinks.dtype))

@@ -1,72 +1,48 @@
-"""Sizes launches, gives them their buffers, and starts them on the tensors' device."""
+"""A dense batch: one launch, with no plan."""
 
-import contextlib
-from collections.abc import Iterator
+import copy
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from weft_attn._arguments.options import Options
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
-from weft_attn._base.tape import replayed
 from weft_attn._dispatch import problems
-from weft_attn._dispatch.run import constraints_of, run
+from weft_attn._dispatch.attention import AttentionCall, Kernel, constraints_of, make_partials
 from weft_attn._heuristics.chooser import select_dense
-from weft_attn._heuristics.portable import dense_splits
-from weft_attn.kernels.portable import combine as _combine
-from weft_attn.kernels.portable import write_cache as _write
-from weft_attn.kernels.problem import Problem, Work
-from weft_attn.kernels.steps.split_k import Partials
-from weft_attn.kernels.tiles.config import LaunchConfig
-from weft_attn.kernels.tiles.items import dense_item_count
-from weft_attn.telemetry import _recorder
+from weft_attn._heuristics.portable import dense_splitter
+from weft_attn.kernels.problem import Operands, Problem, Work
+from weft_attn.kernels.tiles.items import UNPADDED, dense_item_count
 
 
-@contextlib.contextmanager
-def launching(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device, which need not be the tensors'."""
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        yield
-        _drain(device)
+class DenseCall(AttentionCall):
+    _token_axis, _axes = 1, itemgetter(0, 1, 2, 3)
 
+    def __init__(self, problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
+        super().__init__(problem, shape, options)
+        (batch, self._queries, *_), keys = problem.q.base.shape, problem.cache.k.base.shape[1]
+        constraints = constraints_of(shape, chip, options)
+        choice = select_dense(shape, chip, constraints, self._queries, problem)
+        self._config, self._value_columns = choice.config, shape.value_columns
+        self._tiles = dense_item_count(batch, self._queries, keys, problem.masking.band, choice.config.tiling)
+        self._splits = dense_splitter(choice.config, shape, chip, self._tiles, self._queries, constraints.num_splits)
+        self._kernels = [Kernel(choice, shape, chip, constraints) for _ in ("whole", "split")]
 
-@replayed
-def _drain(device: torch.device) -> None:
-    _recorder.drain(device)
+    def heads_first(self) -> "DenseCall":
+        """The same call on q, k and v of [batch, heads, tokens, dim]. Only a launch without TMA can take them so."""
+        call = copy.copy(self)
+        call._token_axis, call._axes = 2, itemgetter(0, 2, 1, 3)
+        return call
 
-
-def make_partials(arrivals: Tensor, config: LaunchConfig, shape: Shape) -> Partials:
-    rows = (arrivals.shape[0], config.tiling.rows)
-    outputs = arrivals.new_empty((*rows, shape.value_columns), dtype=config.partial_dtype)
-    return Partials(outputs, arrivals.new_empty((*rows, 2), dtype=torch.float32), arrivals)
-
-
-def dense(problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
-    q, keys = problem.q.base, problem.cache.k.base.shape[1]
-    batch, queries = q.shape[:2]
-    constraints = constraints_of(shape, chip, options)
-    choice = select_dense(shape, chip, constraints, queries, problem)
-    config = choice.config
-    tiles = dense_item_count(batch, queries, keys, problem.masking.band, config.tiling)
-    splits = constraints.num_splits or dense_splits(config, shape, chip, tiles, queries, keys)
-    partials = make_partials(q.new_zeros(tiles * splits, dtype=torch.int32), config, shape) if splits > 1 else None
-    work = Work(tiles * splits, partials, splits=splits, lengths=problems.lengths(options), sms=chip.processors)
-    with launching(q.device):
-        run(choice, shape, chip, constraints, problem, work)
-
-
-def write_cache(k: _write.Copy, v: _write.Copy, slots: Tensor, chip: Chip) -> None:
-    with launching(slots.device):
-        timer = _recorder.timer(slots.device, "write_cache")
-        _write.write_cache(k, v, slots.contiguous(), timer, dependent=chip.capability >= 90)
-
-
-def combine(
-    outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, out: Tensor, lse: Tensor
-) -> None:
-    while outputs.ndim < 5:
-        outputs, lses, out, lse = outputs[:, None], lses[:, None], out[None], lse[None]
-    result = problems.result(out, lse, Options(sinks=sinks))
-    with launching(out.device):
-        _combine.combine(outputs, lses, result, problems.contiguous(offsets), _recorder.timer(out.device, "combine"))
+    def run(self, bound: tuple[Any, ...], operands: Operands, options: Options) -> None:
+        q, k, v, out, lse = operands
+        splits, partials = self._splits(keys := k.shape[self._token_axis]), None
+        if splits > 1:
+            arrivals = q.new_zeros(self._tiles * splits, dtype=torch.int32)
+            partials = make_partials(arrivals, self._config, self._value_columns)
+        kernel, lengths = self._kernels[splits > 1], problems.lengths(options) if self._tensors else UNPADDED
+        if kernel.launch is None and self._token_axis == 2:
+            operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), out, lse
+        kernel(bound, operands, options, Work(self._tiles * splits, self._queries, keys, partials, splits, lengths))

@@ -130,7 +130,7 @@ class KernelConfig:
         work, shape, ((_, launch, _), schedule) = self.workload, _shape_of(self.workload), self._choice()
         if schedule is None:
             tiles = work.batch * launch.tiling.head_blocks * -(-work.queries // launch.tiling.tokens)
-            splits = work.num_splits or portable.dense_splits(launch, shape, self.chip, tiles, work.queries, work.keys)
+            splits = portable.dense_splitter(launch, shape, self.chip, tiles, work.queries, work.num_splits)(work.keys)
             return tiles * splits, tiles * splits if splits > 1 else 0
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
         return schedule.programs(capacity), schedule.slots(capacity)

@@ -13,6 +13,7 @@ from weft_attn.kernels.hopper.prefill.geometry import ROWS, choose_geometry
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
+from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
     "dtype": "q in float16 or bfloat16, or q, K and V all in float8_e4m3fn",
@@ -56,6 +57,8 @@ def layout_reason(problem: Problem) -> str | None:
 def _suits_descriptor(tensor: Tensor) -> bool:
     if not suits_tma(tensor):
         return False
-    shape, (*strides, _) = tensor.shape, tensor.stride()
-    reach = shape[0] * strides[0] + (shape[-3] + 256) * strides[-2]
+    (*shape, _), (*strides, _) = tensor.shape, tensor.stride()
+    if tensor.ndim == 3:  # packed batches share a prepared call up to a power of two
+        shape[0] = padded_width(shape[0], 1)
+    reach = shape[0] * strides[0] + (shape[-2] + 256) * strides[-2]
     return reach // math.gcd(strides[0], strides[-2]) < 2**30  # pages and tokens share one 32-bit coordinate

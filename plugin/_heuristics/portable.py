@@ -1,6 +1,7 @@
 """The tiles and launch parameters of the portable kernel."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -174,14 +175,18 @@ def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
     return next((each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory), 0)
 
 
-def dense_splits(config: LaunchConfig, shape: Shape, chip: Chip, tiles: int, queries: int, keys: int) -> int:
-    """Split a dense batch's keys until its programs fill the chip, but leave each enough to pay for its split."""
-    if not tiles:
-        return 1
+def dense_splitter(
+    config: LaunchConfig, shape: Shape, chip: Chip, tiles: int, queries: int, num_splits: int | None
+) -> Callable[[int], int]:
+    """The splits of a dense batch by its keys: enough to fill the chip, while each has keys enough to pay for it."""
+    segment = config.tiling.segment
+    if num_splits or (segment and queries > DECODE_QUERIES):
+        return lambda keys: num_splits or 1
+    if segment:  # with one more for leading keys
+        limit = SEGMENT_SCRATCH // (tiles * slot_bytes(config, shape))
+        return lambda keys: splits if 2 < (splits := -(-keys // segment) + 1) <= limit else 1
     if queries > DECODE_QUERIES:
-        is_chunk = keys >= max(4096, 2 * queries) and not config.tiling.segment
-        return clamp(min(chip.processors // tiles, keys // 1024), 1, 16) if is_chunk else 1
-    if config.tiling.segment:
-        splits = -(-keys // config.tiling.segment) + 1  # with one for leading keys
-        return splits if splits > 2 and tiles * splits * slot_bytes(config, shape) <= SEGMENT_SCRATCH else 1
-    return clamp(min(decode_wave(chip) // tiles, keys // (2 * config.tiling.keys)), 1, 64)
+        limit = min(chip.processors // tiles, 16)
+        return lambda keys: (keys >= max(4096, 2 * queries) and min(keys // 1024, limit)) or 1
+    limit, share = min(decode_wave(chip) // tiles, 64), 2 * config.tiling.keys
+    return lambda keys: min(keys // share, limit) or 1

@@ -7,7 +7,7 @@ import torch
 from weft_attn._arguments.options import Options
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape, make_shape
-from weft_attn._dispatch.run import constraints_of
+from weft_attn._dispatch.attention import constraints_of
 from weft_attn._heuristics import hopper_mla, hopper_prefill
 from weft_attn._heuristics.chooser import choose_kernel
 

@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from weft_attn._base.settings import flag
-from weft_attn._base.tape import replayed
 from weft_attn.telemetry._contained import contained
 from weft_attn.telemetry._series import Launches, SeriesTotals
 from weft_attn.telemetry._totals import Compilations, Layers, Outcome, Phase, Series, Snapshot
@@ -127,7 +126,6 @@ def drain(device: "torch.device") -> None:
             rings.copy_out()
 
 
-@replayed
 def count_fallback(reason: str) -> int:
     with _lock:
         _fallbacks[reason] += 1

@@ -23,8 +23,8 @@ from triton.runtime.jit import JITFunction
 import weft_attn
 from weft_attn import Chip
 from weft_attn._base import chip as _chip
-from weft_attn._dispatch import run as _tiers
-from weft_attn._heuristics import hopper_prefill, portable
+from weft_attn._dispatch import attention
+from weft_attn._heuristics import portable
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip("cuda", 80, 108, 166912)),
@@ -143,25 +143,24 @@ def code_hash(kernel):
 
 def too_large(chip, cases, hashes):
     """Compile the cases, and return those that need more memory than the chip has, or than we said."""
-    kernels, found, run_portable, run_prefill = pretend(chip), [], _tiers._run_portable, _tiers.run_prefill
+    kernels, found, chosen = pretend(chip), [], []
+    first_launch, refine = attention.Kernel._first_launch, attention.refine
 
-    def run_and_compare(name, problem, work, config, tier):
-        run_portable(name, problem, work, config, tier)
-        bound = portable.shared_memory(config, tier.shape)
-        if not problem.masking.has_tables and kernels[-1].metadata.shared > bound:
+    def launch_and_compare(self, problem, *arguments):
+        first, launch = len(kernels), first_launch(self, problem, *arguments)
+        kernel, config, _ = chosen[-1]
+        bound = kernel.fixed_tile(self._shape)[2] if kernel.fixed_tile else portable.shared_memory(config, self._shape)
+        if not problem.masking.has_tables and kernels[first].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
+        return launch
 
-    def run_prefill_and_compare(problem, work, config, tier):
-        run_prefill(problem, work, config, tier)
-        if tier.hopper and kernels[-1].metadata.shared > hopper_prefill.shared_memory(tier.shape):
-            found.append(f"{case} on {chip}, above the Hopper kernel's bound")
-
-    _tiers._run_portable, _tiers.run_prefill = run_and_compare, run_prefill_and_compare
+    attention.Kernel._first_launch = launch_and_compare
+    attention.refine = lambda *arguments: chosen.append(refine(*arguments)) or chosen[-1]
     for case in cases:
         kernels.clear()
         CASES[case]()
         assert kernels
-        assert not _tiers._failures, _tiers._failures
+        assert not attention._failures, attention._failures
         print(chip, case, *(f"{k.name}={code_hash(k) if hashes else k.metadata.shared}" for k in kernels), flush=True)
         if any(kernel.metadata.shared > CHIPS[chip][1].shared_memory for kernel in kernels):
             found.append(f"{case} on {chip}")

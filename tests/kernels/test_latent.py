@@ -6,7 +6,7 @@ from batches import DEVICE, Batch, ints, launches, nans
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn._dispatch import run
+from weft_attn._dispatch import attention
 from weft_attn.kernels.runtime.launch import CompileError
 from weft_attn.telemetry import _recorder
 
@@ -19,7 +19,7 @@ SPECULATIVE = [(1, 64), (4, 3), (3, 130), (16, 700), (5, 4100), (2, 65)]
 @pytest.fixture(autouse=True)
 def _no_fallbacks_yet(monkeypatch):
     monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
-    monkeypatch.setattr(run, "_failures", {})
+    monkeypatch.setattr(attention, "_failures", {})
 
 
 def latent(lengths, **settings):
@@ -110,8 +110,8 @@ def test_a_compile_error_falls_back(monkeypatch, caplog):
     def broken(*arguments):
         raise CompileError("Gluon moved")
 
-    monkeypatch.setattr("weft_attn.kernels.hopper.mla.kernel.decode", broken)
+    monkeypatch.setattr("weft_attn.kernels.hopper.mla.kernel.describe_keys", broken)
     latent(RAGGED).check(causal=True, max_query_length=1)
     assert telemetry.snapshot().fallbacks == {"mla_compile_error": 1}
     assert "Gluon moved" in caplog.text
-    run._failures.clear()
+    attention._failures.clear()

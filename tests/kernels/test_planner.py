@@ -27,7 +27,8 @@ def programs_of(lengths, schedule, left=None, beside=None):
     offsets, band = ints([0, *accumulate(queries)]), Band(left, 0, None, tl.constexpr(False))
     sub_batches = [] if beside is None else [(SubBatch(Queue(queue.header.clone(), items.clone()), None), beside)]
     sub_batches.append((SubBatch(queue, None), schedule))
-    kernel.plan(offsets, ints(keys), capacity, Lengths(), band, *zip(*sub_batches, strict=True), None)
+    buffers, schedules = zip(*sub_batches, strict=True)
+    kernel.prepare(band, schedules, False, None, False)(offsets, ints(keys), Lengths(), capacity, buffers)
 
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])

@@ -9,7 +9,7 @@ from batches import DEVICE, Batch, ints, launches
 import weft_attn
 from weft_attn import telemetry
 from weft_attn._dispatch import planned
-from weft_attn._heuristics import schedules
+from weft_attn._heuristics import chooser, schedules
 from weft_attn.kernels.tiles.items import SAVED_KEYS
 
 SHAPE = {"heads": 8, "kv_heads": 2, "dim": 128, "dtype": torch.bfloat16} if DEVICE == "cuda" else {"kv_heads": 1}
@@ -19,9 +19,9 @@ DECODE = {"causal": True, "max_query_length": 4}
 @pytest.fixture(autouse=True)
 def _share_however_little(monkeypatch):
     monkeypatch.setattr(schedules, "_MIN_SAVED_BYTES", 0)
-    schedules.sub_batch_configs.cache_clear()
+    chooser.select.cache_clear()
     yield
-    schedules.sub_batch_configs.cache_clear()
+    chooser.select.cache_clear()
 
 
 def paged(lengths, *groups, **changes):
@@ -38,7 +38,7 @@ def share(batch, keys, requests):
 
 
 def saved_keys(plan):
-    return int(plan._sub_batches._sub_batches[0].queue.header[SAVED_KEYS.value].view(torch.float32))
+    return int(plan._buffers.sub_batches[0].queue.tensors().header[SAVED_KEYS.value].view(torch.float32))
 
 
 def check(batch, **options):

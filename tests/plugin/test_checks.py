@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from typing import get_type_hints
 
 import pytest
 import torch
@@ -155,7 +156,7 @@ def test_a_bad_setting_is_named_and_a_sloppy_one_understood(batch, monkeypatch):
 @pytest.mark.parametrize("name", ["attention", "ragged_attention", "paged_attention", "plan_attention"])
 def test_signatures_list_every_option(name):
     parameters = inspect.signature(getattr(weft_attn, name)).parameters
-    assert Keywords.__annotations__.items() <= Options.__annotations__.items()
+    assert [*Keywords.__annotations__.items()] == [*get_type_hints(Options).items()][:-2]  # but for the lengths
     for option in Keywords.__annotations__:
         assert parameters[option].kind is inspect.Parameter.KEYWORD_ONLY
         assert parameters[option].default == Options._field_defaults[option]

@@ -7,8 +7,8 @@ from batches import DEVICE, Batch, assert_accurate
 from weft_attn import Chip, Workload, choose_config
 from weft_attn._base import chip as _chip
 from weft_attn._base import shape as _shape
-from weft_attn._dispatch import run
-from weft_attn._heuristics import portable
+from weft_attn._dispatch.attention import Kernel
+from weft_attn._heuristics import backward
 
 H100, A100 = Chip("cuda", 90, 132, 232448), Chip("cuda", 80, 108, 166912)
 RTX_3090, RTX_4090 = Chip("cuda", 86, 82, 101376), Chip("cuda", 89, 128, 101376)
@@ -65,14 +65,16 @@ def config_for(batch, **changes):
 
 @pytest.mark.parametrize(("layout", "queries"), [("dense", 1), ("paged", 1), ("paged", 40)])
 def test_an_override_is_what_runs(layout, queries, monkeypatch):
-    batch, seen, attend = Batch(layout, [(queries, 500)]), [], run.attend
+    batch, seen, attend = Batch(layout, [(queries, 500)]), [], Kernel.__call__
     config = config_for(batch, rows=32, keys=16, warps=2, stages=1, partial_dtype=torch.float16)
-    monkeypatch.setattr(run, "attend", lambda *arguments: (seen.append(arguments), attend(*arguments)))
+    monkeypatch.setattr(Kernel, "__call__", lambda *arguments: (seen.append(arguments), attend(*arguments)))
     batch.check(causal=True, config=config)
-    ((_, work, launch, _),) = seen
+    ((kernel, *_, work),) = seen
+    launch = kernel._choice.config
+    partials = work.partials.tensors() if layout == "paged" and work.partials else work.partials
     assert (launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages) == (32, 16, 2, 1)
     assert work.programs == config.grid
-    assert sum(buffer.nbytes for buffer in work.partials or ()) == config.workspace
+    assert sum(buffer.nbytes for buffer in partials or ()) == config.workspace
 
 
 def test_impossible_overrides_are_refused():
@@ -96,9 +98,9 @@ def test_the_choices_for_other_chips_are_right(chip, monkeypatch):
 
 def test_a_backward_pass_that_cannot_fit_is_refused():
     shape = _shape.make_shape(1, 1, 320, None, torch.float32, None, None)
-    assert portable.backward_launches(shape, A100, 0)
+    assert backward.configure(shape, A100, 0)
     with pytest.raises(NotImplementedError, match="needs 106496 bytes of shared memory, but the chip has 101376"):
-        portable.backward_launches(shape, RTX_3090, 0)
+        backward.configure(shape, RTX_3090, 0)
 
 
 def test_an_old_chip_is_refused(monkeypatch):

@@ -164,7 +164,7 @@ def test_compiled_gradients_of_the_reference(monkeypatch):
     ("options", "message"),
     [
         ({"alibi_slopes": torch.ones(2, device=DEVICE, requires_grad=True)}, "no gradient of alibi_slopes"),
-        ({"k_scale": torch.ones(1, device=DEVICE)}, "needs k_scale as a number"),
+        ({"k_scale": torch.ones(1, device=DEVICE)}, "takes no k_scale by head"),
         ({"out_dtype": torch.float8_e5m2}, "8-bit"),
     ],
 )

@@ -77,14 +77,6 @@ def test_a_batch_that_does_not_fit_is_refused(batch, message):
         Batch("paged", **batch).run(plan=plan)
 
 
-def test_launches_go_to_the_device_of_the_tensors(monkeypatch):
-    entered, guard = [], torch.cuda.device.__enter__
-    monkeypatch.setattr(torch.cuda.device, "__enter__", lambda self: (entered.append(self.idx), guard(self)))
-    batch = Batch("paged", [(1, 20)])
-    batch.run()
-    assert entered[-2:] == [batch.q.get_device()] * 2  # the planner, then attention
-
-
 @pytest.fixture
 def unchecked(monkeypatch):
     """As on a GPU by default: nothing on the host reads an index tensor."""
@@ -168,7 +160,7 @@ def test_an_update_past_the_capacity_is_refused():
 def test_an_unchecked_batch_past_the_capacity_writes_no_item_and_gives_nan(offsets, keys, options, unchecked):
     batch = Batch("paged", [(1, 40), (1, 40), (38, 40)])
     plan = weft_attn.plan_attention(*batch.arguments, **options)
-    queues = [sub_batch.queue.items.fill_(0) for sub_batch in plan._sub_batches._sub_batches]
+    queues = [sub_batch.queue.tensors().items.fill_(0) for sub_batch in plan._buffers.sub_batches]
     fitting, batch.index = batch.index, (ints(offsets), ints([keys] * 3), batch.index[2])
     plan.update(*batch.index)
     assert not any(items.any() for items in queues)

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft_attn
-from weft_attn._api import functions
+from weft_attn._api import eager
 from weft_attn._arguments.options import Options
 from weft_attn._reference import attention as reference
 
@@ -34,7 +34,7 @@ def test_softcap_comes_before_the_bias_and_the_sink_is_not_capped():
 
 @pytest.fixture
 def _as_on_a_cpu(monkeypatch):
-    monkeypatch.setattr(functions, "chip_for", lambda *_: None)
+    monkeypatch.setattr(eager, "chip_for", lambda *_: None)
 
 
 @pytest.mark.usefixtures("_as_on_a_cpu")

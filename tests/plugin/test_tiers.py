@@ -5,7 +5,7 @@ import torch
 from batches import DEVICE, LAYOUTS, Batch, launches
 
 from weft_attn import telemetry
-from weft_attn._dispatch import run
+from weft_attn._dispatch import attention
 from weft_attn.telemetry import _recorder
 
 pytestmark = pytest.mark.hopper
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.hopper
 @pytest.fixture(autouse=True)
 def _no_fallbacks_yet(monkeypatch):
     monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
-    monkeypatch.setattr(run, "_failures", {})
+    monkeypatch.setattr(attention, "_failures", {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,14 +1,16 @@
 """MLA decode on Hopper: one program per SM, made of a loader, a scorer and an accumulator."""
 
+from typing import Any
+
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys
 from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
 from weft_attn.kernels.hopper.mla.accumulator import accumulate
 from weft_attn.kernels.hopper.mla.items import ItemIterator
 from weft_attn.kernels.hopper.mla.loader import load_keys
-from weft_attn.kernels.hopper.mla.merge import merge
+from weft_attn.kernels.hopper.mla.merge import prepare_merge
 from weft_attn.kernels.hopper.mla.pipeline import KEYS, make_pipeline, make_query
 from weft_attn.kernels.hopper.mla.scorer import score_keys
-from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, count_saved, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import Rates, planned_cost, saved_bytes
@@ -51,12 +53,19 @@ def _latent_decode(
     stop_timer(timer)
 
 
-def launch(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
-    """Run a stream-K plan of paged keys, whose tiles have up to 64 rows."""
-    k = problem.cache.k.base
-    _latent_decode(
-        work.programs, problem.q, *describe_keys(k, k.shape[1], KEYS.value), problem.result, problem.scoring.scale,
-        problem.masking.band, work.queue, work.sharing, work.partials, timer, problem.rates, work.page_table,
-        work.table_stride, k.shape[1], config, num_warps=8, dependent=True,
-    )  # fmt: skip
-    merge(problem.result, work, config.tiling, timer)
+def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
+    """It runs a stream-K plan of paged keys, whose tiles have up to 64 rows."""
+    page_size = problem.cache.k.base.shape[1]
+    scale, band, rates = problem.scoring.scale, problem.masking.band, problem.rates
+    keys, runs = describe_keys(problem.cache.k.base, page_size, KEYS.value)
+    decode, merge = _latent_decode.prepare(num_warps=8, dependent=True), prepare_merge(config.tiling, timer)
+
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
+        q, _, result, *_ = problem
+        decode(
+            work.programs, q, keys(operands[1]), runs, result, scale, band, work.queue, work.sharing, work.partials,
+            timer, rates, work.page_table, work.table_stride, page_size, config,
+        )  # fmt: skip
+        merge(result, work)
+
+    return launch

@@ -3,6 +3,8 @@
 Each holds up to 64 x 512 values. The last split to arrive would take longer to merge them alone than a launch takes.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 
@@ -74,8 +76,9 @@ def _merge(
         clear_unowned(result, owned_begin, owned_end, tokens, TILING.group)
 
 
-def merge(result: Result, work: Work, tiling: Tiling, timer: Timer | None) -> None:
-    _merge(
+def prepare_merge(tiling: Tiling, timer: Timer | None) -> Callable[[Result, Work], None]:
+    merge = _merge.prepare(num_warps=4, dependent=True)
+    return lambda result, work: merge(
         work.programs * tiling.rows // _ROWS.value, result, work.queue, work.partials, work.sharing, timer,
-        result.out.base.shape[0], work.programs, work.clears_unowned, tiling, num_warps=4, dependent=True,
+        work.tokens, work.programs, work.clears_unowned, tiling,
     )  # fmt: skip

@@ -1,5 +1,7 @@
 """Prefill on Hopper: one persistent program per SM, made of two consumer warpgroups and the warps that feed them."""
 
+from typing import Any
+
 import torch
 
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys, describe_rows
@@ -11,7 +13,7 @@ from weft_attn.kernels.hopper.prefill.geometry import Variant, choose_geometry
 from weft_attn.kernels.hopper.prefill.loader import load_keys
 from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, allocate_tiles, make_item_pipeline, make_pipeline
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
-from weft_attn.kernels.problem import Problem, Work
+from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost
@@ -72,21 +74,26 @@ def _prefill(
     stop_timer(timer)
 
 
-def launch(problem: Problem, work: Work, config: LaunchConfig, timer: Timer | None) -> None:
-    """Run items of 128 aligned rows."""
+def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
+    """Its items have 128 aligned rows."""
     q, k, v, out = problem.q.base, problem.cache.k.base, problem.cache.v.base, problem.result.out.base
-    tiling = config.tiling
-    geometry = choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
-    page_size = None if work.page_table is None else k.shape[1]
+    tiling, geometry = config.tiling, choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
+    dense, page_size = q.ndim == 4, None if problem.cache.page_size is None else k.shape[1]
     starts_late = problem.masking.band.left is not None or problem.masking.span_starts is not None
-    variant = Variant(tiling, geometry, page_size, work.queue is None, starts_late or tiling.tokens > geometry.keys)
+    variant = Variant(tiling, geometry, page_size, dense, starts_late or tiling.tokens > geometry.keys)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling)
     keys, k_runs = describe_keys(k, page_size, geometry.keys, min(geometry.held, 128 // k.itemsize))
     values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values, 128 // v.itemsize))
     outputs = describe_rows(out, geometry.values, tiling) if geometry.staged and out.itemsize == 2 else None
-    _prefill(
-        min(work.programs, work.sms), rows, keys, values, outputs, k_runs, v_runs, problem,
-        work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None), work.partials, timer,
-        work.page_table, work.table_stride, work.programs, q.shape[-3], k.shape[-3], work.splits, variant,
-        num_warps=4, dependent=True,
-    )  # fmt: skip
+    prefill = _prefill.prepare(num_warps=4, dependent=True)
+
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
+        q, k, v, out, _ = operands
+        queue = work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None)
+        prefill(
+            min(work.programs, sms), rows(q), keys(k), values(v), outputs and outputs(out), k_runs, v_runs, problem,
+            queue, work.partials, timer, work.page_table, work.table_stride, work.programs, work.tokens, work.keys,
+            work.splits, variant,
+        )  # fmt: skip
+
+    return launch

@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn._heuristics import hopper_mla, hopper_prefill
 from weft_attn.integrations.prometheus import register
 from weft_attn.telemetry._peaks import PEAKS
 from weft_attn.telemetry._rings import _SERIES
@@ -118,15 +117,6 @@ def test_the_reference_lists_each_metric_with_its_type_and_labels(registry):
 
 def test_the_reference_lists_the_labels_values_and_the_gpus():
     assert {*SIZES, *PEAKS, *(name for series in _SERIES for name in series)} <= set(re.findall(r"`([^`\n]+)`", PAGE))
-
-
-def test_the_reference_explains_each_fallback_reason():
-    section = PAGE.partition("## Fallback reasons")[2].partition("\n## ")[0]
-    assert set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) == {
-        "reason",
-        *hopper_prefill.REASONS,
-        *hopper_mla.REASONS,
-    }
 
 
 def test_a_collector_that_fails_costs_one_warning_and_not_the_hosts_page(monkeypatch, caplog):

@@ -9,8 +9,7 @@ from prometheus_client import REGISTRY
 
 from weft_attn import telemetry
 from weft_attn._arguments import checks
-from weft_attn._dispatch.replay import Replays
-from weft_attn.integrations.transformers import _attention, _warn
+from weft_attn.integrations.transformers import _warn
 from weft_attn.kernels.runtime import launch
 
 from .tiny_models import DEVICE, build, error, generated_logits, padded, tokens
@@ -111,11 +110,10 @@ def test_new_lengths_compile_nothing(masked, training, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 3])
-def test_replayed_steps_give_the_same_logits(batch, monkeypatch):
+def test_prepared_steps_give_the_same_logits(batch, monkeypatch):
     model, inputs = build("llama", "weft"), {"input_ids": tokens(batch, 40), "attention_mask": padded(40)[:batch]}
     options = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False, "return_dict_in_generate": True}
     logits, full_calls, check = {}, [], checks.check_qkv
-    monkeypatch.setattr(_attention, "_dense_calls", Replays())
     monkeypatch.setattr(checks, "check_qkv", lambda *arguments: (full_calls.append(None), check(*arguments))[1])
     for setting in "1", "0":  # calls whose contents are checked always run in full
         monkeypatch.setenv("WEFT_CHECK", setting)

@@ -299,6 +299,7 @@ def kernel_variants():
     variants, launch = set(), _launch.Launcher.__call__
 
     def record(launcher, programs, *arguments, **options):
+        arguments = tuple(map(_launch._as_triton_takes, arguments))
         values, constants = arguments[: launcher._first_constant], arguments[launcher._first_constant :]
         kernel = launcher._kernel
         unspecialised = kernel.kwargs["do_not_specialize"] if DEVICE.type == "cpu" else kernel.do_not_specialize

@@ -1,13 +1,12 @@
-"""A replay has to do exactly what the full call does. Launches are compared on a mock H100, and results on a GPU."""
+"""A prepared call must do just what a first call does. Launches are compared on a mock H100, and results on a GPU."""
 
 import contextlib
 import functools
 import gc
 import itertools
-import logging
-import threading
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,11 +19,12 @@ from triton.runtime.jit import JITFunction, KernelInterface
 
 import weft_attn
 from weft_attn import Chip
-from weft_attn._api import functions
+from weft_attn._api import eager
 from weft_attn._arguments import checks, contents
 from weft_attn._base import chip
-from weft_attn._dispatch import record, replay
-from weft_attn._dispatch import run as _tiers
+from weft_attn._dispatch import attention, prepared
+from weft_attn._dispatch.prepared import PreparedCalls
+from weft_attn._host.calls import attention_by_head
 from weft_attn.kernels.runtime import launch as _launch
 from weft_attn.telemetry import _recorder
 
@@ -34,16 +34,18 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @pytest.fixture(autouse=True)
 def full_calls(monkeypatch):
-    """Starts with no replays, records every call that misses, and lists the calls that ran in full."""
+    """Lists the calls that were checked and prepared."""
     monkeypatch.setenv("WEFT_CHECK", "0")
-    monkeypatch.setattr(replay, "_FIRST_WAIT", 1)
-    monkeypatch.setattr(replay, "_LONGEST_WAIT", 1)
-    for name in "_dense_calls", "_ragged_calls", "_cache_writes":
-        monkeypatch.setattr(functions, name, replay.Replays())
-    calls, may_record = [], replay._may_record
-    monkeypatch.setattr(replay, "_may_record", lambda tensor: (calls.append(None), may_record(tensor))[1])
+    calls, keep = [], PreparedCalls.keep
+    monkeypatch.setattr(PreparedCalls, "keep", lambda *arguments: (calls.append(None), keep(*arguments)))
     with torch.no_grad():
         yield calls
+
+
+@contextlib.contextmanager
+def unprepared():
+    with mock.patch.multiple(PreparedCalls, get=lambda *_: None, keep=lambda *_: None, create=True):
+        yield
 
 
 class Launches(list):
@@ -85,7 +87,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda k, grid: lambda *a, **o: seen.compile(k, grid, *a, **o))
     monkeypatch.setattr(JITFunction, "run", lambda *arguments, warmup, **options: None)
     active = SimpleNamespace(get_current_stream=lambda index: seen.stream, get_current_device=lambda: seen.device)
-    monkeypatch.setattr(record, "driver", SimpleNamespace(active=active))
+    monkeypatch.setattr(_launch, "driver", SimpleNamespace(active=active))
     monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
 
     variants, call = {}, _launch.Launcher.__call__
@@ -99,20 +101,25 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(_launch.Launcher, "__call__", with_own_variants)
     yield seen
-    assert not _tiers._failures
+    assert not attention._failures
 
 
 @pytest.fixture
 def compare(launches, monkeypatch):
-    """Runs a call with replays and without, and wants the same launches, allocations, results and errors."""
+    """Runs a call with prepared calls and without, and wants the same launches, allocations, results and errors."""
     arena = torch.empty(1 << 26, dtype=torch.uint8)
 
-    def observe(call, replays):
+    def contiguous(x):
+        return x if x.is_contiguous() else arena[-(1 << 20) :][: x.nbytes].view(x.dtype).view(x.shape)
+
+    def observe(call):
         made = []
 
         def allocator(method):
             def allocate(like, *size, dtype=None):
                 described = torch.empty(*size, dtype=dtype or like.dtype, device="meta")
+                if like.is_meta:
+                    return described
                 start = sum(-(-entry[-1] // 256) * 256 for entry in made)
                 made.append((method, described.shape, described.dtype, described.nbytes))
                 return arena[start : start + described.nbytes].view(described.dtype).view(described.shape)
@@ -123,8 +130,7 @@ def compare(launches, monkeypatch):
         with monkeypatch.context() as patch:
             for method in "new_empty", "new_zeros":
                 patch.setattr(torch.Tensor, method, allocator(method))
-            if not replays:
-                patch.setattr(replay.Replays, "call", lambda self, function, arguments, names=(): function(*arguments))
+            patch.setattr(torch.Tensor, "contiguous", contiguous)
             try:
                 result = call()
             except (TypeError, ValueError) as error:
@@ -133,8 +139,9 @@ def compare(launches, monkeypatch):
         return [x if x is None else (x.data_ptr(), x.shape, x.dtype) for x in results], list(launches), made
 
     def compare(call):
-        expected = observe(call, replays=False)
-        assert observe(call, replays=True) == expected
+        with unprepared():
+            expected = observe(call)
+        assert observe(call) == expected
         return expected
 
     return compare
@@ -149,10 +156,10 @@ def dense(keys=300, queries=1, batch=1, heads=8, kv_heads=2, dim=64, dtype=torch
 
 def shifted(tensor):
     """The same at an address that is no multiple of 16."""
-    return tensor.new_empty(tensor.numel() + 1)[1:].as_strided(tensor.shape, tensor.stride())
+    return tensor.new_empty(tensor.untyped_storage().nbytes() + 1)[1:].as_strided(tensor.shape, tensor.stride())
 
 
-def test_a_decode_is_replayed_though_its_length_never_repeats(compare, full_calls):
+def test_a_decode_is_prepared_once_though_its_length_never_repeats(compare, full_calls):
     for keys in [*range(20, 700, 3), *range(700, 12000, 97)]:
         q, k, v = dense(keys)
         mask = torch.ones(1, 1, 1, keys, dtype=torch.bool)
@@ -171,7 +178,7 @@ def dense_calls():
         dense(batch=2, dtype=torch.bfloat16), dense(batch=2, kv_heads=3), dense(batch=2, dim=1024),
         (q, k, k), (q, k, v[..., :32]), (q, k, v[:, 1:]), (q, k.to(FP8), v.to(FP8)), (q, k.float(), v), (q[0], k, v),
         (shifted(q), k, v), (q, shifted(k), v), (q, k, shifted(v)), (q, k.contiguous(), v), (q[:1], k, v),
-        (q, k[:1].expand_as(k), v), (q, k, v.transpose(1, 3).contiguous().transpose(1, 3)), (q, k, v.to("meta")),
+        (q, k[:1].expand_as(k), v), (q, k, v.transpose(1, 3).contiguous().transpose(1, 3)),
         (q, k, torch._neg_view(v)), (q, k, None),
         (torch.nn.Parameter(q), k, v), (q, k[:1].as_strided((2, 0, 2, 64), (2**31, 64, 64, 1)), v[:, :0]),
     ]  # fmt: skip
@@ -205,37 +212,85 @@ def dense_calls():
         yield [((q, k, v), {name: value}) for value in values]
 
 
-def test_no_dense_call_gets_the_replay_of_another(compare, full_calls, monkeypatch, caplog):
-    monkeypatch.setattr(replay, "_REPLAYS", 100)
-    caplog.set_level(logging.DEBUG, "weft_attn")
+def test_no_dense_call_is_taken_for_another(compare, full_calls):
     for calls in dense_calls():
         for again, (operands, options) in itertools.product((False, True), calls):
             full_calls.clear()
             compare(lambda: weft_attn.attention(*operands, **options))  # noqa: B023
-            assert not (again and full_calls), (options, caplog.messages[-1:])
+            assert not (again and full_calls), options
 
 
-def test_a_replay_may_take_in_the_views_that_a_caller_makes(compare, full_calls):
-    def head_major(*operands):
-        return weft_attn.attention(*(operand.transpose(1, 2) for operand in operands))
+@pytest.mark.parametrize(("dim", "heads"), [(64, 8), (72, 2), (33, 6)])
+def test_heads_may_come_first(compare, full_calls, dim, heads):
+    for keys, queries in itertools.product(range(1, 900, 13), (1, 3, 40)):
+        operands = dense(keys, queries, batch=2, dim=dim, heads=heads)
+        options = {"causal": True, "key_spans": (torch.zeros(2, 1, dtype=int), torch.ones(2, queries, dtype=int))}
+        by_head = compare(functools.partial(attention_by_head, *(x.transpose(1, 2) for x in operands), options))
+        assert by_head == compare(functools.partial(weft_attn.attention, *operands, **options))
+        if queries == 40:
+            full_calls.pop()
+    assert len(full_calls) <= 12
 
-    replays = replay.Replays()
-    for keys, queries in itertools.product((300, 333, 401), (2, 3)):
-        operands = tuple(operand.transpose(1, 2) for operand in dense(keys, queries))
-        compare(functools.partial(replays.call, head_major, operands))
-        if keys == 300:
-            full_calls.clear()
-    assert not full_calls
+
+def spoiled(value):
+    """Tensors that differ from this one in one way each."""
+    if isinstance(value, tuple):
+        yield from ((each, value[1]) for each in spoiled(value[0]))
+    if not isinstance(value, torch.Tensor) or not value.ndim:
+        return
+    yield from (shifted(value), value[1:], value[:1], value[None], value[..., 1:], value[:1].expand_as(value), None)
+    yield from (torch.cat([value, value]), torch.stack([value, value], -1)[..., 0], value.double(), value.long())
+
+
+def neighbours(keywords):
+    return [keywords, *({**keywords, name: each} for name, value in keywords.items() for each in spoiled(value))]
+
+
+def tensor_options(tokens, requests, slots):
+    by_head, bounds = torch.ones(8), torch.ones(tokens, dtype=int)
+    return [
+        {"out": torch.empty(tokens, 8, 64, dtype=torch.float16), "key_spans": (bounds, bounds), "sinks": by_head},
+        {"alibi_slopes": torch.ones(requests, 8), "mask": torch.ones(requests, 1, 1, 99, dtype=torch.bool)},
+        {"q_scale": by_head, "k_scale": torch.ones(slots), "v_scale": by_head[:2], "return_lse": True},
+    ]
+
+
+@pytest.mark.parametrize("function", ["ragged_attention", "paged_attention", "write_cache", "update"])
+def test_no_packed_call_is_taken_for_another(compare, function):
+    plan = make_plan()
+    q, k_cache, v_cache, offsets, lengths, table = paged(40, 3)
+    plan.update(offsets, lengths, table)
+    paging = {"input_row_offsets": offsets, "key_lengths": lengths, "page_table": table}
+    rows = {"k": torch.empty(40, 2, 64, dtype=q.dtype), "v": torch.empty(40, 2, 64, dtype=q.dtype)}
+    caches = {"k_cache": k_cache, "v_cache": v_cache}
+    keywords, options = {
+        "ragged_attention": ({"q": q, **rows, "input_row_offsets": offsets}, tensor_options(40, 3, (40, 2))),
+        "paged_attention": ({"q": q, **caches, **paging, "plan": plan}, tensor_options(40, 3, (12, 16, 2))),
+        "write_cache": ({**rows, **caches, "slots": torch.zeros(40, dtype=int)}, [{"k_scale": torch.ones(2)}]),
+        "update": (paging, [{}]),
+    }[function]
+    if function == "ragged_attention":
+        options.append({"key_row_offsets": offsets, "query_lengths": lengths})
+    plan._auto_update, call = False, getattr(plan if function == "update" else weft_attn, function)
+    for extra in options:
+        for arguments in neighbours(keywords | extra) * 2:
+            compare(functools.partial(call, **arguments))
+    # Options that fitted one batch must not pass with another, whose sizes share its key.
+    if function.endswith("attention"):
+        other = {name: keywords[name][1:] for name in keywords.keys() & {"q", "k", "v"}}
+        fewer = {name: keywords[name][:-1] for name in keywords.keys() & paging.keys()}
+        for changes, extra in itertools.product((other, fewer), options):
+            compare(functools.partial(call, **keywords | extra | changes))
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"return_lse": True, "max_query_length": 9}])
-def test_a_ragged_call_is_replayed_with_its_planner(compare, full_calls, options):
+def test_a_ragged_call_is_prepared_with_its_planner(compare, full_calls, options):
     for tokens, requests in itertools.product(range(301, 700, 22), (3, 5)):
         q, k, v = (operand[0].contiguous() for operand in dense(2 * tokens, tokens))
         offsets = torch.zeros(2, requests + 1, dtype=torch.int32)
         compare(functools.partial(weft_attn.ragged_attention, q, k, v, *offsets, **options))
         compare(functools.partial(weft_attn.ragged_attention, q, k[:tokens], v[:tokens], offsets[0], **options))
-    assert len(full_calls) <= 6
+    assert len(full_calls) == 2 * 2 * 2  # calls, and powers of two of the tokens and of the requests
 
 
 def paged(tokens, requests, dtype=torch.float16, pages=9):
@@ -258,7 +313,7 @@ def serve(compare, plan, tokens, requests, dtype=torch.float16, pages=9):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_query_length": 1}, {"kv_dtype": FP8}, {"batch_invariant": True}])
-def test_steps_of_any_size_are_replayed(compare, full_calls, options):
+def test_steps_of_any_size_are_prepared_seldom(compare, full_calls, options):
     plan = make_plan(**options)
     for tokens in range(2, 4000, 29):
         serve(compare, plan, tokens, 1 + tokens * 7 % min(tokens, 299), options.get("kv_dtype", torch.float16))
@@ -266,7 +321,7 @@ def test_steps_of_any_size_are_replayed(compare, full_calls, options):
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, None), (FP8, 0.5), (torch.int8, torch.ones(12, 16, 2))])
-def test_cache_writes_are_replayed(compare, full_calls, dtype, scale):
+def test_cache_writes_are_prepared_seldom(compare, full_calls, dtype, scale):
     caches, sizes = paged(1, 1, dtype)[1:3], [*range(0, 190, 7)]
     for tokens in sorted(sizes * 2):
         rows, slots = torch.empty(tokens, 2, 2, 64, dtype=torch.float16), torch.zeros(tokens, dtype=int)
@@ -276,7 +331,7 @@ def test_cache_writes_are_replayed(compare, full_calls, dtype, scale):
     assert "slots must have shape" in compare(functools.partial(write, slots[1:]))[0]
 
 
-def test_a_replay_keeps_to_its_own_plan_and_its_capacity(compare):
+def test_a_prepared_call_keeps_to_its_own_plan_and_its_capacity(compare):
     plans = make_plan(), make_plan(window=(7, 0))
     for plan in plans * 2:
         assert serve(compare, plan, 100, 5)[1]
@@ -284,7 +339,7 @@ def test_a_replay_keeps_to_its_own_plan_and_its_capacity(compare):
         assert name in serve(compare, plans[0], *sizes)[0]
 
 
-def test_each_replay_counts_its_fallback(launches, full_calls):
+def test_each_prepared_call_counts_its_fallback(launches, full_calls):
     operands = dense(queries=40, dtype=torch.float32)
     for _ in range(5):
         weft_attn.attention(*operands)
@@ -302,10 +357,15 @@ def failing(error):
 @pytest.mark.parametrize("stage", ["import", "compile"])
 def test_a_hopper_kernel_that_cannot_be_built_falls_back(stage, launches, monkeypatch, caplog):
     with monkeypatch.context() as patch:
-        patch.setattr(_tiers, "_failures", {})
-        patch.setattr(_tiers, "_import_hopper", _tiers._import_hopper.__wrapped__)
-        place = (JITFunction, "run") if stage == "compile" else (_tiers.importlib, "import_module")
-        patch.setattr(*place, failing(AttributeError("Gluon moved")))
+        patch.setattr(attention, "_failures", {})
+        patch.setattr(attention, "_load", attention._load.__wrapped__)
+        broken, load = failing(AttributeError("Gluon moved")), attention.importlib.import_module
+        if stage == "compile":
+            patch.setattr(JITFunction, "run", broken)
+        else:
+            patch.setattr(
+                attention.importlib, "import_module", lambda name: (broken if "hopper" in name else load)(name)
+            )
         weft_attn.attention(*dense(queries=40))
     assert len(launches) == 1 and _recorder.snapshot().fallbacks == {"compile_error": 1}
     assert "Gluon moved" in caplog.text
@@ -323,7 +383,7 @@ def test_any_other_error_is_raised_and_turns_no_kernel_off(place, error, launche
     assert len(launches) == 1 and not _recorder.snapshot().fallbacks
 
 
-def test_a_replay_marks_what_it_writes(launches, full_calls):
+def test_a_prepared_call_marks_what_it_writes(launches, full_calls):
     q, k_cache, v_cache, *_ = paged(2, 1)
     out, operands, rows = torch.empty(1, 1, 8, 64), dense(), q[:, :2]
     for step in range(1, 4):
@@ -333,14 +393,14 @@ def test_a_replay_marks_what_it_writes(launches, full_calls):
     assert len(full_calls) == 2
 
 
-def test_tangents_are_not_lost_to_a_replay(launches):
+def test_tangents_are_not_lost_to_a_prepared_call(launches):
     q, k, v = dense(dtype=torch.float32)
     weft_attn.attention(q, k, v)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         weft_attn.attention(forward_ad.make_dual(q, q), k, v)
 
 
-def test_a_replay_follows_the_settings_the_stream_and_the_device(compare, launches, full_calls, monkeypatch):
+def test_a_prepared_call_follows_the_settings_and_the_stream(compare, launches, full_calls, monkeypatch):
     operands = dense(queries=40)
     seen = []
     for name, value in ("WEFT_TIER", "auto"), ("WEFT_TIER", "portable"), ("WEFT_NUM_SPLITS", "3"), ("WEFT_TIER", "x"):
@@ -348,21 +408,31 @@ def test_a_replay_follows_the_settings_the_stream_and_the_device(compare, launch
         seen.append(compare(lambda: weft_attn.attention(*operands)))
     assert all(a != b for a, b in itertools.combinations(seen, 2))
 
-    @contextlib.contextmanager
-    def on_device(index):
-        launches.device = index
-        yield
-
     monkeypatch.setenv("WEFT_TIER", "")
-    monkeypatch.setattr(torch.cuda, "device", on_device)
     weft_attn.attention(*operands)
     full_calls.clear()
-    launches.stream, launches.device = 7, "another"
+    launches.stream = 7
     weft_attn.attention(*operands)
-    assert launches[-1][2:4] == (7, operands[0].device.index) and not full_calls
+    assert launches[-1][2] == 7 and not full_calls
 
 
-def test_gradients_are_not_lost_to_a_replay(launches):
+def test_a_call_launches_on_its_tensors_device(monkeypatch):
+    devices = [0]
+
+    @contextlib.contextmanager
+    def on_device(index):
+        devices.append(index)
+        yield
+        devices.pop()
+
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: devices[-1], raising=False)
+    monkeypatch.setattr(torch.cuda, "device", on_device)
+    call = prepared.PreparedCall(torch.device("cuda:3"))
+    call.launch = lambda: devices[-1]
+    assert call() == 3 and devices == [0]
+
+
+def test_gradients_are_not_lost_to_a_prepared_call(launches):
     q, k, v = dense()
     for enabled in False, True:
         with torch.set_grad_enabled(enabled):
@@ -370,11 +440,18 @@ def test_gradients_are_not_lost_to_a_replay(launches):
                 assert weft_attn.attention(q, k.requires_grad_(trainable), v).requires_grad == (enabled and trainable)
 
 
-def test_what_a_replay_could_not_repeat_runs_in_full(launches, full_calls):
-    operands, strided = dense(), torch.ones(16)[::2]
-    for options in [{"dropout_p": 0.5}, {"dropout_p": 0.5, "dropout_seed": 3}, {"sinks": strided}] * 3:
+def test_each_call_makes_its_own_dropout_seed(launches, full_calls):
+    operands = dense()
+    for options in [{"dropout_p": 0.5}, {"dropout_p": 0.5, "dropout_seed": 3}] * 3:
         weft_attn.attention(*operands, **options)
-    assert len(full_calls) == len(launches) == 9
+    assert len(full_calls) == len(launches) == 6
+
+
+def test_calls_that_never_repeat_take_bounded_memory(launches, monkeypatch):
+    monkeypatch.setattr(prepared, "_MAX_CALLS", 10)
+    for step in range(25):
+        weft_attn.attention(*dense(), scale=1.0 + step)
+    assert len(eager.dense_calls) <= 10
 
 
 def test_a_profiler_hears_of_every_launch(launches, monkeypatch):
@@ -386,46 +463,18 @@ def test_a_profiler_hears_of_every_launch(launches, monkeypatch):
     assert len(checked) == 1
 
 
-def test_replays_keep_nothing_alive(compare):
+def test_prepared_calls_keep_nothing_alive(compare):
     gc.disable()
     try:
         plan, operands = make_plan(), dense(queries=40)
         for _ in range(2):
             serve(compare, plan, 100, 5)
             out = weft_attn.attention(*operands)
-        held = [weakref.ref(x) for x in (plan, plan._sub_batches._sub_batches[0].queue.items, out, *operands)]
+        held = [weakref.ref(x) for x in (plan, plan._buffers.memory, out, *operands)]
         del plan, operands, out
         assert [reference() for reference in held] == [None] * len(held)
     finally:
         gc.enable()
-
-
-def test_calls_that_never_repeat_are_seldom_recorded(launches, monkeypatch):
-    monkeypatch.setattr(replay, "_LONGEST_WAIT", 63)
-    recorded, operands = [], dense()
-    monkeypatch.setattr(replay, "record", lambda *a: (recorded.append(None), record.record(*a))[1])
-    for step in range(1000):
-        weft_attn.attention(*operands, scale=1.0 + step)
-    (family,) = functions._dense_calls._families.values()
-    assert len(recorded) < 25 and len(family.replays) == replay._REPLAYS
-
-
-def test_a_recording_leaves_other_threads_alone(launches, monkeypatch):
-    operands, narrower, check = dense(), dense(dim=32), checks.check_qkv
-
-    def interrupt(q, *others):
-        if type(q) is not torch.Tensor:
-            monkeypatch.setattr(checks, "check_qkv", check)
-            thread = threading.Thread(target=weft_attn.attention, args=narrower)
-            thread.start()
-            thread.join()
-        return check(q, *others)
-
-    monkeypatch.setattr(checks, "check_qkv", interrupt)
-    for _ in range(2):
-        weft_attn.attention(*operands)
-    first, other, replayed = (launch[0] for launch in launches)
-    assert first is replayed is not other
 
 
 @pytest.mark.parametrize("specialised", [True, False])
@@ -439,9 +488,10 @@ def test_arguments_with_equal_traits_are_alike_to_triton(specialised):
 
 
 @pytest.mark.gpu
-def test_replays_give_the_bits_of_full_calls(full_calls, monkeypatch):
+def test_prepared_calls_give_the_bits_of_full_calls(full_calls, monkeypatch):
     def in_full(*operands, **options):
-        return functions._attention(*operands, None, None, options)
+        with unprepared():
+            return weft_attn.attention(*operands, **options)
 
     lengths = [(1, keys) for keys in range(257, 1500, 38)] + [(200, 200)] * 3
     for queries, keys in lengths:

@@ -1,0 +1,188 @@
+"""Calls that no prepared call serves: check the arguments, then run the kernels or, for CPU tensors, the reference."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from weft_attn._api.autograd import refuse_backward, refuse_transforms
+from weft_attn._api.plan import Plan
+from weft_attn._arguments import checks, contents, memory
+from weft_attn._arguments.options import FIXED_OPTIONS, Options, Scale, parse_options
+from weft_attn._arguments.tensors import check_size
+from weft_attn._base.chip import Chip, chip_for
+from weft_attn._base.shape import Shape
+from weft_attn._base.values import parse_scale
+from weft_attn._dispatch import problems
+from weft_attn._dispatch.attention import AttentionCall
+from weft_attn._dispatch.cache_write import CacheWrite
+from weft_attn._dispatch.combine import Combine
+from weft_attn._dispatch.dense import DenseCall
+from weft_attn._dispatch.planned import RaggedCall
+from weft_attn._dispatch.prepared import PreparedCalls
+from weft_attn._reference import attention as reference
+from weft_attn._reference import dropout, verify
+from weft_attn.kernels.problem import Problem
+from weft_attn.telemetry import _recorder
+
+dense_calls, ragged_calls, cache_writes = PreparedCalls(), PreparedCalls(), PreparedCalls()
+
+
+def check_dense(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
+    shape, options = checks.check_qkv(q, k, v, checks.DENSE), parse_options(keywords, with_lengths=True)
+    checks.check_options(options, q, k, shape, q.shape[0])
+    refuse_transforms(q, k, v, *options)
+    return shape, options
+
+
+def dense(key: Hashable, q: Tensor, k: Tensor, v: Tensor, shape: Shape, options: Options) -> Any:
+    if contents.should_check(q):
+        contents.check_options(options, q.shape[1], k.shape[1])
+    return _attend(dense_calls, key, DenseCall, reference.attention, (q, k, v), (), shape, options)
+
+
+def check_ragged(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, keywords: Mapping[str, Any]
+) -> tuple[Shape, Options]:
+    shape, options = checks.check_qkv(q, k, v, checks.PACKED), parse_options(keywords, with_lengths=True)
+    requests = checks.check_offsets("input_row_offsets", offsets, q.device)
+    checks.check_same_rows(q, k, key_offsets)
+    if key_offsets is not None:
+        checks.check_offsets("key_row_offsets", key_offsets, q.device)
+        check_size("key_row_offsets", key_offsets, (requests + 1,))
+    checks.check_options(options, q, k, shape, requests)
+    refuse_transforms(q, k, v, *options)
+    return shape, options
+
+
+def ragged(key: Hashable, arguments: tuple[Tensor, ...], shape: Shape, options: Options) -> Any:
+    q, k, _, offsets, key_offsets = arguments
+    if contents.should_check(q):
+        contents.check_offsets("input_row_offsets", offsets, len(q))
+        contents.check_offsets("key_row_offsets", key_offsets, len(k))
+        contents.check_query_lengths(offsets, options.max_query_length)
+        contents.check_options(options, offsets.diff(), key_offsets.diff())
+    prepare = functools.partial(RaggedCall, len(offsets) - 1)
+    return _attend(ragged_calls, key, prepare, reference.ragged_attention, arguments, arguments[3:], shape, options)
+
+
+def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
+    if not isinstance(plan, Plan | None):
+        raise TypeError(f"plan must be a Plan or None; got {type(plan).__name__}")
+    q, k_cache, v_cache, offsets, key_lengths, page_table = arguments
+    shape = checks.check_qkv(q, k_cache, v_cache, checks.PAGED)
+    requests = checks.check_paging(offsets, key_lengths, page_table, k_cache.shape[1], q.device)
+    options = parse_options(keywords) if plan is None else plan._admit(q, page_table, shape, requests, keywords)
+    checks.check_options(options, q, k_cache, shape, requests)
+    refuse_transforms(q, k_cache, v_cache, *options)
+    if contents.should_check(offsets):
+        contents.check_offsets("input_row_offsets", offsets, len(q))
+        contents.check_key_lengths(key_lengths, page_table, k_cache.shape[1])
+        contents.check_pages(offsets, key_lengths, page_table, k_cache, options)
+        contents.check_query_lengths(offsets, options.max_query_length)
+        contents.check_options(options, offsets.diff(), key_lengths)
+    return shape, options
+
+
+def paged(key: Hashable, arguments: tuple[Tensor, ...], plan: Plan | None, shape: Shape, options: Options) -> Any:
+    def prepare(problem: Problem, shape: Shape, chip: Chip, options: Options) -> AttentionCall:
+        return (plan or make_plan(arguments, options))._prepare_call(problem, options)
+
+    calls = PreparedCalls() if plan is None else plan._calls
+    return _attend(calls, key, prepare, reference.paged_attention, arguments, arguments[-1:], shape, options)
+
+
+def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
+    q, k, v, offsets, key_lengths, page_table = arguments
+    plan = Plan(
+        heads=q.shape[1], kv_heads=k.shape[2], head_dim=q.shape[2], value_dim=v.shape[3], page_size=k.shape[1],
+        dtype=q.dtype, kv_dtype=k.dtype, device=q.device, max_requests=len(key_lengths), max_tokens=len(q),
+        max_pages=page_table.shape[1], **{name: getattr(options, name) for name in FIXED_OPTIONS},
+    )  # fmt: skip
+    plan.update(offsets, key_lengths, page_table)
+    return plan
+
+
+def _attend(
+    calls: PreparedCalls, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
+    arguments: tuple[Tensor, ...], layout: tuple[Tensor, ...], shape: Shape, options: Options,
+) -> Any:  # fmt: skip
+    """Run checked arguments through the kernels or the reference, whichever serves their device."""
+    q, k, v = arguments[:3]
+    size, dtype = (*q.shape[:-1], v.shape[-1]), options.output_dtype(q)
+    chip = chip_for(q.device, q.dtype, k.dtype, dtype, options.partial_dtype)
+    if chip is not None and 0 not in size:
+        memory.check_plain(q=q, k=k, v=v, **options._asdict())
+        seeded = options
+        if options.dropout_p and not isinstance(options.dropout_seed, Tensor):  # each such call makes its seed
+            key, seeded = None, options._replace(dropout_seed=dropout.seed_tensor(options.dropout_seed, q.device))
+        out = torch.empty(size, dtype=dtype, device="meta") if options.out is None else options.out
+        lse = torch.empty(size[:-1], device="meta")
+        call = prepare(problems.attention((q, k, v, out, lse), shape, chip, seeded), shape, chip, seeded)
+        result = call(q, k, v, seeded._asdict(), *layout)
+        calls.keep(key, call, q, k, v, *options)
+        out, lse = result if options.return_lse else (result, lse)
+        if verify.enabled():
+            verify.check(arguments, options, exact, out)
+    else:
+        out = q.new_empty(size, dtype=dtype) if options.out is None else options.out
+        lse = q.new_empty(size[:-1], dtype=torch.float32)
+    if chip is None:
+        with _recorder.time_reference(), torch.autocast("cpu", enabled=False):
+            real, lse = exact(*arguments, options, torch.float32)
+            out.copy_(reference.stored(real, options.out_scale, dtype))
+    else:
+        refuse_backward((out, lse), (q, k, v, *options))
+    return (out, lse) if options.return_lse else out
+
+
+def write_cache(
+    key: Hashable, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
+) -> None:
+    k_scale, v_scale = parse_scale("k_scale", k_scale), parse_scale("v_scale", v_scale)
+    checks.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    operands = k, v, k_cache, v_cache, k_scale, v_scale
+    refuse_transforms(*operands)
+    if contents.should_check(slots):
+        contents.check_slots(slots, k_cache)
+        contents.check_scale("k_scale", k_scale)
+        contents.check_scale("v_scale", v_scale)
+    if chip_for(k.device, k.dtype) is None:
+        with _recorder.time_reference():
+            v = v.clone()  # it may lie in K's cache
+            reference.write_cache(k, k_cache, slots, k_scale)
+            reference.write_cache(v, v_cache, slots, v_scale)
+    elif k.shape[0]:
+        memory.check_plain(k=k, v=v, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+        call = CacheWrite(k.device)
+        refuse_backward(call(k, v, k_cache, v_cache, slots, k_scale, v_scale), operands)
+        cache_writes.keep(key, call, *operands)
+
+
+def combine(
+    outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    shape = checks.check_splits(outputs, lses, sinks, offsets, out)
+    refuse_transforms(outputs, lses, sinks, out)
+    if offsets is not None and contents.should_check(offsets):
+        contents.check_offsets("input_row_offsets", offsets, shape[0])
+        contents.check_query_lengths(offsets, outputs.shape[2], "the token axis of outputs")
+    given, out = out, outputs.new_empty(shape) if out is None else out
+    if chip_for(out.device, outputs.dtype, out.dtype) is None:
+        with _recorder.time_reference():
+            if offsets is not None:
+                outputs = reference.pack_rows(outputs, offsets, len(out), 0.0)
+                lses = reference.pack_rows(lses, offsets, len(out), -math.inf)
+            merged, lse = reference.combine(outputs, lses, sinks, torch.float32)
+            return out.copy_(merged), lse
+    lse = out.new_empty(shape[:-1], dtype=torch.float32)
+    if out.numel():
+        memory.check_plain(outputs=outputs, lses=lses, sinks=sinks, out=given)
+        if given is not None:
+            memory.check_apart({"out": out}, {"outputs": outputs, "lses": lses, "sinks": sinks})
+        Combine(out.device)(outputs, lses, sinks, offsets, out, lse)
+    refuse_backward((out, lse), (outputs, lses, sinks, out))
+    return out, lse

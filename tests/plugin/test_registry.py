@@ -1,0 +1,125 @@
+"""The registry decides what runs, and the docs say what it decides."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from batches import Batch
+
+import weft_attn
+from weft_attn import Chip, Workload, choose_config, telemetry
+from weft_attn._arguments.options import Options, features
+from weft_attn._base import chip
+from weft_attn._dispatch.attention import Kernel
+from weft_attn._heuristics import chooser, registry
+from weft_attn._heuristics.registry import BACKWARD, COMMON, HOPPER_MLA, HOPPER_PREFILL, PORTABLE
+from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.telemetry import _recorder
+
+H100 = Chip("cuda", 90, 132, 232448)
+PAGE = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text(encoding="utf-8")
+ONE = torch.ones(1)
+HOPPER = [(HOPPER_PREFILL, "_prefill", (32, 64, 64)), (HOPPER_MLA, "_latent_decode", (1, 576, 512))]
+EXAMPLES = {
+    "scale <= 0": {"scale": -1.0},
+    "softcap": {"softcap": 9.0},
+    "alibi_slopes": {"alibi_slopes": ONE},
+    "alibi_sqrt": {"alibi_slopes": ONE, "alibi_sqrt": True},
+    "leading_keys": {"leading_keys": 2, "window": (9, 0)},
+    "key_spans": {"key_spans": (ONE.int(), ONE.int())},
+    "mask": {"mask": ONE.bool()},
+    "packed_mask": {"packed_mask": ONE.int()},
+    "bias": {"bias": ONE},
+    "dropout_p": {"dropout_p": 0.5},
+    "dropout_seed": {"dropout_p": 0.5, "dropout_seed": 1},
+    "num_splits": {"num_splits": 2},
+    **{f"{name}_scale by head": {f"{name}_scale": ONE} for name in ("q", "k", "v", "out")},
+    **{f"{name}_scale by token": {f"{name}_scale": torch.ones(2, 16, 1)} for name in "kv"},
+}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the attention kernels that calls would launch on an H100."""
+    names = []
+    monkeypatch.setattr(chip, "_describe", lambda device: H100)
+    monkeypatch.setattr(Launcher, "__call__", lambda self, *_, **__: names.append(self._kernel.__name__))
+    monkeypatch.setattr(_recorder, "_fallbacks", _recorder.Counter())
+    return names
+
+
+def paged(queries, dim, value_dim, dtype=torch.float16, **options):
+    q, k = torch.zeros(queries, 16, dim, dtype=dtype), torch.zeros(2, 16, 1, dim, dtype=dtype)
+    layout = torch.tensor([0, queries]), torch.tensor([32]), torch.tensor([[0, 1]])
+    weft_attn.paged_attention(q, k, k[..., :value_dim], *layout, max_query_length=queries, **options)
+
+
+def test_there_is_an_example_of_each_feature():
+    planned_apart = {"batch_invariant", "query_lengths", "key_lengths"}
+    assert EXAMPLES.keys() == PORTABLE["decode"].features - COMMON - planned_apart
+    assert all(feature in features(Options(**options)) for feature, options in EXAMPLES.items())
+
+
+@pytest.mark.parametrize("feature", EXAMPLES)
+@pytest.mark.parametrize(
+    ("kernel", "name", "sizes"),
+    [(HOPPER_PREFILL, "_prefill", (32, 64, 64)), (HOPPER_MLA, "_latent_decode", (1, 576, 512))],
+)
+def test_a_hopper_kernel_gets_only_what_it_claims(kernel, name, sizes, feature, launched, caplog):
+    paged(*sizes, **EXAMPLES[feature])
+    reason = kernel.reason_prefix + ("num_splits" if feature == "num_splits" else "options")
+    assert (name in launched) == (feature in kernel.features)
+    assert telemetry.snapshot().fallbacks == ({} if feature in kernel.features else {reason: 1})
+    assert (feature in caplog.text) == (feature not in kernel.features)
+
+
+def test_options_with_no_effect_cause_no_fallback(launched):
+    paged(32, 64, 64, leading_keys=2, dropout_p=0.0, dropout_seed=3, softcap=1e30)
+    assert "_prefill" in launched
+
+
+@pytest.mark.parametrize("layout", ["dense", "ragged", "paged"])
+def test_an_option_that_no_kernel_claims_is_refused(layout, monkeypatch):
+    without = {phase: each._replace(features=each.features - {"sinks"}) for phase, each in PORTABLE.items()}
+    monkeypatch.setattr(chooser, "PORTABLE", without)
+    monkeypatch.setattr(chooser, "KERNELS", without.values())
+    monkeypatch.setattr("weft_attn._dispatch.planned.select", chooser.select.__wrapped__)
+    batch = Batch(layout, [(1, 20)])
+    with pytest.raises(NotImplementedError, match="portable kernel takes no sinks"):
+        batch.run(sinks=batch.q.new_ones(batch.heads))
+
+
+@pytest.mark.parametrize("queries", [1, 16, 17, 129])
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "dtype"), [(64, 64, torch.half), (576, 512, torch.half), (64, 64, torch.float)]
+)
+def test_choose_config_tells_what_a_call_runs(queries, dim, value_dim, dtype, launched, monkeypatch):
+    seen, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *rest: (seen.append(kernel._choice), launch(kernel, *rest)))
+    paged(queries, dim, value_dim, dtype)
+    sizes = {"queries": queries, "head_dim": dim, "value_dim": value_dim, "dtype": dtype}
+    config = choose_config(Workload(batch=1, keys=32, heads=16, kv_heads=1, page_size=16, **sizes), H100)
+    kernel, ran, _ = seen[0]
+    assert config.tier == kernel.tier
+    if kernel.tier == "portable":
+        assert (config.rows, config.keys, config.stages) == (ran.tiling.rows, ran.tiling.keys, ran.stages)
+
+
+def rows(heading):
+    section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("| `")]
+
+
+def test_the_docs_table_is_the_registrys():
+    columns = PORTABLE["prefill"].features, HOPPER_PREFILL.features, HOPPER_MLA.features, BACKWARD
+    listed = {feature: marks for names, *marks in rows("Options") for feature in re.findall(r"`([^`]+)`", names)}
+    assert listed == {feature: ["yes" * (feature in column) for column in columns] for feature in columns[0]}
+
+
+def test_the_docs_give_each_fallback_reason_in_the_registrys_words():
+    listed = {reason.strip("`"): needs for reason, needs in rows("Fallback reasons")}
+    needs = {each.reason_prefix + reason: text for each in registry.KERNELS for reason, text in each.needs.items()}
+    others = {"options", "compile_error", "mla_options", "mla_num_splits", "mla_compile_error"}
+    assert listed.keys() == needs.keys() | others
+    assert all(listed[reason].replace("`", "").lower().startswith(text.lower()) for reason, text in needs.items())
