@@ -13,7 +13,7 @@ from weft_attn._reference import attention as _reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * torch.cuda.is_available()
-EIGHT_BIT = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
+QUANTISED = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
 LAYOUTS = ["dense", "ragged", "paged"]
 
 

@@ -12,7 +12,7 @@ from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_
 from weft_attn.kernels.steps.masks import apply_tables, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels.steps.scores import score
 from weft_attn.kernels.steps.tma import Descriptors, tma_load_tile
-from weft_attn.kernels.tiles.encodings import PLAIN
+from weft_attn.kernels.tiles.formats import PLAIN
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows
 
 

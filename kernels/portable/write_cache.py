@@ -10,7 +10,7 @@ import triton.language as tl
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Cost, Timer, count_launch, read_timer, stop_timer
 from weft_attn.kernels.steps.keys import Place, at_place
-from weft_attn.kernels.tiles.encodings import largest
+from weft_attn.kernels.tiles.formats import largest
 from weft_attn.kernels.tiles.views import Table, View, load_columns, load_head_scale, row_starts, store_rows
 
 _ELEMENTS = 1024  # per program: one 16-byte access a thread

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from weft_attn.kernels.steps.keys import Place, at_place
 from weft_attn.kernels.steps.products import multiply
-from weft_attn.kernels.tiles.encodings import decode_byte
+from weft_attn.kernels.tiles.formats import decode_byte
 from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, load_head_scale
 
 

@@ -7,10 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.tiles.encodings import E4M3, E4M3_NATIVE, E5M2, INT8, PLAIN, decode, encode
+from weft_attn.kernels.tiles.formats import FORMATS, decode, encode
 
 constant = functools.lru_cache(typed=True)(tl.constexpr)
-_ENCODINGS = {torch.int8: INT8, torch.float8_e5m2: E5M2, torch.float8_e4m3fn: E4M3}
 
 
 class View(NamedTuple):
@@ -51,7 +50,7 @@ def column_tiles(width: int, padded: int) -> tuple[int, int]:
 
 @functools.cache
 def _constants(width: int, narrowest: int, dtype: torch.dtype, native_fp8: bool) -> tuple[tl.constexpr, ...]:
-    encoding = E4M3_NATIVE if native_fp8 and dtype == torch.float8_e4m3fn else _ENCODINGS.get(dtype, PLAIN)
+    encoding = FORMATS[dtype].native if native_fp8 else FORMATS[dtype].encoding
     return tl.constexpr(width), tl.constexpr(padded_width(width, narrowest)), encoding
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from weft_attn._arguments.options import CHECKS, Options, Scale
 from weft_attn._arguments.tensors import Extents, check_exact, check_scale, check_size, check_tensor, check_writable
 from weft_attn._base.limits import MAX_LENGTH, MAX_PAGES, MAX_VALUE_DIM
-from weft_attn._base.shape import EIGHT_BIT, ELEMENTS, FLOATS, INDICES, Shape, kv_dtypes_for, make_shape
+from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES, QUANTISED, Shape, kv_dtypes_for, make_shape
 from weft_attn._base.values import check_dtype, check_limit
 
 DENSE = ("batch", "tokens", "heads", "dim")
@@ -83,13 +83,13 @@ def check_cache_write(
 ) -> None:
     check_tensor("k", k, ELEMENTS, None)
     check_kv(k, v, ELEMENTS, k.device, PACKED)
-    check_kv(k_cache, v_cache, (k.dtype,) if k.dtype in EIGHT_BIT else kv_dtypes_for(k.dtype), k.device, PAGED)
+    check_kv(k_cache, v_cache, (k.dtype,) if k.dtype in QUANTISED else kv_dtypes_for(k.dtype), k.device, PAGED)
     tokens, heads, head_dim = k.shape
     make_shape(heads, heads, head_dim, v.shape[2], k.dtype, None, k_cache.shape[1])
     for name, rows, cache, scale in ("k", k, k_cache, k_scale), ("v", v, v_cache, v_scale):
         check_size(f"{name}_cache", cache, cache.shape[:2] + rows.shape[1:])
         check_writable(f"{name}_cache", cache)
-        check_scale(f"{name}_scale", scale, k.device, heads, cache.shape[:-1] if cache.dtype in EIGHT_BIT else None)
+        check_scale(f"{name}_scale", scale, k.device, heads, cache.shape[:-1] if cache.dtype in QUANTISED else None)
         if isinstance(scale, Tensor) and scale.ndim > 1:
             check_dtype(f"{name}_scale, which this call fills,", scale.dtype, (torch.float32,))
             check_writable(f"{name}_scale", scale)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from weft_attn._arguments import tensors
 from weft_attn._base.limits import MAX_FACTOR, MAX_LENGTH, MAX_SEED, MAX_SPLITS
-from weft_attn._base.shape import EIGHT_BIT, ELEMENTS, FLOATS, INDICES
+from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES, QUANTISED
 from weft_attn._base.values import (
     check_dtype,
     parse_bool,
@@ -154,7 +154,7 @@ class Options(NamedTuple):
         return torch.float32 if self.config is None else self.config.partial_dtype
 
     def output_dtype(self, q: Tensor) -> torch.dtype:
-        if self.out is None and self.out_dtype is None and q.dtype in EIGHT_BIT:
+        if self.out is None and self.out_dtype is None and q.dtype in QUANTISED:
             raise TypeError(f"q has dtype {q.dtype}, so out or out_dtype must say which dtype the output has")
         return (self.out_dtype or q.dtype) if self.out is None else self.out.dtype
 

@@ -7,11 +7,12 @@ import torch
 
 from weft_attn._base.limits import MAX_HEAD_DIM, MAX_HEADS, MAX_LENGTH, MAX_VALUE_DIM
 from weft_attn._base.values import check_dtype, parse_int
+from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat
 from weft_attn.kernels.tiles.views import column_tiles, narrowest_tile, padded_width
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-EIGHT_BIT = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
-ELEMENTS = FLOATS + EIGHT_BIT
+ELEMENTS = tuple(FORMATS)
+FLOATS = tuple(dtype for dtype in ELEMENTS if FORMATS[dtype].largest is None)
+QUANTISED = tuple(dtype for dtype in ELEMENTS if dtype not in FLOATS)
 INDICES = (torch.int32, torch.int64)
 
 
@@ -29,13 +30,17 @@ class Shape(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
+    def format(self) -> CacheFormat:
+        return FORMATS[self.kv_dtype]
+
+    @property
     def is_latent(self) -> bool:
         """One wide KV head, whose keys are its values and a rotary part, as in MLA."""
         return self.kv_heads == 1 and 256 <= self.value_dim < self.head_dim
 
     def key_bytes(self, latent: bool = False) -> int:
         """What the cache holds for one key of one head. A latent's values are part of its keys."""
-        return (self.head_dim + (0 if latent else self.value_dim)) * self.kv_dtype.itemsize
+        return self.format.row_bytes(self.head_dim) + (0 if latent else self.format.row_bytes(self.value_dim))
 
     @property
     def key_columns(self) -> tuple[int, int]:
@@ -57,7 +62,7 @@ def product_dtype(dtype: torch.dtype, kv_dtype: torch.dtype) -> torch.dtype:
 
 
 def kv_dtypes_for(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    return ELEMENTS if dtype in EIGHT_BIT else (dtype, *EIGHT_BIT)
+    return ELEMENTS if dtype in QUANTISED else (dtype, *QUANTISED)
 
 
 @functools.lru_cache(maxsize=256, typed=True)

@@ -61,7 +61,7 @@ def _can_use_tma(shape: Shape, chip: Chip, keys: int) -> bool:
     """One TMA copy has to bring a whole tile, just as the tensor cores take it."""
     (columns, rest), in_one_page = shape.key_columns, (shape.page_size or 0) % keys == 0
     is_narrow = not rest and max(columns, shape.value_columns) <= 256
-    return chip.has_tma and shape.kv_dtype.itemsize == 2 and is_narrow and in_one_page
+    return chip.has_tma and shape.format.bits == 16 and is_narrow and in_one_page
 
 
 def make_config(
@@ -104,7 +104,7 @@ def invariant(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """
     rows, keys = _decode_rows(shape, chip, 64), _stream_keys(shape)
     config = fit(make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False, invariant=True), shape, chip)
-    if queries > DECODE_QUERIES or chip.capability != 90 or not shape.dtype.itemsize == shape.kv_dtype.itemsize == 2:
+    if queries > DECODE_QUERIES or chip.capability != 90 or (shape.dtype.itemsize, shape.format.bits) != (2, 16):
         return config
     rows, keys = _decode_rows(shape, chip, queries), config.tiling.keys
     return make_config(shape, chip, rows, keys, config.stages, peels_masked_tiles=False, invariant=True)
@@ -115,7 +115,7 @@ def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
     rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
     config = fit(make_config(shape, chip, rows, _stream_keys(shape), 3, peels_masked_tiles=False), shape, chip)
-    return look_ahead(config, shape, chip) if shape.kv_dtype.itemsize == 1 else config  # a tile is half the bytes
+    return look_ahead(config, shape, chip) if shape.format.bits < 16 else config  # a tile is half the bytes
 
 
 @functools.lru_cache(maxsize=256)

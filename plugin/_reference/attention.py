@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from weft_attn._arguments.options import Options, Scale
-from weft_attn._base.shape import EIGHT_BIT
+from weft_attn._base.shape import QUANTISED
 from weft_attn._reference import dropout
 
 _SCORES = 2**26  # held at once, so that memory is linear in the length
@@ -35,7 +35,7 @@ def stored(real: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
     """Real values as a tensor of `dtype` holds them. 8-bit elements saturate, and NaN becomes 0."""
     if scale is not None:
         real = real.float() / torch.as_tensor(scale, device=real.device)[..., None].float()
-    if dtype in EIGHT_BIT:
+    if dtype in QUANTISED:
         real = real.float().nan_to_num().clamp(-_largest(dtype), _largest(dtype))
     return (real if dtype.is_floating_point else real.round()).to(dtype)
 
@@ -192,8 +192,8 @@ def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> Non
     rows, slots = rows[slots >= 0], slots[slots >= 0]
     index = slots // cache.shape[1], slots % cache.shape[1]
     if isinstance(scale, Tensor) and scale.ndim > 1:
-        peak = rows.float().nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1e-30)
-        scale[index] = peak / peak.new_tensor(_largest(cache.dtype))
+        amax = rows.float().nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1e-30)
+        scale[index] = amax / amax.new_tensor(_largest(cache.dtype))
         scale = scale[index]
     cache[index] = stored(rows, scale, cache.dtype)
 

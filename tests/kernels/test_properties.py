@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from batches import DEVICE, DTYPES, EIGHT_BIT, LAYOUTS, Batch, assert_accurate, ints
+from batches import DEVICE, DTYPES, LAYOUTS, QUANTISED, Batch, assert_accurate, ints
 
 import weft_attn
 
@@ -65,7 +65,7 @@ def draw_case(variant, seed):
         true = [(draw.randint(0, queries), draw.randint(0, keys)) for queries, keys in lengths]
         options["query_lengths"], options["key_lengths"] = map(ints, zip(*true, strict=True))
     if sometimes(0.3):
-        options |= batch.quantise(fixed.choice(EIGHT_BIT), fixed.choice(["number", "tensor", "head", "token"]))
+        options |= batch.quantise(fixed.choice(QUANTISED), fixed.choice(["number", "tensor", "head", "token"]))
     if sometimes(0.2):
         options["batch_invariant"] = True
     else:

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from batches import DEVICE, EIGHT_BIT, LAYOUTS, Batch, ints
+from batches import DEVICE, LAYOUTS, QUANTISED, Batch, ints
 
 import weft_attn
 
@@ -36,7 +36,7 @@ def test_in_and_out(dtype, largest):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("dtype", EIGHT_BIT)
+@pytest.mark.parametrize("dtype", QUANTISED)
 def test_every_code_is_read_exactly(dtype):
     v = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(dtype).view(1, 1, 1, 256)
     out = weft_attn.attention(torch.zeros(v.shape, device=DEVICE), torch.zeros_like(v), v)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from batches import DEVICE, DTYPES, EIGHT_BIT, nans
+from batches import DEVICE, DTYPES, QUANTISED, nans
 
 import weft_attn
 
@@ -29,7 +29,7 @@ def write(values, dtype, scale=None):
     return cache[:, 0].float()
 
 
-@pytest.mark.parametrize("dtype", EIGHT_BIT)
+@pytest.mark.parametrize("dtype", QUANTISED)
 def test_every_float16_rounds_as_in_pytorch_and_saturates(dtype):
     values = torch.arange(2**16, device=DEVICE).short().view(torch.float16).view(-1, 1, 512)
     largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max

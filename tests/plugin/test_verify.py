@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from batches import DEVICE, DTYPES, EIGHT_BIT, LAYOUTS, Batch, nans
+from batches import DEVICE, DTYPES, LAYOUTS, QUANTISED, Batch, nans
 
 import weft_attn
 from weft_attn import telemetry
@@ -85,7 +85,7 @@ def test_right_kernels_pass(dtype, verify, tier):
     assert _verify._calls.total() == 2 and not errors()
 
 
-@pytest.mark.parametrize("dtype", EIGHT_BIT)
+@pytest.mark.parametrize("dtype", QUANTISED)
 def test_eight_bit_results_may_round_the_other_way_but_no_further(dtype, verify, request):
     errors, batch = verify(1), Batch("ragged", [(9, 9)])
     step = torch.tensor([0.01, 0.02, 0.03, 0.001], device=DEVICE)  # the last head saturates

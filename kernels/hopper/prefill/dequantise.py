@@ -10,7 +10,7 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     producer_tail,
     read_key_range,
 )
-from weft_attn.kernels.tiles.encodings import decode
+from weft_attn.kernels.tiles.formats import decode
 
 _LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1]))  # eight rows at once meet no bank twice
 _ROWS = gl.constexpr(32)

@@ -19,7 +19,7 @@ from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partial, normalise
 from weft_attn.kernels.steps.split_k import Partials
-from weft_attn.kernels.tiles.encodings import PLAIN
+from weft_attn.kernels.tiles.formats import PLAIN
 from weft_attn.kernels.tiles.items import Item, item_rows
 
 

@@ -1,5 +1,11 @@
-"""8-bit elements: FP8 and INT8. Kernels hold FP8 as bytes, so that chips without the type can use it too."""
+"""The formats of a cache, and of q and out: their bytes, their read (`decode`) and their write (`encode`).
 
+Kernels hold FP8 as bytes, so that chips without the type can use it too.
+"""
+
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
@@ -8,9 +14,30 @@ PLAIN, INT8, E5M2, E4M3, E4M3_NATIVE = map(tl.constexpr, range(5))
 _COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no assembly
 
 
+class CacheFormat(NamedTuple):
+    bits: int  # of an element
+    encoding: tl.constexpr = PLAIN
+    native: tl.constexpr = PLAIN  # the encoding on a chip that converts FP8
+    largest: float | None = None  # at which a quantised element saturates
+
+    def row_bytes(self, dim: int) -> int:
+        return dim * self.bits // 8
+
+
+FORMATS = {
+    torch.float16: CacheFormat(16),
+    torch.bfloat16: CacheFormat(16),
+    torch.float32: CacheFormat(32),
+    torch.float8_e4m3fn: CacheFormat(8, E4M3, E4M3_NATIVE, 448.0),
+    torch.float8_e5m2: CacheFormat(8, E5M2, E5M2, 57344.0),
+    torch.int8: CacheFormat(8, INT8, INT8, 127.0),
+}
+_LARGEST = {encoding.value: each.largest for each in FORMATS.values() for encoding in (each.encoding, each.native)}
+
+
 @triton.constexpr_function
-def largest(encoding: int) -> float:
-    return {INT8.value: 127.0, E5M2.value: 57344.0}.get(encoding, 448.0)
+def largest(encoding: int) -> float | None:
+    return _LARGEST[encoding]
 
 
 @triton.jit
