@@ -13,13 +13,21 @@ PYTEST = pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
 # The editable install links each module, so a new module needs a new install.
 PACKAGE := pyproject.toml $(shell find plugin kernels integrations -name '*.py')
 
-.PHONY: demo test try lint compile-all
+.PHONY: demo test test-quick test-gpu try lint compile-all
 
 demo: $(VENV)/.demo
 	$(BIN)/weft-attn demo $(ARGS)
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST)
+
+# The library alone, under Triton's interpreter where there is no GPU: no framework, and nothing is compiled.
+test-quick: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) tests/kernels tests/plugin --ignore=tests/kernels/test_compile.py
+
+# It fails without a GPU, where `make test` skips what needs one.
+test-gpu: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) --gpu --ignore=tests/kernels/test_compile.py
 
 # The tests under named releases, whatever Weft's ranges allow: make try WITH="vllm==0.36.0".
 try: | $(BIN)/uv

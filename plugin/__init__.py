@@ -35,7 +35,7 @@ __all__ = [
     "to_interleaved",
     "write_cache",
 ]
-_HOMES = "_api.functions", "_api.layouts", "_heuristics.config", "_reference.dropout"  # of every public name
+_HOMES = "_api.functions", "_api.layouts", "_heuristics.config", "_reference.dropout"  # they hold every public name
 
 
 def __getattr__(name: str) -> Any:

@@ -38,3 +38,10 @@ def refuse_transforms(first: Tensor, *others: object) -> None:
         raise NotImplementedError("Weft's kernels do not run under torch.func transforms, such as vmap, grad and jvp")
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in (first, *others)):
         raise NotImplementedError("Weft's kernels have no forward-mode derivative, but an input has a tangent")
+
+
+def needs_gradients(first: Tensor, *others: object) -> bool:
+    """From the backward kernels, that is. The derivatives that those cannot give are refused."""
+    refuse_transforms(first, *others)
+    trainable = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (first, *others))
+    return trainable and chip_for(first.device) is not None

@@ -1,4 +1,4 @@
-"""Calls that no prepared call serves: check the arguments, then run the kernels or, for CPU tensors, the reference."""
+"""Calls outside compiled code. Each finds its prepared call, or is checked and runs the kernels or the reference."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weft_attn._api.autograd import refuse_backward, refuse_transforms
+from weft_attn._api.autograd import needs_gradients, refuse_backward, refuse_transforms
 from weft_attn._api.plan import Plan
 from weft_attn._arguments import checks, contents, memory
 from weft_attn._arguments.options import FIXED_OPTIONS, Options, Scale, parse_options
@@ -16,7 +16,7 @@ from weft_attn._arguments.tensors import check_size
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape
 from weft_attn._base.values import parse_scale
-from weft_attn._dispatch import problems
+from weft_attn._dispatch import keys, problems
 from weft_attn._dispatch.attention import AttentionCall
 from weft_attn._dispatch.cache_write import CacheWrite
 from weft_attn._dispatch.combine import Combine
@@ -31,42 +31,55 @@ from weft_attn.telemetry import _recorder
 dense_calls, ragged_calls, cache_writes = PreparedCalls(), PreparedCalls(), PreparedCalls()
 
 
-def check_dense(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
-    shape, options = checks.check_qkv(q, k, v, checks.DENSE), parse_options(keywords, with_lengths=True)
+def attention(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], with_gradients: Any = None) -> Any:
+    """`with_gradients` takes the tensors and options of a call that needs them from the kernels."""
+    if call := dense_calls.get(key := keys.dense(q, k, v, given)):
+        return call(q, k, v, given)
+    shape, options = checks.check_qkv(q, k, v, checks.DENSE), parse_options(given, with_lengths=True)
     checks.check_options(options, q, k, shape, q.shape[0])
-    refuse_transforms(q, k, v, *options)
-    return shape, options
-
-
-def dense(key: Hashable, q: Tensor, k: Tensor, v: Tensor, shape: Shape, options: Options) -> Any:
+    if needs_gradients(q, k, v, *options):
+        return with_gradients((q, k, v), options)
     if contents.should_check(q):
         contents.check_options(options, q.shape[1], k.shape[1])
     return _attend(dense_calls, key, DenseCall, reference.attention, (q, k, v), (), shape, options)
 
 
-def check_ragged(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, keywords: Mapping[str, Any]
-) -> tuple[Shape, Options]:
-    shape, options = checks.check_qkv(q, k, v, checks.PACKED), parse_options(keywords, with_lengths=True)
+def ragged_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, given: Mapping[str, Any],
+    with_gradients: Any = None,
+) -> Any:  # fmt: skip
+    layout = offsets, offsets if key_offsets is None else key_offsets
+    if call := ragged_calls.get(key := keys.ragged(q, k, v, offsets, key_offsets, given)):
+        return call(q, k, v, given, *layout)
+    shape, options = checks.check_qkv(q, k, v, checks.PACKED), parse_options(given, with_lengths=True)
     requests = checks.check_offsets("input_row_offsets", offsets, q.device)
     checks.check_same_rows(q, k, key_offsets)
-    if key_offsets is not None:
-        checks.check_offsets("key_row_offsets", key_offsets, q.device)
-        check_size("key_row_offsets", key_offsets, (requests + 1,))
+    checks.check_offsets("key_row_offsets", layout[1], q.device)
+    check_size("key_row_offsets", layout[1], (requests + 1,))
     checks.check_options(options, q, k, shape, requests)
-    refuse_transforms(q, k, v, *options)
-    return shape, options
-
-
-def ragged(key: Hashable, arguments: tuple[Tensor, ...], shape: Shape, options: Options) -> Any:
-    q, k, _, offsets, key_offsets = arguments
+    if needs_gradients(q, k, v, *options):
+        return with_gradients((q, k, v, *layout), options)
     if contents.should_check(q):
         contents.check_offsets("input_row_offsets", offsets, len(q))
-        contents.check_offsets("key_row_offsets", key_offsets, len(k))
+        contents.check_offsets("key_row_offsets", layout[1], len(k))
         contents.check_query_lengths(offsets, options.max_query_length)
-        contents.check_options(options, offsets.diff(), key_offsets.diff())
-    prepare = functools.partial(RaggedCall, len(offsets) - 1)
-    return _attend(ragged_calls, key, prepare, reference.ragged_attention, arguments, arguments[3:], shape, options)
+        contents.check_options(options, offsets.diff(), layout[1].diff())
+    prepare = functools.partial(RaggedCall, requests)
+    return _attend(ragged_calls, key, prepare, reference.ragged_attention, (q, k, v, *layout), layout, shape, options)
+
+
+def paged_attention(tensors: tuple[Tensor, ...], plan: Plan | None, given: Mapping[str, Any]) -> Any:
+    (q, k_cache, v_cache, _, _, page_table), key, calls = tensors, None, None
+    if isinstance(plan, Plan):
+        plan._follow(tensors[3:])
+        if call := (calls := plan._calls).get(key := keys.paged(tensors, plan._capacity, given)):
+            return call(q, k_cache, v_cache, given, page_table)
+
+    def prepare(problem: Problem, shape: Shape, chip: Chip, options: Options) -> AttentionCall:
+        return (plan or make_plan(tensors, options))._prepare_call(problem, options)
+
+    shape, options = check_paged(tensors, plan, given)
+    return _attend(calls, key, prepare, reference.paged_attention, tensors, (page_table,), shape, options)
 
 
 def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
@@ -87,14 +100,6 @@ def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapp
     return shape, options
 
 
-def paged(key: Hashable, arguments: tuple[Tensor, ...], plan: Plan | None, shape: Shape, options: Options) -> Any:
-    def prepare(problem: Problem, shape: Shape, chip: Chip, options: Options) -> AttentionCall:
-        return (plan or make_plan(arguments, options))._prepare_call(problem, options)
-
-    calls = PreparedCalls() if plan is None else plan._calls
-    return _attend(calls, key, prepare, reference.paged_attention, arguments, arguments[-1:], shape, options)
-
-
 def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
     q, k, v, offsets, key_lengths, page_table = arguments
     plan = Plan(
@@ -107,7 +112,7 @@ def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
 
 
 def _attend(
-    calls: PreparedCalls, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
+    calls: PreparedCalls | None, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
     arguments: tuple[Tensor, ...], layout: tuple[Tensor, ...], shape: Shape, options: Options,
 ) -> Any:  # fmt: skip
     """Run checked arguments through the kernels or the reference, whichever serves their device."""
@@ -123,7 +128,8 @@ def _attend(
         lse = torch.empty(size[:-1], device="meta")
         call = prepare(problems.attention((q, k, v, out, lse), shape, chip, seeded), shape, chip, seeded)
         result = call(q, k, v, seeded._asdict(), *layout)
-        calls.keep(key, call, q, k, v, *options)
+        if calls is not None:
+            calls.keep(key, call, q, k, v, *options)
         out, lse = result if options.return_lse else (result, lse)
         if verify.enabled():
             verify.check(arguments, options, exact, out)
@@ -140,8 +146,11 @@ def _attend(
 
 
 def write_cache(
-    key: Hashable, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
 ) -> None:
+    if prepared := cache_writes.get(key := keys.cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)):
+        prepared(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+        return
     k_scale, v_scale = parse_scale("k_scale", k_scale), parse_scale("v_scale", v_scale)
     checks.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
     operands = k, v, k_cache, v_cache, k_scale, v_scale

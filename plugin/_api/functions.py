@@ -1,8 +1,8 @@
-"""The public functions. Each goes to its op when compiled, else to its prepared call, else to `eager`."""
+"""The public functions. Each goes to its op when compiled, and else to `eager`."""
 
+import functools
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -12,10 +12,9 @@ from weft_attn._api.plan import Plan, check_agreement
 from weft_attn._arguments.autocast import autocast
 from weft_attn._arguments.checks import check_same_rows
 from weft_attn._arguments.options import Keywords, Options, Scale, lists_options
-from weft_attn._base.chip import chip_for
-from weft_attn._dispatch import keys
 
 _Attended = Tensor | Any  # the output, or with `return_lse` the pair (output, log-sum-exp)
+_dense_op, _ragged_op = (functools.partial(ops.attend, op) for op in (ops.attention, ops.ragged_attention))
 
 
 @lists_options
@@ -38,12 +37,7 @@ def attention(
     given = _with_lengths(options, query_lengths, key_lengths)
     if is_compiling():
         return ops.attend(ops.attention, (q, k, v), Options(**given))
-    if call := eager.dense_calls.get(key := keys.dense(q, k, v, given)):
-        return call(q, k, v, given)
-    shape, parsed = eager.check_dense(q, k, v, given)
-    if _needs_gradients(q, k, v, parsed):
-        return ops.attend(ops.attention, (q, k, v), parsed)
-    return eager.dense(key, q, k, v, shape, parsed)
+    return eager.attention(q, k, v, given, _dense_op)
 
 
 @lists_options
@@ -66,16 +60,11 @@ def ragged_attention(
     """
     q, k, v = autocast(q, k, v)
     given = _with_lengths(options, query_lengths, key_lengths)
-    layout = input_row_offsets, input_row_offsets if key_row_offsets is None else key_row_offsets
     if is_compiling():
         check_same_rows(q, k, key_row_offsets)
-        return ops.attend(ops.ragged_attention, (q, k, v, *layout), Options(**given))
-    if call := eager.ragged_calls.get(key := keys.ragged(q, k, v, input_row_offsets, key_row_offsets, given)):
-        return call(q, k, v, given, *layout)
-    shape, parsed = eager.check_ragged(q, k, v, input_row_offsets, key_row_offsets, given)
-    if _needs_gradients(q, k, v, parsed):
-        return ops.attend(ops.ragged_attention, (q, k, v, *layout), parsed)
-    return eager.ragged(key, (q, k, v, *layout), shape, parsed)
+        key_offsets = input_row_offsets if key_row_offsets is None else key_row_offsets
+        return ops.attend(ops.ragged_attention, (q, k, v, input_row_offsets, key_offsets), Options(**given))
+    return eager.ragged_attention(q, k, v, input_row_offsets, key_row_offsets, given, _ragged_op)
 
 
 @lists_options
@@ -95,16 +84,10 @@ def paged_attention(
     any strides. Request b has `key_lengths[b]` keys, its new tokens included, in the pages `page_table[b]`.
     Update a `plan` with these offsets, lengths and pages first; without one, the call makes its own.
     """
-    layout = input_row_offsets, key_lengths, page_table
-    tensors = autocast(q, cache=k_cache)[0], k_cache, v_cache, *layout
+    tensors = autocast(q, cache=k_cache)[0], k_cache, v_cache, input_row_offsets, key_lengths, page_table
     if is_compiling():
         return _trace_paged(tensors, plan, options)
-    key = None
-    if isinstance(plan, Plan):
-        plan._follow(layout)
-        if call := plan._calls.get(key := keys.paged(*tensors, plan._capacity, options)):
-            return call(*tensors[:3], options, page_table)
-    return eager.paged(key, tensors, plan, *eager.check_paged(tensors, plan, options))
+    return eager.paged_attention(tensors, plan, options)
 
 
 def _trace_paged(tensors: tuple[Tensor, ...], plan: Plan | None, keywords: Keywords) -> _Attended:
@@ -128,8 +111,7 @@ def plan_attention(
     **options: Unpack[Keywords],
 ) -> Plan:
     """Build a `Plan` with room for this `paged_attention` batch, and update it with the batch."""
-    layout = input_row_offsets, key_lengths, page_table
-    tensors = autocast(q, cache=k_cache)[0], k_cache, v_cache, *layout
+    tensors = autocast(q, cache=k_cache)[0], k_cache, v_cache, input_row_offsets, key_lengths, page_table
     return eager.make_plan(
         tensors, Options(**options) if is_compiling() else eager.check_paged(tensors, None, options)[1]
     )
@@ -146,11 +128,7 @@ def write_cache(
     k, v = autocast(k, v, cache=k_cache)
     if is_compiling():
         return ops.write_cache(k, v, k_cache, v_cache, slots, *split_scale(k_scale), *split_scale(v_scale))
-    arguments = k, v, k_cache, v_cache, slots, k_scale, v_scale
-    if call := eager.cache_writes.get(key := keys.cache_write(*arguments)):
-        call(*arguments)
-    else:
-        eager.write_cache(key, *arguments)
+    eager.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
 
 
 def combine(
@@ -168,23 +146,13 @@ def combine(
     With `input_row_offsets`, each request's real tokens are packed into [rows, heads, dim]. The row count is `out`'s;
     without `out` it is the last offset, which costs a wait for the GPU.
     """
-    offsets = input_row_offsets
     if is_compiling():
-        merged, lse = ops.combine(outputs, lses, sinks, offsets, out)
+        merged, lse = ops.combine(outputs, lses, sinks, input_row_offsets, out)
         return merged if out is None else out.copy_(merged), lse
-    return eager.combine(outputs, lses, sinks, offsets, out)
+    return eager.combine(outputs, lses, sinks, input_row_offsets, out)
 
 
 def _with_lengths(options: Keywords, query_lengths: Tensor | None, key_lengths: Tensor | None) -> Any:
     if query_lengths is None and key_lengths is None:
         return options
     return {**options, "query_lengths": query_lengths, "key_lengths": key_lengths}
-
-
-def _needs_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
-    """From the kernels, that is: the reference is plain PyTorch."""
-    return (
-        torch.is_grad_enabled()
-        and any(isinstance(value, Tensor) and value.requires_grad for value in (q, k, v, *options))
-        and chip_for(q.device) is not None
-    )

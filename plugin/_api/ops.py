@@ -1,6 +1,6 @@
 """The public calls as `torch.library` ops, which `torch.compile` and autograd go through. Other calls skip them.
 
-Each op runs its public function, checks included. Their schemas are private.
+Each op runs its eager function, checks included. Their schemas are private.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._library.effects import EffectType
 
-import weft_attn
+from weft_attn._api import eager
 from weft_attn._api.autograd import refuse_transforms
 from weft_attn._api.flat import FIELDS, SCHEMA, flatten, join_scale, restore
 from weft_attn._api.plan import PLANS
@@ -43,16 +43,19 @@ def _named(values: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(FIELDS, values[-_OPTIONS:], strict=True))
 
 
-def _attend_with_plan(*arguments: Any, **keywords: Any) -> Any:
-    q, k, v, offsets, key_lengths, page_table, plan = arguments
+def _paged(*arguments: Any) -> Any:
+    return eager.paged_attention(arguments[:-1], None, arguments[-1])
+
+
+def _planned(*arguments: Any) -> Any:
+    *tensors, plan, keywords = arguments
     free = {name: value for name, value in keywords.items() if name not in FIXED_OPTIONS}
-    return weft_attn.paged_attention(q, k, v, offsets, key_lengths, page_table, PLANS[plan], **free)
+    return eager.paged_attention(tuple(tensors), PLANS[plan], free)
 
 
-def _attention_op(name: str, layout: str = "", function: Callable[..., Any] | None = None) -> Any:
+def _attention_op(name: str, function: Callable[..., Any], layout: str = "") -> Any:
     def run(*values: Any) -> tuple[Tensor, Tensor]:
-        keywords = restore(values[-_OPTIONS:])
-        out, lse = (function or getattr(weft_attn, name))(*values[:-_OPTIONS], **keywords, return_lse=True)
+        out, lse = function(*values[:-_OPTIONS], restore(values[-_OPTIONS:]) | {"return_lse": True})
         return out, lse.contiguous()
 
     def fake(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
@@ -65,10 +68,10 @@ def _attention_op(name: str, layout: str = "", function: Callable[..., Any] | No
     return op
 
 
-attention = _attention_op("attention")
-ragged_attention = _attention_op("ragged_attention", "Tensor input_row_offsets, Tensor key_row_offsets, ")
-paged_attention = _attention_op("paged_attention", _PAGING)
-planned_attention = _attention_op("planned_attention", f"{_PAGING}SymInt plan, ", _attend_with_plan)
+attention = _attention_op("attention", eager.attention)
+ragged_attention = _attention_op("ragged_attention", eager.ragged_attention, "Tensor offsets, Tensor key_offsets, ")
+paged_attention = _attention_op("paged_attention", _paged, _PAGING)
+planned_attention = _attention_op("planned_attention", _planned, f"{_PAGING}SymInt plan, ")
 planned_attention.register_effect(EffectType.ORDERED)
 
 
@@ -117,7 +120,7 @@ def write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     k_scale: Tensor | None, k_number: float | None, v_scale: Tensor | None, v_number: float | None,
 ) -> None:  # fmt: skip
-    weft_attn.write_cache(k, v, k_cache, v_cache, slots, join_scale(k_scale, k_number), join_scale(v_scale, v_number))
+    eager.write_cache(k, v, k_cache, v_cache, slots, join_scale(k_scale, k_number), join_scale(v_scale, v_number))
 
 
 @torch.library.custom_op("weft::_combine", mutates_args=())
@@ -125,9 +128,7 @@ def combine(
     outputs: Tensor, lses: Tensor, sinks: Tensor | None, offsets: Tensor | None, like: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """`like` lends the result its shape and dtype."""
-    out, lse = weft_attn.combine(
-        outputs, lses, sinks, offsets, out=None if like is None else like.new_empty(like.shape)
-    )
+    out, lse = eager.combine(outputs, lses, sinks, offsets, None if like is None else like.new_empty(like.shape))
     return out, lse.contiguous()
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from weft_attn._arguments import contents
 from weft_attn.telemetry._rings import capturing
 
-Layout = tuple[Tensor, Tensor, Tensor]  # offsets, key lengths and the page table
+Layout = tuple[Tensor, ...]  # offsets, key lengths and the page table
 
 CHANGED = "its offsets, key lengths or page table are not those of the plan's last update"
 UNTRACKED = "torch does not count the writes to tensors that were made in inference mode"

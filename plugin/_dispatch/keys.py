@@ -159,12 +159,9 @@ def plan_update(offsets: Tensor, key_lengths: Tensor, page_table: Tensor, capaci
         return None
 
 
-def paged(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_lengths: Tensor, page_table: Tensor, capacity: Capacity,
-    options: Mapping[str, Any],
-) -> Key:  # fmt: skip
+def paged(tensors: tuple[Tensor, ...], capacity: Capacity, options: Mapping[str, Any]) -> Key:
     try:
-        tokens = q.shape[0]
+        (q, k, v, offsets, key_lengths, page_table), tokens = tensors, tensors[0].shape[0]
         return (
             _paging(offsets, key_lengths, page_table, capacity), _packed(q, tokens), _exact(k), _exact(v),
             k.data_ptr() == v.data_ptr(), size_class(tokens), tokens > capacity.tokens,
