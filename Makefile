@@ -9,7 +9,7 @@ TRIAL := $(VENV)-try
 # Container images often forbid bytecode, and uv installs none. Each import of vLLM then takes over twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 # Each worker gets one thread, since they already fill the cores. A file stays on one worker, which shares its fixtures.
-PYTEST = pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+PYTEST = pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder $(ARGS)
 # The editable install links each module, so a new module needs a new install.
 PACKAGE := pyproject.toml $(shell find plugin kernels integrations -name '*.py')
 
@@ -45,8 +45,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-logo
 
 # Every config that the chooser returns, for every supported chip. It is slow, so CI takes a sample.
+# TRITON=3.6.0 compiles with that release.
 compile-all: $(VENV)/.dev
-	$(BIN)/python tests/kernels/ahead_of_time.py $(ARGS)
+	$(if $(TRITON),$(INSTALL) --quiet --no-deps --target $(VENV)-triton triton==$(TRITON))
+	$(if $(TRITON),PYTHONPATH=$(VENV)-triton )$(BIN)/python tests/kernels/ahead_of_time.py $(ARGS)
 
 $(VENV)/.demo: $(PACKAGE) | $(BIN)/uv
 	$(INSTALL) --editable '.[transformers]'

@@ -11,18 +11,26 @@ SAMPLE = {
     "sm_80": ["llama", "mla_fp8", "backward_options"],
     "sm_86": ["llama", "widest", "every_option"],
     "sm_89": ["llama", "mla_fp8", "small_kernels"],
-    "sm_90": ["llama", "gpt_oss_dense", "gemma_split", "fp8_products", "mla", "invariant", "small_kernels", "backward"],
+    "sm_90": ["llama", "gpt_oss_dense", "gemma_split", "invariant", "small_kernels", "backward"],
     "sm_100": ["llama", "widest", "192_16bit_backward"],
     "sm_120": ["llama", "float32"],
     "gfx942": ["llama", "mla_fp8", "small_kernels"],
 }
 
 
-@pytest.mark.parametrize("chip", SAMPLE)
-def test_compiles_and_fits(chip):
-    script = Path(__file__).with_name("ahead_of_time.py")
-    command = [sys.executable, script, "--chips", chip, "--cases", *SAMPLE[chip]]
+def compile_for(chip, cases):
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), "--chips", chip, "--cases", *cases]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr[-3000:]
-    assert run.stdout.count(chip) == len(SAMPLE[chip])
-    assert ("_prefill=" in run.stdout) == (chip == "sm_90")
+    assert run.stdout.count(chip) == len(cases)
+    return run.stdout
+
+
+@pytest.mark.parametrize("chip", SAMPLE)
+def test_compiles_and_fits(chip):
+    assert ("_prefill=" in compile_for(chip, SAMPLE[chip])) == (chip == "sm_90")
+
+
+def test_the_hopper_kernels_compile():
+    kernels = compile_for("sm_90", ["fp8_products", "mla"])
+    assert "_prefill=" in kernels and "_latent_decode=" in kernels

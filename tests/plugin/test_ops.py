@@ -77,6 +77,13 @@ def test_a_compiled_call_is_checked_too(arguments, options, message):
         compiled(weft_attn.ragged_attention, fullgraph=False)(*small("ragged").arguments[:arguments], **options)
 
 
+def test_a_hopper_mla_config_passes_through_an_op():
+    sizes = {"batch": 1, "queries": 1, "keys": 64, "heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512}
+    workload = weft_attn.Workload(**sizes, dtype=torch.float16, page_size=64)
+    config = weft_attn.choose_config(workload, weft_attn.Chip("cuda", 90, 132, 232448))
+    assert flat.restore(flat.flatten(Options(config=config)))["config"].tier == "hopper"
+
+
 def test_a_config_is_checked_under_autograd_and_compile():
     def config(head_dim):
         sizes = {"batch": 2, "queries": 3, "keys": 9, "heads": 2, "kv_heads": 1, "head_dim": head_dim}
