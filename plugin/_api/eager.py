@@ -125,7 +125,7 @@ def _attend(
         if options.dropout_p and not isinstance(options.dropout_seed, Tensor):  # each such call makes its seed
             key, seeded = None, options._replace(dropout_seed=dropout.seed_tensor(options.dropout_seed, q.device))
         out = torch.empty(size, dtype=dtype, device="meta") if options.out is None else options.out
-        lse = torch.empty(size[:-1], device="meta")
+        lse = torch.empty(size[:-1], dtype=torch.float32, device="meta")
         call = prepare(problems.attention((q, k, v, out, lse), shape, chip, seeded), shape, chip, seeded)
         result = call(q, k, v, seeded._asdict(), *layout)
         if calls is not None:

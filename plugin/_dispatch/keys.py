@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from triton import knobs
 
+from weft_attn._arguments.options import SCALES
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._heuristics.config import KernelConfig
 from weft_attn._heuristics.portable import DECODE_QUERIES
@@ -57,8 +58,7 @@ def _packed(x: Tensor, tokens: int) -> Key:
 
 
 def _vector(x: Tensor, size: int) -> Key:
-    (rows,) = x.shape
-    return _kind(x), rows - size, x.stride()
+    return _kind(x), x.shape == (size,) or x.shape, x.stride()
 
 
 def _index(x: Tensor, size: int) -> Key:
@@ -89,18 +89,18 @@ def _options(options: Mapping[str, Any], tokens: int | None, requests: int, keys
     for name, value in options.items():
         if (kind := type(value)) in _PLAIN:
             key += name, kind, value
-        elif tokens is not None and name == "out":
-            key += name, _packed(value, tokens)
+        elif tokens is not None and name == "out":  # unless tokens are its outer axis, more of them may overlap
+            key += name, _packed(value, tokens), value.is_contiguous() or max(s := value.stride()) == s[0] or -tokens
         elif tokens is not None and name == "key_spans":
-            key += name, kind, *[_vector(bounds, tokens) if bounds.ndim else _exact(bounds) for bounds in value]
+            key += name, kind, *[_vector(bounds, tokens) for bounds in value]
         elif tokens is not None and name in ("query_lengths", "key_lengths"):
             key += name, _vector(value, requests)
         elif tokens is None and keys is not None and name in _KEYS_A_COLUMN and value.ndim:
             *sizes, columns = value.shape
             fits = columns == 1, columns == -(-keys // _KEYS_A_COLUMN[name])
             key += name, _kind(value), *sizes, fits, *map(_stride_class, value.stride())
-        elif isinstance(value, Tensor) and value.ndim > 1:  # its check may compare it with any of these
-            key += name, _exact(value), requests, keys
+        elif isinstance(value, Tensor) and value.ndim > 1:  # with the size that its check compares it to
+            key += name, _exact(value), keys if name in SCALES else requests
         else:
             key += name, _value(value)
     return key

@@ -133,7 +133,7 @@ def test_checked_contents_show_a_write_that_torch_does_not_count():
 def test_a_copy_of_a_much_used_plan_is_apart_from_it(duplicate, unchecked):
     batch, other = Batch("paged", [(1, 25)]), Batch("paged", [(1, 3)])
     plan = weft_attn.Plan(**SIZES, max_requests=1, max_tokens=1, auto_update=False)
-    for _ in range(8 if DEVICE == "cuda" else 1):  # often enough to be replayed
+    for _ in range(2 if DEVICE == "cuda" else 1):  # there the second turn finds prepared calls
         plan.update(*batch.index)
         batch.run(plan=plan)
     twin = duplicate(plan)

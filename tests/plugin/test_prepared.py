@@ -293,6 +293,48 @@ def test_a_ragged_call_is_prepared_with_its_planner(compare, full_calls, options
     assert len(full_calls) == 2 * 2 * 2  # calls, and powers of two of the tokens and of the requests
 
 
+def ragged(tokens, **options):
+    q, k, v = (operand[0].contiguous() for operand in dense(tokens, tokens))
+    return functools.partial(weft_attn.ragged_attention, q, k, v, torch.zeros(2, dtype=int), **options)
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(6, 0), (8, 2)])
+def test_a_span_for_all_tokens_admits_none_of_another_length(compare, tokens, rows):
+    assert compare(ragged(7, key_spans=(torch.ones(1, dtype=int),) * 2))[1]
+    assert "must broadcast" in compare(ragged(tokens, key_spans=(torch.ones(rows, dtype=int),) * 2))[0]
+
+
+def test_an_output_may_overlap_itself_only_with_more_tokens(compare):
+    memory = torch.empty(9, 5, 64, dtype=torch.float16)
+    fits, overlaps = (ragged(n, out=memory.as_strided((n, 8, 64), (64, 320, 1))) for n in (5, 6))
+    assert compare(fits)[1]
+    assert "share memory" in compare(overlaps)[0]
+
+
+def test_tensor_options_are_prepared_only_for_sizes_that_they_depend_on(compare, full_calls):
+    out, slopes = torch.empty(1, 1, 8, 64), torch.ones(1, 8)
+    for keys in range(20, 30):
+        compare(functools.partial(weft_attn.attention, *dense(keys), out=out, alibi_slopes=slopes))
+    assert len(full_calls) == 1
+
+    plan, scales = make_plan(kv_dtype=FP8, auto_update=False), torch.ones(12, 16, 2)
+    for requests in range(1, 10):
+        arguments = paged(40, requests, FP8)
+        plan.update(*arguments[3:])
+        compare(functools.partial(weft_attn.paged_attention, *arguments, plan, k_scale=scales, v_scale=scales))
+    assert len(full_calls) == 3
+
+
+def test_the_default_dtype_does_not_matter(compare):
+    call = functools.partial(weft_attn.attention, *dense(), return_lse=True)
+    expected = compare(call)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert compare(call) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def paged(tokens, requests, dtype=torch.float16, pages=9):
     cache = torch.empty(12, 2, 16, 2, 64, dtype=dtype)
     index = torch.zeros(requests + 1, pages, dtype=torch.int32)

@@ -307,7 +307,7 @@ def kernel_variants():
             value for name, value in zip(kernel.arg_names, values, strict=False) if name not in unspecialised
         )
         variants.add((launcher, _launch._traits(values), constants, *options.items()))
-        launch(launcher, programs, *arguments, **options)
+        return launch(launcher, programs, *arguments, **options)
 
     with mock.patch.object(_launch.Launcher, "__call__", record):
         yield variants
