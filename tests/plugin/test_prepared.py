@@ -12,6 +12,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from batches import DEVICE, Batch, ints
 from torch.autograd import forward_ad
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.nvidia.compiler import CUDABackend
@@ -29,7 +30,6 @@ from weft_attn.kernels.runtime import launch as _launch
 from weft_attn.telemetry import _recorder
 
 FP8 = torch.float8_e4m3fn
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -548,3 +548,36 @@ def test_prepared_calls_give_the_bits_of_full_calls(full_calls, monkeypatch):
     operands[0].neg_()
     graph.replay()
     assert torch.equal(out, in_full(*operands, causal=True)) and not full_calls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layout", "settings", "dtype"),
+    [
+        ("ragged", {"dim": 128}, None),
+        ("paged", {"dim": 128}, None),
+        ("paged", {"dim": 128}, FP8),
+        ("paged", {"heads": 16, "kv_heads": 1, "dim": 576, "value_dim": 512, "latent": True}, None),
+    ],
+)
+def test_prepared_packed_calls_are_right(layout, settings, dtype, tier, full_calls):
+    """The batches differ in their tokens and addresses, and agree in their pages and their key."""
+    batches = [Batch(layout, [(1, 900), (queries, 700), (3, 70)], seed=queries, **settings) for queries in (200, 150)]
+    scales = [batch.quantise(dtype, "head") if dtype else {} for batch in batches]
+    plan = weft_attn.plan_attention(*batches[0].arguments, causal=True) if layout == "paged" else None
+    for batch, options in zip(batches, scales, strict=True):
+        full_calls.clear()
+        if plan:
+            plan.update(*batch.index)
+        batch.check(batch.run(causal=True, **options, **({"plan": plan} if plan else {})), causal=True, **options)
+    assert not full_calls
+
+
+@pytest.mark.gpu
+def test_prepared_cache_writes_are_right(full_calls):
+    for tokens in 5, 16, 1:
+        rows = torch.randn(2, tokens, 2, 64, dtype=torch.float16, device=DEVICE)
+        caches = rows.new_zeros(2, 1, 16, 2, 64)
+        weft_attn.write_cache(*rows, *caches, ints(range(tokens)))
+        assert torch.equal(caches[:, 0, :tokens], rows) and not caches[:, 0, tokens:].any()
+    assert len(full_calls) == 1

@@ -301,12 +301,7 @@ def kernel_variants():
     def record(launcher, programs, *arguments, **options):
         arguments = tuple(map(_launch._as_triton_takes, arguments))
         values, constants = arguments[: launcher._first_constant], arguments[launcher._first_constant :]
-        kernel = launcher._kernel
-        unspecialised = kernel.kwargs["do_not_specialize"] if DEVICE.type == "cpu" else kernel.do_not_specialize
-        values = tuple(
-            value for name, value in zip(kernel.arg_names, values, strict=False) if name not in unspecialised
-        )
-        variants.add((launcher, _launch._traits(values), constants, *options.items()))
+        variants.add((launcher, *map(_launch._traits, values, launcher._specialised), constants, *options.items()))
         return launch(launcher, programs, *arguments, **options)
 
     with mock.patch.object(_launch.Launcher, "__call__", record):
