@@ -36,7 +36,11 @@ def start_exporter(labels: Mapping[str, str] | None = None) -> int | None:
         if ports and telemetry.enabled() and _server is None:
             _labels = dict(labels or {})
             with contained(f"export metrics on {host}, WEFT_METRICS_PORT={os.environ['WEFT_METRICS_PORT']}"):
-                _server = _serve(host, ports, _labels)
+                registry = CollectorRegistry(auto_describe=True)  # a scraper may then ask for metrics by name
+                registry.register(ProcessCollector(_labels))
+                server = _listen(host, ports, registry)
+                threading.Thread(target=server.serve_forever, name="weft-exporter", daemon=True).start()
+                _server = server
         return _server.server_address[1] if _server else None
 
 
@@ -67,14 +71,6 @@ def _listen(host: str, ports: range, registry: CollectorRegistry) -> _Server:
             if error.errno != errno.EADDRINUSE:
                 raise
     return _Server(host, ports[-1], registry)
-
-
-def _serve(host: str, ports: range, labels: Mapping[str, str]) -> _Server:
-    registry = CollectorRegistry(auto_describe=True)  # a scraper may then ask for metrics by name
-    registry.register(ProcessCollector(labels))
-    server = _listen(host, ports, registry)
-    threading.Thread(target=server.serve_forever, name="weft-exporter", daemon=True).start()
-    return server
 
 
 def _leave_the_port() -> None:
