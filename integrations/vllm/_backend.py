@@ -16,8 +16,8 @@ from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._dense.impl import WeftImpl
 from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
-from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._refusals import FEATURES, cache_refusal, refusal
+from weft_attn.integrations.vllm._versions import NAME
 
 _YES: Any = classmethod(lambda cls: True)  # vLLM asks for each feature by a method
 

@@ -1,4 +1,4 @@
-"""Which backend and kernels serve each layer, for a worker's log and for `weft-attn doctor`."""
+"""Which backend serves each layer, for a worker's log and for `weft-attn doctor`."""
 
 from collections import Counter
 
@@ -6,10 +6,8 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-from weft_attn._host.kernels import Shape, make_shape
-from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._planning.group import Layer
-from weft_attn.integrations.vllm._refusals import BLOCK_MULTIPLE
+from weft_attn.integrations.vllm._versions import NAME
 
 
 def split_layers(config: VllmConfig) -> tuple[list[Layer], list[Layer]]:
@@ -22,9 +20,3 @@ def split_layers(config: VllmConfig) -> tuple[list[Layer], list[Layer]]:
 
 def count_backends(layers: list[Layer]) -> Counter[str]:
     return Counter(layer.get_attn_backend().get_name() for layer in layers)
-
-
-def hopper_shapes(layer: Layer) -> tuple[Shape | None, Shape | None]:
-    """Of a prefill and of a decode. None stays off the Hopper tier. Each block size that we take gets the same tier."""
-    prefill, decode = layer.impl.hopper_heads(layer)
-    return prefill and make_shape(*prefill, BLOCK_MULTIPLE), decode and make_shape(*decode, BLOCK_MULTIPLE)

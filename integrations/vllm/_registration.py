@@ -10,8 +10,7 @@ import sys
 from typing import Any
 
 from weft_attn.integrations.vllm._bypasses import warn_when_selected
-from weft_attn.integrations.vllm._name import NAME
-from weft_attn.integrations.vllm._versions import refusal
+from weft_attn.integrations.vllm._versions import NAME, refusal
 
 _SELECTING_FLAG = re.compile(rf"(^| )--attention[-_](config\.)?backend[= ]{NAME}( |$)", re.IGNORECASE)
 

@@ -14,11 +14,11 @@ from weft_attn._host.kernels import Shape, explain
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
-from weft_attn.integrations.vllm._layers import count_backends, hopper_shapes, split_layers
-from weft_attn.integrations.vllm._name import NAME
+from weft_attn.integrations.vllm._layers import count_backends, split_layers
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.group import Group, Layer
 from weft_attn.integrations.vllm._planning.router import Router
+from weft_attn.integrations.vllm._versions import NAME
 
 _TUNED_GPU = "H100"
 
@@ -71,7 +71,7 @@ def _tally(counts: Counter[str]) -> str:
 
 def _kernels(layer: Layer, device: torch.device) -> str:
     """Those of a long prompt and of a one-token decode."""
-    prefill_shape, decode_shape = hopper_shapes(layer)
+    prefill_shape, decode_shape = layer.impl.hopper_shapes(layer)
     prefill = layer.impl.other_prefill(layer) or _kernel(prefill_shape, device, decode=False)
     decode = _kernel(decode_shape, device, decode=True)
     if prefill == decode:

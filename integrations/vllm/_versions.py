@@ -1,9 +1,10 @@
-"""Which vLLM releases the backend serves."""
+"""The backend's name, and the vLLM releases that it serves. This imports no vLLM."""
 
 import re
 
 from weft_attn._host.settings import flag
 
+NAME = "WEFT"
 OLDEST, NEWEST = (0, 35), (0, 36)
 
 

@@ -3,8 +3,7 @@
 import os
 from importlib.metadata import entry_points, version
 
-from weft_attn.integrations.vllm._name import NAME
-from weft_attn.integrations.vllm._versions import refusal
+from weft_attn.integrations.vllm._versions import NAME, refusal
 
 _ENTRY_POINT = "weft"
 

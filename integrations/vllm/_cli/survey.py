@@ -14,15 +14,15 @@ from weft_attn._host.kernels import Shape
 from weft_attn.integrations.vllm._cli.fake_gpu import WithoutStorage, first_of_ranks
 from weft_attn.integrations.vllm._cli.flags import configure, parse_flags
 from weft_attn.integrations.vllm._contract import check_layer
-from weft_attn.integrations.vllm._layers import count_backends, hopper_shapes, split_layers
-from weft_attn.integrations.vllm._name import NAME
-from weft_attn.integrations.vllm._planning.group import Heads, Layer
+from weft_attn.integrations.vllm._layers import count_backends, split_layers
+from weft_attn.integrations.vllm._planning.group import Layer
+from weft_attn.integrations.vllm._versions import NAME
 
 
 class Served(NamedTuple):
     """A layer on Weft, as one worker has it."""
 
-    cache: Heads
+    cache: Shape
     cache_dtype: str
     window: int | None
     prefill: Shape | None  # None stays off the Hopper tier whatever its shape
@@ -53,5 +53,5 @@ def survey(model: str, flags: Sequence[str]) -> Survey:
 
 def _describe(layer: Layer, config: Any) -> Served:
     check_layer(layer, config)
-    impl, shapes = layer.impl, hopper_shapes(layer)
-    return Served(impl.cache_heads(layer), impl.kv_cache_dtype, impl.sliding_window, *shapes, impl.other_prefill(layer))
+    impl, shapes = layer.impl, layer.impl.hopper_shapes(layer)
+    return Served(impl.cache_shape(layer), impl.kv_cache_dtype, impl.sliding_window, *shapes, impl.other_prefill(layer))

@@ -13,22 +13,16 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import weft_attn
 from weft_attn._host import verify
-from weft_attn._host.kernels import takes_fp8_queries
+from weft_attn._host.kernels import Shape, make_shape, takes_fp8_queries
 from weft_attn.integrations.vllm import _cache, _contract
 from weft_attn.integrations.vllm._planning import shards
-from weft_attn.integrations.vllm._planning.group import Heads, Layer
+from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._planning.router import empty_step
 from weft_attn.integrations.vllm._planning.scratch import Reservation
-from weft_attn.integrations.vllm._refusals import cache_refusal, refusal, refuse
+from weft_attn.integrations.vllm._refusals import BLOCK_MULTIPLE, cache_refusal, refusal, refuse
 
 _FP8 = torch.float8_e4m3fn
-
-
-def _multiplies_fp8(cache_format: _cache.Format, dtype: torch.dtype, head_size: int) -> bool:
-    """Whether the Hopper kernel could multiply FP8 queries with this cache as it is, which is faster."""
-    suits = cache_format == _cache.Format(_FP8) and dtype.itemsize == 2 and takes_fp8_queries(head_size)
-    return suits and current_platform.is_device_capability_family(90)
 
 
 class WeftImpl(AttentionImpl[WeftMetadata]):
@@ -75,9 +69,10 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             refuse(f"WEFT does not support {feature} with decode context parallelism: use tensor parallelism alone")
         self._format = _cache.FORMATS[kv_cache_dtype if self.has_cache else "auto"]
         self._has_layer_scales = self._format.element is not None and not self._format.scaled_by_token
-        self.supports_quant_query_input = self.dcp_world_size == 1 and _multiplies_fp8(
-            self._format, self._dtype, head_size
-        )
+        # The Hopper kernel can multiply FP8 queries with such a cache as it is, which is faster.
+        suits = self._format == _cache.Format(_FP8) and self._dtype.itemsize == 2 and takes_fp8_queries(head_size)
+        multiplies_fp8 = suits and current_platform.is_device_capability_family(90)
+        self.supports_quant_query_input = multiplies_fp8 and self.dcp_world_size == 1
         self._q_dtype = _FP8 if self.supports_quant_query_input else self._dtype
         self._output_scale: Tensor | None = None  # if vLLM has fused the next layer's quantisation into this one
         self._verifies = verify.enabled()
@@ -141,14 +136,15 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         out = out if self._output_scale is None else out.to(_FP8)
         self._run(layer, q.to(self._q_dtype), k, v, layer.kv_cache, step, out)
 
-    def cache_heads(self, layer: Layer) -> Heads:
+    def cache_shape(self, layer: Layer) -> Shape:
+        """With the smallest pages: each block size that we take gets the same tier."""
         sizes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
-        return Heads(*sizes, self._q_dtype, self._format.element)
+        return make_shape(*sizes, self._q_dtype, self._format.element, BLOCK_MULTIPLE)
 
-    def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
-        """The shapes of a prefill and of a decode. None stays off the Hopper tier whatever its shape."""
+    def hopper_shapes(self, layer: Layer) -> tuple[Shape | None, Shape | None]:
+        """Of a prefill and of a decode. None stays off the Hopper tier whatever its shape."""
         has_portable_options = self.alibi_slopes is not None or self._format.scaled_by_token
-        return None if has_portable_options else self.cache_heads(layer), None
+        return None if has_portable_options else self.cache_shape(layer), None
 
     def other_prefill(self, layer: Layer) -> str | None:
         """The backend that takes this layer's prefills in Weft's place."""

@@ -11,15 +11,16 @@ from vllm.v1.attention.backend import AttentionType
 
 import weft_attn
 from weft_attn._host import verify
+from weft_attn._host.kernels import Shape, make_shape
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._mla.builder import MAX_MQA_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.keys import widest_word
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
-from weft_attn.integrations.vllm._planning.group import Heads, Layer
+from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._planning.scratch import Reservation
-from weft_attn.integrations.vllm._refusals import cache_refusal, refusal, refuse
+from weft_attn.integrations.vllm._refusals import BLOCK_MULTIPLE, cache_refusal, refusal, refuse
 
 _SIZES = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"
 
@@ -58,9 +59,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         self.sliding_window = sliding_window
         # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
         self.never_expands = sliding_window is not None or envs.VLLM_BATCH_INVARIANT
-        self.max_query_length = (
-            None if self.never_expands else MAX_MQA_QUERIES
-        )  # of a request that attends to the latent
+        self.max_query_length = None if self.never_expands else MAX_MQA_QUERIES  # of a request that reads the latent
         self.reservation = Reservation()
         self._element = FORMATS[kv_cache_dtype].element
         self._attributes = _contract.attributes(self)
@@ -155,14 +154,13 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             q, v = zeros(self.num_heads, self.qk_head_dim), zeros(self.num_heads, self.v_head_dim)
             layer.prefill_backend.warm_up(q, q, v, step.query_start_loc)
 
-    def cache_heads(self, layer: Layer) -> Heads:
-        return Heads(self.num_heads, 1, self.head_size, self.kv_lora_rank, self._dtype, self._element)
+    def cache_shape(self, layer: Layer) -> Shape:
+        sizes = self.head_size, self.kv_lora_rank
+        return make_shape(self.num_heads, 1, *sizes, self._dtype, self._element, BLOCK_MULTIPLE)
 
-    def hopper_heads(self, layer: Layer) -> tuple[Heads | None, Heads | None]:
-        latent = self.cache_heads(layer)
-        expanded = latent._replace(
-            kv_heads=self.num_heads, head_dim=self.qk_head_dim, value_dim=self.v_head_dim, kv_dtype=None
-        )
+    def hopper_shapes(self, layer: Layer) -> tuple[Shape | None, Shape | None]:
+        latent, heads = self.cache_shape(layer), self.num_heads
+        expanded = make_shape(heads, heads, self.qk_head_dim, self.v_head_dim, self._dtype, None, BLOCK_MULTIPLE)
         shards_a_window = self.dcp_world_size > 1 and self.sliding_window is not None
         decode_has_spans = shards_a_window or self._config.model_config.is_diffusion
         return latent if self.never_expands else expanded, None if decode_has_spans else latent

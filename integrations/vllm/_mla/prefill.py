@@ -11,8 +11,8 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 
 import weft_attn
 from weft_attn.integrations.vllm._contract import check_arguments
-from weft_attn.integrations.vllm._name import NAME
 from weft_attn.integrations.vllm._refusals import DTYPES
+from weft_attn.integrations.vllm._versions import NAME
 
 
 class WeftMLAPrefill(MLAPrefillBackend):
@@ -39,7 +39,7 @@ class WeftMLAPrefill(MLAPrefillBackend):
             check_arguments({**unknown, "output_scale": output_scale})
         offsets = self._prefill_metadata.query_start_loc
         if return_softmax_lse:
-            return self._attend_part(q, k, v, offsets, offsets, True, out)
+            return self._attend_split(q, k, v, offsets, offsets, True, out)
         return weft_attn.ragged_attention(q, k, v, offsets, causal=True, scale=self.scale, out=out)
 
     def run_prefill_context_chunk(
@@ -52,20 +52,20 @@ class WeftMLAPrefill(MLAPrefillBackend):
         **unknown: object,
     ) -> tuple[Tensor, Tensor]:
         check_arguments(unknown)
-        return self._attend_part(q, k, v, chunk.query_start_loc, chunk.cu_seq_lens, False, out)
+        return self._attend_split(q, k, v, chunk.query_start_loc, chunk.cu_seq_lens, False, out)
 
     def warm_up(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> None:
         weft_attn.ragged_attention(q, k, v, offsets, causal=True, scale=self.scale)
         for causal in True, False:
-            self._attend_part(q, k, v, offsets, offsets, causal, None)
+            self._attend_split(q, k, v, offsets, offsets, causal, None)
 
-    def _attend_part(
+    def _attend_split(
         self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor, causal: bool, out: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         out, lse = weft_attn.ragged_attention(
             q, k, v, offsets, key_offsets, causal=causal, scale=self.scale, return_lse=True, out=out
         )
-        return out, lse.T.contiguous()  # vLLM merges parts by [heads, tokens]
+        return out, lse.T.contiguous()  # vLLM merges splits by [heads, tokens]
 
 
 def select_prefill(config: VllmConfig) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from vllm import envs
@@ -23,29 +23,18 @@ class Mask(Enum):
     IMAGES = auto()  # spans too, widened to the image that a row lies in
 
 
-class Heads(NamedTuple):
-    """The arguments that a `Plan` and a `Shape` have in common."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    dtype: torch.dtype
-    kv_dtype: torch.dtype | None
-
-
 class Group:
     """Layers of one shape. Their windows differ if vLLM runs without its hybrid cache manager."""
 
     def __init__(
         self, layers: Sequence[Layer], config: VllmConfig, page_size: int, device: torch.device, sharded: bool = True
     ) -> None:
-        self.layers, self.page_size, self.device = layers, page_size, device
+        self.layers, self.device = layers, device
         impl = layers[0].impl
         self.shard = Shard()
         if sharded:
             self.shard = Shard(impl.dcp_rank, impl.dcp_world_size, config.parallel_config.cp_kv_cache_interleave_size)
-        self.heads: Heads = impl.cache_heads(layers[0])._replace(heads=impl.num_heads * self.shard.ranks)
+        self.shape = impl.cache_shape(layers[0])._replace(heads=impl.num_heads * self.shard.ranks, page_size=page_size)
         self.windows = list(dict.fromkeys(layer.impl.sliding_window for layer in layers))
         self.takes_images: bool = config.model_config.is_mm_prefix_lm
         self.batch_invariant: bool = envs.VLLM_BATCH_INVARIANT
@@ -61,8 +50,7 @@ class Group:
 
     def plan(self, causal: bool, window: int | None, decoding: bool) -> weft_attn.Plan:
         return weft_attn.Plan(
-            **self.heads._asdict(),
-            page_size=self.page_size,
+            **self.shape._asdict(),
             device=self.device,
             max_requests=self.max_requests,
             max_tokens=self.max_tokens,

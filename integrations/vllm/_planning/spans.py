@@ -40,7 +40,7 @@ def locate_rows(step: WeftMetadata) -> Rows:
 
 
 def band_spans(rows: Rows, causal: bool | Tensor, window: int | None) -> tuple[Tensor, Tensor]:
-    """The keys from each start up to each end. A window reaches both variants, unless its request is causal."""
+    """The keys from each start up to each end. A window reaches both ways, unless its request is causal."""
     starts, ends = torch.zeros_like(rows.position), rows.keys
     if window is not None:
         starts, ends = (rows.position - window + 1).clamp_(min=0), ends.minimum(rows.position + window)

@@ -1,3 +1,0 @@
-"""The name by which users and vLLM know the backend."""
-
-NAME = "WEFT"
