@@ -1,1 +1,1 @@
-"""The variants in and out of Weft. Importing this package imports no framework."""
+"""The ways in and out of Weft. Importing this package imports no framework."""

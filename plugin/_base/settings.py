@@ -75,7 +75,7 @@ SETTINGS: dict[str, Callable[[], object]] = {
 
 
 def check_settings() -> None:
-    """Warn of names that are no setting, and raise ValueError for a bad value. Hosts call it at start-up."""
+    """Warn of names that are no setting, and raise ValueError for a bad value. Integrations call it at start-up."""
     for name, nearest in unknown_settings().items():
         warnings.warn(f"{name!r} is not a setting of Weft, and has no effect. The nearest is {nearest}.", stacklevel=1)
     for read in SETTINGS.values():

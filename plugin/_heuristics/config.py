@@ -53,9 +53,7 @@ class Workload:
 
 
 def _shape_of(work: Workload) -> Shape:
-    return make_shape(
-        work.heads, work.kv_heads, work.head_dim, work.value_dim, work.dtype, work.kv_dtype, work.page_size
-    )
+    return make_shape(*(getattr(work, name) for name in Shape._fields))
 
 
 def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> tuple[Choice, Schedule | None]:

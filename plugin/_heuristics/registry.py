@@ -47,11 +47,8 @@ _PORTABLE = COMMON | {
     *_scales(" by token", "k v"),
 }
 # The backward kernels list their score options themselves, since each needs a derivative.
-BACKWARD = _PORTABLE - {*scores.OPTIONS, *_scales(" by head"), *_scales(" by token")} | {
-    "softcap",
-    "alibi_slopes",
-    "alibi_sqrt",
-}
+_DIFFERENTIATED = {"softcap", "alibi_slopes", "alibi_sqrt"}
+BACKWARD = _PORTABLE - {*scores.OPTIONS, *_scales(" by head"), *_scales(" by token")} | _DIFFERENTIATED
 
 HOPPER_PREFILL = KernelSpec(
     tier="hopper",

@@ -205,7 +205,7 @@ def combine(outputs: Tensor, lses: Tensor, sinks: Tensor | None, dtype: torch.dt
 
 
 def pack_rows(padded: Tensor, offsets: Tensor, rows: int, filler: float) -> Tensor:
-    """From [parts, batch, tokens, ...] to [parts, rows, ...]."""
+    """From [splits, batch, tokens, ...] to [splits, rows, ...]."""
     packed = padded.new_full((len(padded), rows, *padded.shape[3:]), filler)
     for request, (begin, end) in enumerate(pairwise(offsets.tolist())):
         packed[:, begin:end] = padded[:, request, : end - begin]

@@ -47,8 +47,10 @@ def check(arguments: tuple[Tensor, ...], options: Options, reference: Reference,
     capturing = out.is_cuda and torch.cuda.is_current_stream_capturing()
     if capturing or not out.numel() or not _is_due(_layer.get()):
         return
-    if obstacle := _obstacle(arguments[0], options, out):
-        return _skip(obstacle)
+    if options.dropout_p > 0 and options.dropout_seed is None:
+        return _skip("its dropout has no dropout_seed")
+    if out.data_ptr() == arguments[0].data_ptr():
+        return _skip("its output has overwritten q")
     try:
         with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
             fault = find_fault(arguments, options, reference, out)
@@ -68,7 +70,7 @@ def find_fault(arguments: tuple[Tensor, ...], options: Options, reference: Refer
     expected = _reference.stored(real, options.out_scale, out.dtype).float()
     error = (out.float() - expected).abs()
     rounding = functools.partial(_rounding, q=arguments[0], k=arguments[1], options=options)
-    allowed = rounding(_token_peaks(real)) / step + _spacing(expected, out.dtype)
+    allowed = rounding(_token_maxima(real)) / step + _spacing(expected, out.dtype)
     comparable = real.isfinite() & expected.isfinite()
     wrong = comparable & ~(error <= allowed)
     if wrong.any():  # Values that cancel leave a small result, and the rounding errors of large terms.
@@ -77,7 +79,7 @@ def find_fault(arguments: tuple[Tensor, ...], options: Options, reference: Refer
         wrong &= ~(error <= allowed)
     if wrong.any():  # With huge scores, float32 itself is off, in the reference as in the kernels.
         exact, _ = reference(*arguments, options, torch.float64)
-        wrong &= ~(error <= allowed + 8 * _token_peaks(real - exact) / step)
+        wrong &= ~(error <= allowed + 8 * _token_maxima(real - exact) / step)
     if not wrong.any():
         return None
     worst = error.nan_to_num(torch.inf).where(wrong, 0).argmax()
@@ -97,13 +99,6 @@ def _named(name: str) -> Iterator[None]:
         _layer.reset(token)
 
 
-def _obstacle(q: Tensor, options: Options, out: Tensor) -> str | None:
-    """What keeps the reference from repeating the call, if anything."""
-    if options.dropout_p > 0 and options.dropout_seed is None:
-        return "its dropout has no dropout_seed"
-    return "its output has overwritten q" if out.data_ptr() == q.data_ptr() else None
-
-
 def _skip(reason: str) -> None:
     _recorder.count_verification("skipped")
     _report(logging.WARNING, f"was not checked: {reason}")
@@ -121,7 +116,7 @@ def _is_due(name: str) -> bool:
     return (_calls[name] - 1) % _period() == 0
 
 
-def _token_peaks(values: Tensor) -> Tensor:
+def _token_maxima(values: Tensor) -> Tensor:
     return values.abs().nan_to_num(0, 0).amax((-2, -1), keepdim=True)
 
 
@@ -132,7 +127,7 @@ def _weight_norms(arguments: tuple[Tensor, ...], options: Options, reference: Re
     """
     doubled = options._replace(scale=2 * options.scale_for(arguments[0].shape[-1]))
     norms = (reference(*arguments, doubled, torch.float32)[1] / 2 - lse).exp()
-    return _token_peaks(norms.clamp(max=1)[..., None])
+    return _token_maxima(norms.clamp(max=1)[..., None])
 
 
 def _rounding(size: Tensor, q: Tensor, k: Tensor, options: Options) -> Tensor:

@@ -64,7 +64,7 @@ class Snapshot:
     activity: dict[Series, Activity] = field(default_factory=dict)
     compilations: dict[tuple[str, Phase], Compilations] = field(default_factory=dict)  # by Triton function and phase
     ready: bool = False
-    layers: Layers | None = None  # known only to a host
+    layers: Layers | None = None  # known only to an integration
     scratch_bytes: int = 0
     peaks: Peaks | None = None  # of one GPU, if all that were used are of one known model
     verifications: dict[Outcome, int] = field(default_factory=dict)  # calls that were due under WEFT_VERIFY

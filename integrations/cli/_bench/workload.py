@@ -18,7 +18,7 @@ class Workload:
     kv_heads: int = 8
     head_dim: int = 128
     value_dim: int = 128
-    mla: bool = False  # as in MLA, V is the first columns of K
+    mla: bool = False  # V is the first columns of K
     window: int | None = None  # the keys that a query sees, its own included
     sinks: bool = False
     softcap: float | None = None

@@ -30,7 +30,7 @@ class Prompt:
             )
 
     def load(self, implementation: str, device: str) -> torch.nn.Module:
-        """The model in float32. In half precision, rounding alone makes two right implementations part variants."""
+        """The model in float32. In half precision, rounding alone makes two right implementations diverge."""
         with blamed_on(f"cannot load {self._model} with attn_implementation={implementation!r}"):
             model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(
                 self._model, attn_implementation=implementation, dtype=torch.float32, trust_remote_code=False
