@@ -35,7 +35,7 @@ def run_isolated(job: Callable[[], T], title: str, **environment: str) -> T:
         job_file.seek(0)
         console.print(printable(f"Running {title}, logging to {log}"))
         status = subprocess.run(
-            [sys.executable, "-P", "-u", "-m", f"{__package__}._job", str(job_file.fileno())],
+            [sys.executable, "-P", "-u", "-m", __name__, str(job_file.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=log_file,
             stderr=log_file,
@@ -70,3 +70,14 @@ def _cause(log: str) -> str | None:
     logged = re.findall(rf"\bERROR [^\]\n]*\] ({_EXCEPTION})", log)
     raised = re.findall(rf"^(?:\[rank\d+\]: )?({_EXCEPTION})", log, re.MULTILINE)
     return next(iter(logged + raised[::-1]), None)
+
+
+if __name__ == "__main__":  # the job's process, which replaces the job in its file with the result
+    with open(int(sys.argv.pop()), "r+b") as job_file:
+        try:
+            result = pickle.load(job_file)()
+        except CommandError as refusal:
+            result = refusal
+        reply = pickle.dumps(result)
+        job_file.seek(0)
+        job_file.write(reply)

@@ -1,5 +1,6 @@
 """Importing this module makes `attn_implementation="weft"` available in transformers."""
 
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from weft_attn._host.settings import check_settings
@@ -8,7 +9,7 @@ from weft_attn.integrations.transformers._arguments import ignore_arguments
 from weft_attn.integrations.transformers._attention import attention_forward
 from weft_attn.integrations.transformers._masks.documents import hand_positions_to_masks
 from weft_attn.integrations.transformers._masks.make import make_mask
-from weft_attn.integrations.transformers._releases import watch_for_sparse_layers
+from weft_attn.integrations.transformers._releases import hook_sparse_layer
 
 __all__ = ["ignore_arguments"]
 
@@ -16,6 +17,6 @@ check_settings()
 AttentionInterface.register("weft", attention_forward)
 AttentionMaskInterface.register("weft", make_mask)
 hand_positions_to_masks()
-watch_for_sparse_layers()
+register_module_module_registration_hook(hook_sparse_layer)
 prometheus.register()
 prometheus.start_exporter()

@@ -10,16 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_module_registration_hook
 
 
 class LayerInputs(NamedTuple):
     mask: Tensor | None
     position_ids: Tensor | None
-
-
-def watch_for_sparse_layers() -> None:
-    register_module_module_registration_hook(_hook_layer)
 
 
 def kept_padding(layer: torch.nn.Module, inputs: LayerInputs | None, keys: int) -> Tensor | None:
@@ -38,7 +33,7 @@ def kept_padding(layer: torch.nn.Module, inputs: LayerInputs | None, keys: int) 
     return (counts.diff().gather(1, columns) > 0)[:, None, None]
 
 
-def _hook_layer(layer: torch.nn.Module, name: str, part: torch.nn.Module | None) -> None:
+def hook_sparse_layer(layer: torch.nn.Module, name: str, part: torch.nn.Module | None) -> None:
     kind = type(layer)
     attends = name == "indexer" and kind.__module__.startswith("transformers.") and kind.__name__.endswith("Attention")
     if attends and "kwargs" in inspect.signature(kind.forward).parameters:

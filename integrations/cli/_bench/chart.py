@@ -59,14 +59,10 @@ def draw(report: Report, path: Path) -> None:
             raise CommandError(f"cannot draw {path}: {error}") from error
 
 
-def _colour(speed_up: float) -> str:
-    return _COLOURS[standing(speed_up)]
-
-
 def _tint(speed_up: float) -> list[float]:
     """Opaque and pale, so that black figures show on it whatever the page's colour."""
     strength = 0.15 + 0.6 * min(1, abs(math.log(speed_up, _FULL_COLOUR)))
-    return [1 - strength * (1 - channel) for channel in to_rgb(_colour(speed_up))]
+    return [1 - strength * (1 - channel) for channel in to_rgb(_COLOURS[standing(speed_up)])]
 
 
 def _bars(figure: Figure, rows: list[Row]) -> None:
@@ -76,7 +72,7 @@ def _bars(figure: Figure, rows: list[Row]) -> None:
     ends = [math.log2(row.speed_up or 1) for row in rows]
     for place, (row, end) in enumerate(zip(rows, ends, strict=True)):
         if row.speed_up:
-            axes.barh(place, end, height=0.68, color=_colour(row.speed_up))
+            axes.barh(place, end, height=0.68, color=_COLOURS[standing(row.speed_up)])
         figures = f"{row.speed_up:.2f}" if row.speed_up else _why_none(row)
         offset, side = (-3, "right") if end < 0 else (3, "left")
         axes.annotate(figures, (end, place), (offset, 0), textcoords="offset points", ha=side, va="center_baseline")

@@ -27,7 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
         show(report)
     status, outcome = 0 if report.passed else 1, {}
     try:
-        _conclude(report, arguments.chart)
+        if all(row.skipped or row.results["weft"].status == "skipped" for row in report.rows):
+            raise CommandError("no workload fits in the GPU's free memory")
+        if arguments.chart:
+            from weft_attn.integrations.cli._bench.chart import draw
+
+            draw(report, arguments.chart)
     except CommandError as error:
         print_error(error)
         status, outcome = status or 2, {"passed": False, "message": str(error)}
@@ -100,12 +105,3 @@ def _choose_suite(mode: Mode, arguments: argparse.Namespace) -> tuple[suites.Sui
     if not chosen:
         raise CommandError(f"--only {arguments.only.pattern!r} matches no workload. They are: {', '.join(suite)}")
     return chosen, layers
-
-
-def _conclude(report: Report, chart: Path | None) -> None:
-    if all(row.skipped or row.results["weft"].status == "skipped" for row in report.rows):
-        raise CommandError("no workload fits in the GPU's free memory")
-    if chart:
-        from weft_attn.integrations.cli._bench.chart import draw
-
-        draw(report, chart)

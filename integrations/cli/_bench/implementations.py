@@ -27,11 +27,6 @@ class Implementation(NamedTuple):
     variants: Callable[[Any, Batch], Variants]
 
 
-def _refuse(reasons: dict[str, object]) -> None:
-    if reason := next((reason for reason, holds in reasons.items() if holds), None):
-        raise Unsupported(reason)
-
-
 def _window(batch: Batch) -> tuple[int, int]:
     return (batch.work.window - 1, 0) if batch.work.window else (-1, -1)
 
@@ -71,8 +66,8 @@ def _fa3(kernels: Any, batch: Batch) -> Variants:
 
 def _fa4(kernels: Any, batch: Batch) -> Variants:
     (_, attend), work = kernels, batch.work
-    chosen = (work.fp8 or work.head_dim > 256) and not (work.mla or _has_options(batch))
-    _refuse({"is set up here for plain FP8 and heads over 256 only, where vLLM takes it on Hopper": not chosen})
+    if not (work.fp8 or work.head_dim > 256) or work.mla or _has_options(batch):
+        raise Unsupported("is set up here for plain FP8 and heads over 256 only, where vLLM takes it on Hopper")
     ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
 
     def call(splits: int, layer: int) -> Tensor:
@@ -89,7 +84,8 @@ def _fa4(kernels: Any, batch: Batch) -> Variants:
 
 def _triton(kernels: Any, batch: Batch) -> Variants:
     (attend, modes), work = kernels, batch.work
-    _refuse({"needs K and V of one size": work.head_dim != work.value_dim})
+    if work.head_dim != work.value_dim:
+        raise Unsupported("needs K and V of one size")
     threshold, segments = 128 // work.kv_heads, 16  # as in vLLM: up to so many requests are split into so many segments
     rows = threshold * min(work.max_queries, 4), work.heads, segments
     columns = 1 << (work.head_dim - 1).bit_length()
@@ -113,13 +109,12 @@ def _triton(kernels: Any, batch: Batch) -> Variants:
 
 def _flashmla(kernels: Any, batch: Batch) -> Variants:
     (new_plan, attend), work = kernels, batch.work
-    _refuse(
-        {
-            "is for MLA's latent of 576 only": not work.mla or (work.head_dim, work.value_dim) != (576, 512),
-            "needs pages of 64": work.page_size != 64,
-            "is set up here for plain 16-bit decodes only": work.max_queries > 1 or work.fp8 or _has_options(batch),
-        }
-    )
+    if not work.mla or (work.head_dim, work.value_dim) != (576, 512):
+        raise Unsupported("is for MLA's latent of 576 only")
+    if work.page_size != 64:
+        raise Unsupported("needs pages of 64")
+    if work.max_queries > 1 or work.fp8 or _has_options(batch):
+        raise Unsupported("is set up here for plain 16-bit decodes only")
     plan, _ = new_plan()  # the first call fills it
 
     def call(layer: int) -> Tensor:
@@ -131,8 +126,8 @@ def _flashmla(kernels: Any, batch: Batch) -> Variants:
 
 def _flashinfer(flashinfer: Any, batch: Batch) -> Variants:
     work = batch.work
-    special = (work.head_dim, work.value_dim) != (128, 128) or work.fp8 or _has_options(batch)
-    _refuse({"is set up here for plain 16-bit heads of 128 only, as each variant takes a minute to build": special})
+    if (work.head_dim, work.value_dim) != (128, 128) or work.fp8 or _has_options(batch):
+        raise Unsupported("is set up here for plain 16-bit heads of 128 only, as each variant takes a minute to build")
     starts, pages = batch.integers([0, *accumulate(map(len, batch.pages))]), torch.cat(batch.pages).to(batch.device)
     layout = batch.offsets, starts, pages, (batch.key_lengths - 1) % work.page_size + 1
     shape = work.heads, work.kv_heads, work.head_dim, work.page_size
@@ -158,12 +153,10 @@ def _load_cudnn() -> SDPBackend:
 def _cudnn(backend: SDPBackend, batch: Batch) -> Variants:
     """Through PyTorch, on tensors without pages: an easier job than the others have."""
     work = batch.work
-    _refuse(
-        {
-            "is set up here for whole prefills of one length only": set(work.lengths) != {(work.max_keys,) * 2},
-            "takes no window, sinks, softcap or FP8 through PyTorch": work.fp8 or _has_options(batch),
-        }
-    )
+    if set(work.lengths) != {(work.max_keys,) * 2}:
+        raise Unsupported("is set up here for whole prefills of one length only")
+    if work.fp8 or _has_options(batch):
+        raise Unsupported("takes no window, sinks, softcap or FP8 through PyTorch")
     q = batch.q.unflatten(0, (len(work.lengths), -1)).transpose(1, 2)
     dense = [
         [cache[batch.table].flatten(1, 2)[:, : work.max_keys].contiguous().transpose(1, 2) for cache in pair]

@@ -17,6 +17,10 @@ from weft_attn.integrations.cli._output import duration, figures_table, plain_co
 from weft_attn.integrations.cli._preflight import check_model, check_settings, require
 
 _NEW_TOKENS = {"cuda": 64, "cpu": 8}  # the interpreter takes seconds for each token
+_ON_THE_CPU = (
+    "the CPU. With no GPU in use, the real kernels run under Triton's interpreter. "
+    f"That is slow, so the answer stops at {_NEW_TOKENS['cpu']} tokens."
+)
 
 
 class Latency(NamedTuple):
@@ -37,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     console = plain_console(stderr=arguments.json)
     console.print(f"Model:  {printable(model)}, in float32")
-    console.print(f"Device: {_describe(device)}")
+    console.print(f"Device: {torch.cuda.get_device_name() if device == 'cuda' else _ON_THE_CPU}")
     console.print(f"Prompt: {printable(text)}")
     prompt = Prompt(model, text, _NEW_TOKENS[device])
     expected = prompt.answer(prompt.load("eager", device))
@@ -61,15 +65,6 @@ def run(arguments: argparse.Namespace) -> int:
         kernels = [row._asdict() for row in rows]
         print_json({"passed": not first, **answers, "first_differing_token": first, "kernels": kernels})
     return 1 if first else 0
-
-
-def _describe(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    return (
-        "the CPU. With no GPU in use, the real kernels run under Triton's interpreter. "
-        f"That is slow, so the answer stops at {_NEW_TOKENS[device]} tokens."
-    )
 
 
 @contextmanager

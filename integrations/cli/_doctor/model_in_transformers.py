@@ -10,14 +10,17 @@ from weft_attn.integrations.cli._output import describe_layers
 from weft_attn.integrations.transformers._cli.layers import find_layers
 
 _SUBJECT = "transformers"
-_OTHER = "Use another attn_implementation for this model. To ask about vLLM alone, give --host vllm."
+_OR_VLLM = "To ask about vLLM alone, give --host vllm."
+_OTHER = f"Use another attn_implementation for this model. {_OR_VLLM}"
+_COMPARE = f"If transformers runs the model, `weft-attn compare MODEL --against eager` tries it on Weft. {_OR_VLLM}"
 
 
 def model_in_transformers(model: str) -> Iterator[Finding]:
     try:
         dtype, layers = find_layers(model)
     except CommandError as error:
-        yield _failure(error)
+        remedy = "Check the name, and your access to it." if isinstance(error.__cause__, OSError) else _COMPARE
+        yield Finding("problem", _SUBJECT, str(error), remedy)
         return
     if not layers:
         yield Finding("problem", _SUBJECT, "never runs Weft: no layer attends through its AttentionInterface", _OTHER)
@@ -32,13 +35,3 @@ def model_in_transformers(model: str) -> Iterator[Finding]:
             yield Finding("ok", _SUBJECT, f"{heading}\nprefill: {prefill}; decode: {decode}")
         except (ValueError, TypeError) as error:
             yield Finding("problem", _SUBJECT, f"{heading}\n{error}", _OTHER)
-
-
-def _failure(error: CommandError) -> Finding:
-    if isinstance(error.__cause__, OSError):
-        return Finding("problem", _SUBJECT, str(error), "Check the name, and your access to it.")
-    remedy = (
-        "If transformers runs the model, `weft-attn compare MODEL --against eager` tries it on Weft. "
-        "To ask about vLLM alone, give --host vllm."
-    )
-    return Finding("problem", _SUBJECT, str(error), remedy)

@@ -66,6 +66,5 @@ def _failure(error: Exception) -> Finding:
         "Mend the name, your access or the flags, if the error is about them. "
         "If vLLM serves the model, `weft-attn compare MODEL --against auto` tries it on Weft."
     )
-    return Finding(
-        "problem", _SUBJECT, f"cannot build the model without weights: {type(error).__name__}: {text}", remedy
-    )
+    detail = f"cannot build the model without weights: {type(error).__name__}: {text}"
+    return Finding("problem", _SUBJECT, detail, remedy)

@@ -25,10 +25,6 @@ ATTENTION_ONLY = (
 )
 
 
-def may_read_empty_rows(config: object) -> bool:
-    return config is not None and getattr(config, "model_type", None) not in ATTENTION_ONLY
-
-
 def fill_empty_rows(out: Tensor, v: Tensor, empty: Tensor) -> Tensor:
     """`out` is `[batch, queries, heads, dim]`, `empty` broadcasts to it, and `v` is `[batch, kv_heads, keys, dim]`."""
     means = v.mean(2, dtype=out.dtype).repeat_interleave(out.shape[2] // v.shape[1], 1)

@@ -8,7 +8,7 @@ from transformers import masking_utils
 from weft_attn.integrations.transformers._arguments import check_keywords
 from weft_attn.integrations.transformers._masks.compact import CompactMask
 from weft_attn.integrations.transformers._masks.documents import Positions, are_positions, find_documents
-from weft_attn.integrations.transformers._masks.empty_rows import may_read_empty_rows
+from weft_attn.integrations.transformers._masks.empty_rows import ATTENTION_ONLY
 from weft_attn.integrations.transformers._masks.pattern import MaskFunction, recognise
 from weft_attn.integrations.transformers._masks.visibility import Step, visibility
 from weft_attn.integrations.transformers._warn import warn
@@ -42,7 +42,8 @@ def make_mask(
     pattern = recognise(mask_function, foreign=use_vmap)
     if pattern is not None:
         pattern = pattern if documents is None else pattern.in_each(documents)
-        seen = visibility(pattern, step, attention_mask, knows_positions, q_length > 1 and may_read_empty_rows(config))
+        may_read_empty_rows = config is not None and getattr(config, "model_type", None) not in ATTENTION_ONLY
+        seen = visibility(pattern, step, attention_mask, knows_positions, q_length > 1 and may_read_empty_rows)
         return CompactMask(torch.empty(0, dtype=dtype, device=device), (batch_size, 1, q_length, kv_length), *seen)
 
     warn("Weft has no compact form for this model's attention mask and builds it in full, in quadratic memory.")

@@ -30,9 +30,9 @@ def read_mask(
         seen = None if mask.requires_grad else visibility_of(mask)
         # Where eager gets no mask at all, models do not trouble to size it.
         if seen is not None and ((mask.shape[2] == queries and mask.shape[3] == keys) or seen.hides_nothing()):
-            return seen if position_ids is None or seen.knows_positions else _by_position(
-                mask, seen, position_ids
-            ), bias
+            if position_ids is not None and not seen.knows_positions:
+                seen = _by_position(mask, seen, position_ids)
+            return seen, bias
         mask = mask.expand(mask.shape)  # any operation gives the plain tensor
     if mask.dtype == torch.bool:
         return Visibility(mask=mask), bias

@@ -37,9 +37,8 @@ def install_platform() -> None:
             default = AttentionBackendEnum["TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"]
             chosen = selected_backend or default
             backend = chosen.get_class()
-            if reasons := backend.validate_configuration(
-                device_capability=capability, **attn_selector_config._asdict()
-            ):
+            wanted = attn_selector_config._asdict()
+            if reasons := backend.validate_configuration(device_capability=capability, **wanted):
                 raise ValueError(f"{chosen.name} refuses this model: {'. '.join(reasons)}")
             return ".".join(backend.full_cls_name())
 

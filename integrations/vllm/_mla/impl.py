@@ -133,9 +133,8 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             return
         device, tokens = next(self.kv_b_proj.parameters()).device, self._config.scheduler_config.max_num_batched_tokens
         context = WeftMLAMetadataBuilder.determine_chunked_prefill_workspace_size(self._config)
-        self.reservation.make(
-            self, self._config, device, extra_bytes=2 * context * self.head_size * self._dtype.itemsize
-        )
+        context_bytes = context * self.head_size * self._dtype.itemsize
+        self.reservation.make(self, self._config, device, extra_bytes=2 * context_bytes)
         if self.never_expands:  # the absorbed query, before and after it joins its rotary part, and the result
             width = self.dcp_world_size * (self.head_size + 2 * self.kv_lora_rank)
         else:  # the new tokens' expansion, their keys, and three partial results
