@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,10 +18,6 @@ _ENDLESS = 2**31 - 2**16
 class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """The tier's choice has checked alignment and strides, and checking again costs a launch's time."""
-
-    @property
-    def traits(self) -> Hashable:
-        return self.base.dtype, *self.block_shape
 
 
 Describer = Callable[[torch.Tensor], Descriptor]  # of tensors with the strides of the one that it was made for

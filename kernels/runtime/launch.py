@@ -114,7 +114,7 @@ def _with_configs_as_text(call_hook: Callable[..., Any], *arguments: Any) -> Any
 
 
 def _traits(value: Any, specialised: bool = True) -> Hashable:
-    """All that Triton compiles into a kernel of an argument. Of one of another type, that is its `traits`."""
+    """All that Triton compiles into a kernel of an argument."""
     if isinstance(value, bool):
         return bool
     if isinstance(value, int):
@@ -131,7 +131,7 @@ def _traits(value: Any, specialised: bool = True) -> Hashable:
         return float
     if isinstance(value, torch.Tensor):
         return value.dtype, value.get_device(), specialised and value.data_ptr() % 16 == 0
-    return value.traits
+    return value.base.dtype, *value.block_shape  # a tensor descriptor
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Whole tiles of K and V, loaded by TMA, which saves the threads all work on addresses."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -23,10 +23,6 @@ class Descriptors(NamedTuple):
 class TileDescriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """`suits_tma` has checked alignment and strides, and checking again costs a launch's time."""
-
-    @property
-    def traits(self) -> Hashable:
-        return self.base.dtype, *self.block_shape
 
 
 def suits_tma(tensor: torch.Tensor) -> bool:
