@@ -1,4 +1,5 @@
 """All that we take from Gluon, whose names move between Triton releases, and the PTX that it does not offer."""
+# ruff: noqa: F401
 
 from typing import TypeAlias
 
@@ -15,19 +16,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-__all__ = [
-    "TensorDescriptor",
-    "async_copy",
-    "constexpr_function",
-    "fence_async_shared",
-    "gl",
-    "jit",
-    "mbarrier",
-    "tma",
-    "warpgroup_mma",
-    "warpgroup_mma_wait",
-]
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))

@@ -1,7 +1,5 @@
 """Scheduling by tile: each row tile is an item, or several if its keys are split, and long requests come first."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -16,18 +14,12 @@ from weft_attn.kernels.planner.schedule import (
     load_requests,
     row_tiles,
 )
+from weft_attn.kernels.planner.stream_k import Iterations
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, leading_splits, tiled_item
 
 # In the time of a key tile: what it costs to store a partial result, and to merge one.
 _STORE_COST, _MERGE_COST = tl.constexpr(6), tl.constexpr(3)
-
-
-class Workload(NamedTuple):
-    """In key tiles."""
-
-    iterations: tl.tensor  # of all items' mainloops, roughly
-    longest: tl.tensor  # of the short chunks' row tiles
 
 
 @triton.jit
@@ -82,7 +74,8 @@ def _fit_segments(
 
 
 @triton.jit
-def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Workload:
+def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Iterations:
+    """The length is rough, and the longest is that of the short chunks' row tiles."""
     TILING: tl.constexpr = SCHEDULE.tiling
     iterations, longest = 0.0, 1
     for block in range(0, batch.size, BLOCK):
@@ -90,12 +83,12 @@ def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.c
         tiles = row_tiles(requests, band, TILING).to(tl.float32)
         iterations += tl.sum(tiles * (_tile_length(requests, band, TILING) + OVERHEAD))
         longest = tl.maximum(longest, tl.max(_chunk_length(requests, band, TILING)))
-    return Workload(iterations, longest)
+    return Iterations(iterations, longest)
 
 
 @triton.jit
 def choose_split_size(
-    batch: Batch, band: Band, load: Workload, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, band: Band, load: Iterations, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> tl.tensor:
     """Try the longest chunk in 1 to 68 splits, and return the length of a split with which `programs` finish soonest.
 
@@ -115,7 +108,7 @@ def choose_split_size(
             slots += tl.sum(tl.where(splits > 1, items, 0.0), 0)
             long_items += tl.sum(tl.where(2 * length > limit[None, :], items, 0.0), 0)
         waves = tl.ceil(long_items / programs) * tl.where(max_splits > 1, limit + _STORE_COST, limit)
-        time = tl.maximum((load.iterations + slots * _STORE_COST) / programs, waves) + max_splits * _MERGE_COST
+        time = tl.maximum((load.length + slots * _STORE_COST) / programs, waves) + max_splits * _MERGE_COST
         time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))
         best = tl.max(tl.where(time == tl.min(time), limit, 0))
     return best

@@ -107,7 +107,7 @@ def _schedule_prefill(
     """
     load, fair_sms = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
     if decode_time is not None:
-        time = load.iterations * SCHEDULE.tile_nanoseconds
+        time = load.length * SCHEDULE.tile_nanoseconds
         fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
     split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
     items = schedule_by_tile(batch, sub_batch, band, split_size, PACKED, SCHEDULE)
@@ -169,26 +169,13 @@ def prepare(band: Band, schedules: Sequence[Schedule], packed: bool, timer: Time
 
     A batch past its capacity gets no items, and its calls give NaN: the host could learn of it only by waiting.
     """
-    plan, constants = _plan.prepare(dependent=dependent), (packed, *(*schedules, None)[:2], dependent)
+    plan, fixed = _plan.prepare(dependent=dependent), (timer, packed, *(*schedules, None)[:2], dependent)
 
     def launch(
         offsets: torch.Tensor, extents: torch.Tensor, lengths: Lengths, room: Capacity, sub_batches: Sequence[SubBatch]
     ) -> None:
         requests, (first, second, *_) = offsets.shape[0] - 1, (*sub_batches, None)
         programs = (min(requests, BLOCK.value) or 1) * len(sub_batches)
-        plan(
-            programs,
-            offsets,
-            extents,
-            requests,
-            room.tokens,
-            room.keys,
-            lengths,
-            band,
-            first,
-            second,
-            timer,
-            *constants,
-        )
+        plan(programs, offsets, extents, requests, room.tokens, room.keys, lengths, band, first, second, *fixed)
 
     return launch

@@ -128,6 +128,6 @@ def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def emit(sub_batch: SubBatch, index: tl.tensor, item: Item, live: tl.tensor) -> None:
-    store_items(sub_batch.queue, index, item, live)
+    store_items(sub_batch.queue.items, index, item, live)
     if sub_batch.partials is not None:
         tl.store(sub_batch.partials.arrivals + item.slot, 0, live & (item.splits > 1))

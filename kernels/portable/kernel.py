@@ -13,14 +13,7 @@ from weft_attn.kernels.runtime.timer import Timer, clock, count_launch, count_sa
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
 from weft_attn.kernels.steps.epilogue import clear_unowned, epilogue
 from weft_attn.kernels.steps.keys import request_pages
-from weft_attn.kernels.steps.prefixes import (
-    Sharing,
-    add_prefix,
-    claim_item,
-    gather_members,
-    load_shared_item,
-    shared_epilogue,
-)
+from weft_attn.kernels.steps.prefixes import Sharing, add_prefix, claim_item, gather_members, shared_epilogue
 from weft_attn.kernels.steps.split_k import Partials, split_epilogue
 from weft_attn.kernels.steps.tma import Descriptors, describe_tiles
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -46,7 +39,7 @@ def _attend_shared(
     TILING: tl.constexpr = CONFIG.tiling
     index, goal = claim_item(sharing, count)
     while index < count:
-        shared = load_shared_item(sharing, index)
+        shared = load_item(sharing.items, index)
         item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
         pages = request_pages(page_table, table_stride, shared.request)
         shared_epilogue(sharing, place, rows, forward(problem, pages, None, item, rows, CONFIG), TILING)
@@ -77,7 +70,7 @@ def _attend_own(
         if not busy:
             stop_timer(timer)
         elif queue is not None:
-            item = load_item(queue, item.successor)
+            item = load_item(queue.items, item.successor)
 
 
 @Launcher
@@ -93,7 +86,7 @@ def _attend(
     SHARED: tl.constexpr = None if sharing is None else CONFIG.shared
     program = tl.program_id(0)
     if queue is not None:  # the planner lets no kernel start before it has ended, so this needs no wait
-        item, busy = load_item(queue, program), program < tl.load(queue.header + BUSY_PROGRAMS)
+        item, busy = load_item(queue.items, program), program < tl.load(queue.header + BUSY_PROGRAMS)
         owned_begin, owned_end = owned_span(queue)
         shared_items, cost = tl.load(queue.header + SHARED_ITEMS), planned_cost(queue, problem.rates)
     if CONFIG.dependent_launch:

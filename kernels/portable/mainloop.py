@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.cache import load_operand, load_values, multiply_keys
+from weft_attn.kernels.steps.cache import load_values, multiply_keys
 from weft_attn.kernels.steps.dropout import kept_pairs
 from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_keys, locate_run
 from weft_attn.kernels.steps.masks import apply_tables, leading_spans, read_tables, row_spans, within
+from weft_attn.kernels.steps.products import load_operand
 from weft_attn.kernels.steps.scores import score
 from weft_attn.kernels.steps.tma import Descriptors, tma_load_tile
 from weft_attn.kernels.tiles.formats import PLAIN

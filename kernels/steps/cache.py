@@ -8,7 +8,7 @@ import triton.language as tl
 from weft_attn.kernels.steps.keys import Place, at_place
 from weft_attn.kernels.steps.products import multiply
 from weft_attn.kernels.tiles.formats import decode_byte
-from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, load_head_scale
+from weft_attn.kernels.tiles.views import Table, View, load_columns, load_head_scale
 
 
 class Cache(NamedTuple):
@@ -21,16 +21,6 @@ class Cache(NamedTuple):
     page_size: tl.constexpr | None
     latent: tl.constexpr  # V is the first column tile of K, as in MLA, and so needs no load of its own
     paired: tl.constexpr  # V has 8-bit elements, which can be loaded two at a time
-
-
-@triton.jit
-def load_operand(view: View, starts: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Rows of q or k, as one or two column tiles."""
-    WIDTHS: tl.constexpr = column_tiles(view.width, view.padded)
-    tiles: tl.tuple = (load_columns(view, starts, live, 0, WIDTHS[0]).to(DTYPE),)
-    if WIDTHS[1] != 0:
-        tiles += (load_columns(view, starts, live, WIDTHS[0], WIDTHS[1]).to(DTYPE),)
-    return tiles
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from weft_attn.kernels.steps.softmax import Softmax, add_partial, as_partial, empty_softmax
 from weft_attn.kernels.steps.split_k import merge_partials, store_partials
-from weft_attn.kernels.tiles.items import Item, Queue, Rows, item_rows, load_item
+from weft_attn.kernels.tiles.items import Item, Rows, item_rows
 from weft_attn.kernels.tiles.records import load_records
 
 
@@ -41,11 +41,6 @@ class Prefix(NamedTuple):
 
 CLAIMED, FINISHED = map(tl.constexpr, range(2))
 MEMBER_SIZE, PREFIX_SIZE = tl.constexpr(len(Member._fields)), tl.constexpr(len(Prefix._fields))
-
-
-@triton.jit
-def load_shared_item(sharing: Sharing, index: tl.tensor) -> Item:
-    return load_item(Queue(None, sharing.items), index)
 
 
 @triton.jit

@@ -82,8 +82,8 @@ _SECTION_KEYS = tl.constexpr(32768)  # this many keys and values stay in L2 whil
 
 
 @triton.jit
-def load_item(queue: Queue, index: tl.tensor) -> Item:
-    record = queue.items + index.to(tl.int64) * ITEM_SIZE
+def load_item(items: tl.tensor, index: tl.tensor) -> Item:
+    record = items + index.to(tl.int64) * ITEM_SIZE
     fields: tl.tuple = ()
     for field in tl.static_range(FIELD_COUNT):
         fields += (tl.load(record + field),)
@@ -91,8 +91,8 @@ def load_item(queue: Queue, index: tl.tensor) -> Item:
 
 
 @triton.jit
-def store_items(queue: Queue, index: tl.tensor, item: Item, live: tl.tensor) -> None:
-    record = queue.items + index.to(tl.int64) * ITEM_SIZE
+def store_items(items: tl.tensor, index: tl.tensor, item: Item, live: tl.tensor) -> None:
+    record = items + index.to(tl.int64) * ITEM_SIZE
     for field in tl.static_range(FIELD_COUNT):
         tl.store(record + field, item[field], live)
 

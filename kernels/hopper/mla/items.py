@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import gl, jit
 from weft_attn.kernels.hopper.mla.pipeline import KEYS
-from weft_attn.kernels.steps.prefixes import Sharing, load_shared_item
+from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Item, Queue, key_tiles, load_item
 
 
@@ -24,10 +24,10 @@ def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, 
     if items.sharing is not None:
         SHARED_TILING: gl.constexpr = CONFIG.shared.tiling
         for shared in range(index, gl.load(items.queue.header + SHARED_ITEMS), gl.num_programs(0)):
-            n = STEP(*arguments, load_shared_item(items.sharing, shared), n, items.sharing, True, SHARED_TILING)
+            n = STEP(*arguments, load_item(items.sharing.items, shared), n, items.sharing, True, SHARED_TILING)
     busy = index < gl.load(items.queue.header + BUSY_PROGRAMS)
     while busy:
-        item = load_item(items.queue, index)
+        item = load_item(items.queue.items, index)
         n = STEP(*arguments, item, n, items.sharing, False, TILING)
         index, busy = item.successor, item.successor != 0
 

@@ -45,7 +45,7 @@ def _merge_members(
         if load_prefix(sharing, item, item.slot == item.first_slot).splits > 0:
             _merge_rows(result, partials, sharing, item, row, TILING)
         busy = item.successor != 0
-        item = load_item(queue, item.successor)
+        item = load_item(queue.items, item.successor)
 
 
 @Launcher
@@ -57,7 +57,7 @@ def _merge(
     """A program has a few rows of one share's first item. Every split of a tile but the first is such an item."""
     share, first_row = tl.program_id(0) % SHARES, tl.program_id(0) // SHARES * _ROWS
     # The plan is older than the decode, which waited for it.
-    item, busy = load_item(queue, share), share < tl.load(queue.header + BUSY_PROGRAMS)
+    item, busy = load_item(queue.items, share), share < tl.load(queue.header + BUSY_PROGRAMS)
     owned_begin, owned_end = owned_span(queue)
     split, has_prefixes = item.slot - item.first_slot, busy & (tl.load(queue.header + SHARED_ITEMS) > 0)
     merges = busy & (split >= 1) & (split <= _ROWS) & (first_row < (item.tokens - item.token) * TILING.heads)

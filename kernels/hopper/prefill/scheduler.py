@@ -143,7 +143,7 @@ def schedule(
         if VARIANT.dense:
             item = dense_item(index, work.queries, work.keys, Lengths(), work.splits, problem.masking.band, TILING)
         else:
-            item = load_item(work.queue, index)
+            item = load_item(work.queue.items, index)
         if problem.masking.span_starts is not None:
             item, resume = _cut_at_gap(item, resume, problem.masking, TILING)
         if VARIANT.masks_any_tile:

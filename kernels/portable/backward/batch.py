@@ -17,12 +17,6 @@ class Layout(NamedTuple):
     key_lengths: Any
 
 
-class Sizes(NamedTuple):
-    requests: tl.tensor
-    tokens: tl.tensor  # of q's token axis
-    keys: tl.tensor  # of k's
-
-
 @triton.jit
 def _extent(offsets: tl.tensor | None, number: tl.tensor, whole: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     first, count = number * 0, whole
@@ -33,18 +27,13 @@ def _extent(offsets: tl.tensor | None, number: tl.tensor, whole: tl.tensor) -> t
 
 
 @triton.jit
-def load_request(layout: Layout, sizes: Sizes, number: tl.tensor) -> Request:
-    """Padding has no gradient, so its rows are left out."""
-    first_row, tokens = _extent(layout.row_offsets, number, sizes.tokens)
-    first_key, keys = _extent(layout.key_offsets, number, sizes.keys)
+def load_request(layout: Layout, q_tokens: tl.tensor, k_tokens: tl.tensor, number: tl.tensor) -> Request:
+    """Given the token axes of q and k. Padding has no gradient, so its rows are left out."""
+    first_row, tokens = _extent(layout.row_offsets, number, q_tokens)
+    first_key, keys = _extent(layout.key_offsets, number, k_tokens)
     padded = Request(number, first_row, tokens, tokens, first_key, keys)
     request = trim_padding(padded, Lengths(layout.query_lengths, layout.key_lengths), True)
     return Request(number, first_row, request.queries, request.queries, first_key, request.keys)
-
-
-def tile_count(packed: bool, requests: int, length: int, size: int) -> int:
-    """How many tiles `find_tile` numbers."""
-    return length // size + requests if packed else -(-length // size) * requests
 
 
 @triton.jit

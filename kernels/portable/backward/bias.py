@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, Sizes, load_request
+from weft_attn.kernels.portable.backward.batch import Layout, load_request
 from weft_attn.kernels.portable.backward.steps import Upstream, dsoftmax, load_keys, load_stats, rescore, where_seen
 from weft_attn.kernels.portable.mainloop import load_q
 from weft_attn.kernels.problem import Problem
@@ -35,7 +35,7 @@ def _backward_bias(
     own = _unravel(tl.program_id(0), 1 if BROADCAST.heads else HEADS, row_tiles, key_tiles)
     total = tl.full([TILING.rows, TILING.keys], 0.0, tl.float32)
     for number in range(own[0], requests if BROADCAST.requests else own[0] + 1):
-        request = load_request(layout, Sizes(requests, tokens, keys), own[0] * 0 + number)
+        request = load_request(layout, tokens, keys, own[0] * 0 + number)
         more_rows = tl.cdiv(request.queries, TILING.rows) if BROADCAST.queries else 1
         more_keys = tl.cdiv(request.keys, TILING.keys) if BROADCAST.keys else 1
         for index in range((HEADS if BROADCAST.heads else 1) * more_rows * more_keys):

@@ -5,20 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request
+from weft_attn.kernels.portable.backward.batch import Layout, find_tile, load_request
 from weft_attn.kernels.portable.backward.steps import (
     Keys,
     Upstream,
-    add_to_operand,
+    dproducts,
     dsoftmax,
     load_keys,
     load_stats,
     rescore,
     rows_that_see,
-    store_operand,
-    through_softcap,
-    where_seen,
-    zero_operand,
 )
 from weft_attn.kernels.portable.mainloop import load_q
 from weft_attn.kernels.problem import Problem
@@ -26,7 +22,7 @@ from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels.steps.keys import at_place
 from weft_attn.kernels.steps.masks import Masking
-from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.steps.products import add_to_operand, multiply, store_operand, zero_operand
 from weft_attn.kernels.tiles.band import diagonal
 from weft_attn.kernels.tiles.items import Request, Rows, at_rows, first_head, item_rows, whole_item
 from weft_attn.kernels.tiles.views import View, store_rows
@@ -88,9 +84,7 @@ def _step(
     q, stats = load_q(problem, rows), load_stats(upstream, rows)
     tile = rescore(problem, item, rows, q, keys, MASKED, True)
     weights, d_scores = dsoftmax(problem, tile, stats, MASKED, True)
-    d_products = through_softcap(problem, tile, d_scores)
-    if MASKED or problem.masking.has_tables:
-        d_products = where_seen(tile, d_products)
+    d_products = dproducts(problem, tile, d_scores, MASKED)
     d_v = multiply(tl.trans(weights).to(stats.d_out.dtype), stats.d_out, sums.d_v, False)
     return _Sums(add_to_operand(sums.d_k, tl.trans(d_products), q), d_v)
 
@@ -132,7 +126,7 @@ def _backward_keys(
     if timer is not None and program == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
     number, tile = find_tile(layout.key_offsets, requests, keys, program // TILING.kv_heads, TILING.keys)
-    request, start = load_request(layout, Sizes(requests, tokens, keys), number), tile * TILING.keys
+    request, start = load_request(layout, tokens, keys, number), tile * TILING.keys
     if (tile >= 0) & (start < request.keys):
         item = whole_item(request, start * 0, program % TILING.kv_heads * TILING.group)
         own = load_keys(problem, item, start, TILING)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from weft_attn.kernels.portable.backward.batch import Layout, tile_count
+from weft_attn.kernels.portable.backward.batch import Layout
 from weft_attn.kernels.portable.backward.bias import _backward_bias
 from weft_attn.kernels.portable.backward.keys import _backward_keys
 from weft_attn.kernels.portable.backward.queries import _backward_queries
@@ -38,7 +38,9 @@ class Backward(NamedTuple):
         return self.requests, self.problem.q.base.shape[-3], self.problem.cache.k.base.shape[-3]
 
     def _tiles(self, tensor: View, size: int) -> int:
-        return tile_count(self.layout.row_offsets is not None, self.requests, tensor.base.shape[-3], size)
+        """How many tiles `find_tile` numbers."""
+        length, packed = tensor.base.shape[-3], self.layout.row_offsets is not None
+        return length // size + self.requests if packed else -(-length // size) * self.requests
 
     def queries(self, d_q: View, config: LaunchConfig) -> None:
         _backward_queries(

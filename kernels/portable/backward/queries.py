@@ -5,24 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, Sizes, find_tile, load_request
-from weft_attn.kernels.portable.backward.steps import (
-    RowStats,
-    Upstream,
-    add_to_operand,
-    dsoftmax,
-    load_rows,
-    spans_meet,
-    store_operand,
-    through_softcap,
-    where_seen,
-    zero_operand,
-)
+from weft_attn.kernels.portable.backward.batch import Layout, find_tile, load_request
+from weft_attn.kernels.portable.backward.steps import RowStats, Upstream, dproducts, dsoftmax, load_rows, spans_meet
 from weft_attn.kernels.portable.forward import forward
 from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
+from weft_attn.kernels.steps.products import add_to_operand, store_operand, zero_operand
 from weft_attn.kernels.steps.softmax import add_sink, to_base_2
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows, tiled_item, with_keys
 from weft_attn.kernels.tiles.views import View
@@ -61,10 +51,7 @@ def _compute_stats(problem: Problem, upstream: Upstream, item: Item, rows: Rows,
 @triton.jit
 def _step(state: _State, problem: Problem, tile: Scored, TILING: tl.constexpr, CAPPED: tl.constexpr = False) -> _State:
     _, d_scores = dsoftmax(problem, tile, state.stats, CAPPED, False)
-    d_products = through_softcap(problem, tile, d_scores)
-    if problem.masking.has_tables:
-        d_products = where_seen(tile, d_products)
-    return _State(state.stats, add_to_operand(state.d_q, d_products, tile.k))
+    return _State(state.stats, add_to_operand(state.d_q, dproducts(problem, tile, d_scores, False), tile.k))
 
 
 @triton.jit
@@ -99,7 +86,7 @@ def _backward_queries(
     if timer is not None and program == 0:
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
     number, tile = find_tile(layout.row_offsets, requests, tokens, program // TILING.head_blocks, TILING.tokens)
-    request = load_request(layout, Sizes(requests, tokens, keys), number)
+    request = load_request(layout, tokens, keys, number)
     if (tile >= 0) & (tile * TILING.tokens < request.queries):
         ordinal = tile * TILING.head_blocks + program % TILING.head_blocks
         item = tiled_item(request, ordinal, program, program, 1, problem.masking.band, TILING)

@@ -7,14 +7,14 @@ import triton.language as tl
 
 from weft_attn.kernels.portable.mainloop import Scored
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.cache import load_operand, load_values, multiply_keys
+from weft_attn.kernels.steps.cache import load_values, multiply_keys
 from weft_attn.kernels.steps.dropout import kept_pairs
 from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_run
 from weft_attn.kernels.steps.masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
-from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.steps.products import load_operand, multiply
 from weft_attn.kernels.steps.scores import score, score_unit, softcap_slope
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows
-from weft_attn.kernels.tiles.views import Table, View, column_tiles, load_columns, store_rows
+from weft_attn.kernels.tiles.views import Table, View, load_columns
 
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
@@ -145,38 +145,14 @@ def dsoftmax(
 
 
 @triton.jit
-def through_softcap(problem: Problem, tile: Scored, d_scores: tl.tensor) -> tl.tensor:
-    """The gradient of the products, but for their scale."""
-    return d_scores if problem.scoring.softcap is None else d_scores * softcap_slope(tile.products, problem.scoring)
-
-
-@triton.jit
 def where_seen(tile: Scored, gradient: tl.tensor) -> tl.tensor:
     """A hidden key may hold NaN, which its weight of 0 does not cancel."""
     return tl.where(tile.scores == -float("inf"), 0.0, gradient)
 
 
 @triton.jit
-def zero_operand(view: View, ROWS: tl.constexpr) -> tl.tuple:
-    """A gradient of q or k, in the column tiles of `load_operand`."""
-    WIDTHS: tl.constexpr = column_tiles(view.width, view.padded)
-    tiles: tl.tuple = (tl.full([ROWS, WIDTHS[0]], 0.0, tl.float32),)
-    if WIDTHS[1] != 0:
-        tiles += (tl.full([ROWS, WIDTHS[1]], 0.0, tl.float32),)
-    return tiles
-
-
-@triton.jit
-def add_to_operand(gradient: tl.tuple, factors: tl.tensor, other: tl.tuple) -> tl.tuple:
-    """gradient + factors @ other."""
-    sums: tl.tuple = ()
-    for i in tl.static_range(len(other)):
-        sums += (multiply(factors.to(other[i].dtype), other[i], gradient[i], False),)
-    return sums
-
-
-@triton.jit
-def store_operand(view: View, starts: tl.tensor, gradient: tl.tuple, scale: tl.tensor, live: tl.tensor) -> None:
-    for i in tl.static_range(len(gradient)):
-        column = tl.arange(0, gradient[i].shape[1]) + i * gradient[0].shape[1]
-        store_rows(view, starts, column, gradient[i] * scale, live)
+def dproducts(problem: Problem, tile: Scored, d_scores: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """The gradient of the products, but for their scale."""
+    if problem.scoring.softcap is not None:
+        d_scores *= softcap_slope(tile.products, problem.scoring)
+    return where_seen(tile, d_scores) if MASKED or problem.masking.has_tables else d_scores
