@@ -44,14 +44,14 @@ _GAUGES = {
     "weft_device_peak_flops_per_second": ("The GPU's rate of dense 16-bit matrix arithmetic, by its data sheet.",),
     "weft_build_info": ("Always 1; the labels name the releases in use.", "version", "torch_version", "triton_version"),
 }
+_KINDS: Any = {HistogramMetricFamily: _HISTOGRAMS, CounterMetricFamily: _COUNTERS, GaugeMetricFamily: _GAUGES}
 
 
 def families(snapshot: Snapshot, labels: Mapping[str, str]) -> list[Metric]:
     """The metrics that `snapshot` amounts to, with `labels` on every series."""
-    kinds = {HistogramMetricFamily: _HISTOGRAMS, CounterMetricFamily: _COUNTERS, GaugeMetricFamily: _GAUGES}
     by_name = {
         name: kind(name, help, labels=[*labels, *own])
-        for kind, definitions in kinds.items()
+        for kind, definitions in _KINDS.items()
         for name, (help, *own) in definitions.items()
     }
     for name, own, *value in _samples(snapshot):

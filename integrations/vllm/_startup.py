@@ -7,6 +7,8 @@ import triton
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
@@ -14,7 +16,6 @@ from weft_attn._host.kernels import Shape, explain
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
-from weft_attn.integrations.vllm._layers import count_backends, split_layers
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.group import Group, Layer
 from weft_attn.integrations.vllm._planning.router import Router
@@ -63,6 +64,18 @@ def report(config: VllmConfig, device: torch.device) -> None:
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
     if _TUNED_GPU not in chip:
         _logger.warning("Weft was tuned for the %s, and not for %s.", _TUNED_GPU, chip)
+
+
+def split_layers(config: VllmConfig) -> tuple[list[Layer], list[Layer]]:
+    """The attention layers on Weft, and the others."""
+    layers = config.compilation_config.static_forward_context.values()
+    attending = [each for each in layers if isinstance(each, AttentionLayerBase) and not isinstance(each, MambaBase)]
+    ours = [layer for layer in attending if layer.get_attn_backend().get_name() == NAME]
+    return ours, [layer for layer in attending if layer not in ours]
+
+
+def count_backends(layers: list[Layer]) -> Counter[str]:
+    return Counter(layer.get_attn_backend().get_name() for layer in layers)
 
 
 def _tally(counts: Counter[str]) -> str:

@@ -32,15 +32,13 @@ def tile(shape: Shape) -> tuple[int, int, int]:
     return _ROWS, _KEYS, (_ROWS + 2 * _KEYS) * shape.head_dim * shape.dtype.itemsize + _BOOKKEEPING
 
 
-def _tile_heads(group: int, queries: int) -> int:
-    """Rows that fill more than one tile are cut into an even number of head blocks, which can run in pairs."""
-    return group if queries * group <= _ROWS else math.ceil(group / (2 * math.ceil(group / (2 * _ROWS))))
-
-
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside chunks, most requests have one query. The portable kernel can run these tiles too."""
     rows = min(padded_width(queries * shape.group), _ROWS) if queries <= DECODE_QUERIES else _ROWS
-    tiling = Tiling(1, shape.group, rows, _tile_heads(shape.group, 1 if queries > DECODE_QUERIES else queries), _KEYS)
+    heads, tokens = shape.group, queries if queries <= DECODE_QUERIES else 1
+    if tokens * heads > _ROWS:  # an even number of head blocks, which can run in pairs
+        heads = math.ceil(heads / (2 * math.ceil(heads / (2 * _ROWS))))
+    tiling = Tiling(1, shape.group, rows, heads, _KEYS)
     return LaunchConfig(tiling, warps=8, stages=3, peels_masked_tiles=False, dependent_launch=True)
 
 

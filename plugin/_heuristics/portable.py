@@ -134,17 +134,12 @@ def table_bytes(problem: Problem) -> int:
     return sum(table.base.itemsize for table in (masking.allowed, masking.allowed_bits, masking.bias) if table)
 
 
-def _admits_tma(problem: Problem) -> bool:
-    """Tables can hide any key, and a hidden key must not be loaded."""
-    cache = problem.cache
-    is_plain = not (problem.masking.has_tables or cache.latent or cache.v_scale)
-    return is_plain and suits_tma(cache.k.base) and suits_tma(cache.v.base)
-
-
 def for_call(config: LaunchConfig, shape: Shape, chip: Chip, problem: Problem, forced: bool) -> LaunchConfig:
     """Run a config's plan with a call's layout, masks and bias."""
-    if config.uses_tma and not _admits_tma(problem):
-        config = replace(config, uses_tma=False)
+    if config.uses_tma:  # tables can hide any key, and a hidden key must not be loaded
+        cache = problem.cache
+        is_plain = not (problem.masking.has_tables or cache.latent or cache.v_scale)
+        config = replace(config, uses_tma=is_plain and suits_tma(cache.k.base) and suits_tma(cache.v.base))
     if problem.masking.bias:
         config = replace(config, tiling=replace(config.tiling, keeps_row_sums=True))
     if not problem.masking.has_tables:

@@ -18,7 +18,7 @@ Phase = Literal["prefill", "decode"]
 class KernelSpec(NamedTuple):
     tier: Literal["portable", "hopper"]
     phase: Phase
-    module: str  # within `weft_attn.kernels`. It has `launch`, and is imported at first use
+    module: str  # within `weft_attn.kernels`. It has `prepare`, and is imported at first use
     features: frozenset[str]  # as `options.features` names them
     configure: Callable[[Shape, Chip, int], LaunchConfig]  # for requests of up to so many queries
     schedule: Callable[[LaunchConfig, Shape, Chip, Constraints], tuple[LaunchConfig, Schedule]]

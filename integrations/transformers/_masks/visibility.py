@@ -101,7 +101,9 @@ def visibility(
         return Visibility(flags.causal, flags.window, exact and spans is not None, knows_positions, _as_table(spans))
 
     real = padding.bool()
-    if flags.causal is True and flags.window is None and _is_one_row(real, step):
+    # One row of just the step's keys has no stride that matters, so an eager step can do without a table.
+    is_eager_causal = flags.causal is True and flags.window is None and not torch.compiler.is_compiling()
+    if is_eager_causal and step.first_key == 0 and real.shape == (1, step.keys):
         real = real.clone()  # the caller may go on to change its own
     else:
         real = _as_table(real, step.first_key, step.keys)
@@ -119,11 +121,6 @@ def visibility(
         spans = _overlap(spans, _extent(real))
     spans, mask = _as_table(spans), real[:, None, None]
     return Visibility(flags.causal, flags.window, False, knows_positions, spans, mask, order, unpadded, empty)
-
-
-def _is_one_row(padding: Tensor, step: Step) -> bool:
-    """Of just the step's keys. It has no stride that matters, so an eager step can do without a table."""
-    return not torch.compiler.is_compiling() and step.first_key == 0 and padding.shape == (1, step.keys)
 
 
 def _flags(pattern: Pattern, step: Step) -> Visibility | None:

@@ -14,8 +14,8 @@ from weft_attn._host.kernels import Shape
 from weft_attn.integrations.vllm._cli.fake_gpu import WithoutStorage, first_of_ranks
 from weft_attn.integrations.vllm._cli.flags import configure, parse_flags
 from weft_attn.integrations.vllm._contract import check_layer
-from weft_attn.integrations.vllm._layers import count_backends, split_layers
 from weft_attn.integrations.vllm._planning.group import Layer
+from weft_attn.integrations.vllm._startup import count_backends, split_layers
 from weft_attn.integrations.vllm._versions import NAME
 
 
@@ -53,5 +53,6 @@ def survey(model: str, flags: Sequence[str]) -> Survey:
 
 def _describe(layer: Layer, config: Any) -> Served:
     check_layer(layer, config)
-    impl, shapes = layer.impl, layer.impl.hopper_shapes(layer)
-    return Served(impl.cache_shape(layer), impl.kv_cache_dtype, impl.sliding_window, *shapes, impl.other_prefill(layer))
+    impl, (prefill, decode) = layer.impl, layer.impl.hopper_shapes(layer)
+    cache = impl.cache_shape(layer)
+    return Served(cache, impl.kv_cache_dtype, impl.sliding_window, prefill, decode, impl.other_prefill(layer))

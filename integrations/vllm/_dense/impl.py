@@ -168,7 +168,8 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         if k_scale is not None:
             options.update(k_scale=k_scale, v_scale=v_scale)
         if self.supports_quant_query_input:
-            options["q_scale"] = self._by_query_head(layer._q_scale)
+            scale = layer._q_scale  # vLLM has one for the layer, or one for each KV head
+            options["q_scale"] = scale.repeat_interleave(self.num_heads // len(scale)) if scale.ndim else scale
         if not step.sharded:
             return weft_attn.paged_attention(q, *batch, out=out, **options)
         q, options["sinks"] = shards.gather_heads(q, self.sinks)
@@ -193,10 +194,6 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         if self.alibi_slopes is not None:
             options.update(alibi_slopes=self.alibi_slopes, alibi_sqrt=self.alibi_sqrt)
         return options
-
-    def _by_query_head(self, scale: Tensor) -> Tensor:
-        """vLLM has one for the layer, or one for each KV head."""
-        return scale.repeat_interleave(self.num_heads // len(scale)) if scale.ndim else scale
 
     def _cache_views(self, layer: Layer, kv_cache: Tensor) -> _cache.Views:
         """The cache's views. A layer's scales go as tensors, so that graphs follow a reload of the weights.
