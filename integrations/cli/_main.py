@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 from weft_attn.integrations._errors import CommandError
@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
         parents=[common],
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    version = next((found.version for found in distributions(name="weft-attn")), "(not installed)")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}", help="show the version and exit")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, summary, define in (
         ("demo", "answer a prompt on Weft's kernels and check the answer", _define_demo),
@@ -197,11 +198,3 @@ def _page_size(value: str) -> int:
     if not value.strip().isdecimal() or not 1 <= int(value) <= _LARGEST_PAGE:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {_LARGEST_PAGE}")
     return int(value)
-
-
-class _Version(argparse.Action):
-    """Looks the version up on demand, so that the other options also work from sources that are not installed."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print(f"{parser.prog} {version('weft-attn')}")
-        parser.exit()

@@ -52,12 +52,9 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
         self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        super().__init__(address, MetricsHandler.factory(registry))  # type: ignore[arg-type]
-
-    def get_request(self) -> tuple[socket.socket, Any]:
-        connection, address = super().get_request()
-        connection.settimeout(_PATIENCE_SECONDS)
-        return connection, address
+        handler: Any = MetricsHandler.factory(registry)
+        handler.timeout = _PATIENCE_SECONDS
+        super().__init__(address, handler)  # type: ignore[arg-type]
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         _logger.debug("A scrape from %s failed", client_address, exc_info=True)
