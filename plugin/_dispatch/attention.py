@@ -113,7 +113,7 @@ class AttentionCall(PreparedCall):
             memory.check_attention(q, k, v, out, tensors)
             increment_version(out)  # a backward pass that has saved it must find that it has changed
         if options.return_lse:
-            lse = q.new_empty(out.shape[:-1], dtype=torch.float32)
+            lse = q.new_empty(*out.shape[:-1], dtype=torch.float32)
         operands = q, k, v, out, lse
         self.run(self._bind(operands, options, self._axes), operands, options, *layout)
         return out if lse is None else (out, lse)
