@@ -143,13 +143,12 @@ def _group_prefixes(
 
 
 def prepare(
-    page_size: int, max_members: int, band: Band, findings: Findings, schedule: Schedule, timer: Timer | None,
-    dependent: bool,
-) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:  # fmt: skip
+    page_size: int, max_members: int, band: Band, schedule: Schedule, timer: Timer | None, dependent: bool
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Findings], None]:
     """The search starts the timer, which the planner stops."""
     match, group = _match_prefixes.prepare(dependent=dependent), _group_prefixes.prepare(dependent=dependent)
 
-    def launch(offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor) -> None:
+    def launch(offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor, findings: Findings) -> None:
         requests = offsets.shape[0] - 1
         match(
             requests or 1, offsets, key_lengths, requests, page_table, page_table.stride(0), max_members, band,

@@ -16,6 +16,7 @@ from triton.runtime import driver
 from weft_attn.kernels.runtime.buffers import Addresses
 from weft_attn.kernels.runtime.timer import clock
 
+_EXTRAS = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
 # Each is told the kernel's name and the seconds spent, when a launch had to compile it or load it from disk.
 compile_listeners: list[Callable[[str, float], None]] = []
 
@@ -71,15 +72,13 @@ class Launcher:
         So the caller has to see that the device and the arguments' traits stay as they were in that call.
         """
         start: Any = None
-        stream = device = function = metadata = None
 
         def launch(programs: int, *arguments: Any) -> None:
-            nonlocal start, stream, device, function, metadata
+            nonlocal start
             if start is not None:
-                start(programs, 1, 1, stream(device), function, metadata, None, None, None, *arguments)  # type: ignore[misc]
+                start(programs, arguments)
             elif (compiled := self(programs, *arguments, **options)) is not None:
-                stream, device = driver.active.get_current_stream, driver.active.get_current_device()
-                function, metadata, start = compiled.function, compiled.packed_metadata, compiled.run
+                start = _starter(compiled)
 
         return launch
 
@@ -91,6 +90,16 @@ class Launcher:
             raise
         except Exception as error:
             raise CompileError(repr(error)) from error
+
+
+def _starter(compiled: Any) -> Callable[[int, tuple[Any, ...]], None]:
+    """From Triton 3.7 on, a kernel without scratch memory or instruments can skip the launcher's Python part too."""
+    run, stream, device = compiled.run, driver.active.get_current_stream, driver.active.get_current_device()
+    function, head = compiled.function, (compiled.packed_metadata, None, None, None)  # and no hooks
+    if not hasattr(run, "arg_annotations") or any(getattr(run, name, 0) for name in _EXTRAS):
+        return lambda programs, arguments: run(programs, 1, 1, stream(device), function, *head, *arguments)
+    tail = run.launch_cooperative_grid, run.launch_pdl, *head, None, None, run.arg_annotations, run.kernel_signature
+    return lambda programs, arguments: run.launch(programs, 1, 1, stream(device), function, *tail, arguments)
 
 
 def _as_triton_takes(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The compile-time description of an attention launch."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -22,15 +23,15 @@ class Tiling:
     segment: int = 0  # for batch invariance: keys are summed in segments of this many, and split only between them
     keeps_row_sums: bool = False  # under a bias: partial results hold the row max and row sum, not a log-sum-exp
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return self.rows // self.heads
 
-    @property
+    @cached_property
     def blocks_per_group(self) -> int:
         return -(-self.group // self.heads)
 
-    @property
+    @cached_property
     def head_blocks(self) -> int:
         return self.kv_heads * self.blocks_per_group
 

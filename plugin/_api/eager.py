@@ -21,14 +21,15 @@ from weft_attn._dispatch.attention import AttentionCall
 from weft_attn._dispatch.cache_write import CacheWrite
 from weft_attn._dispatch.combine import Combine
 from weft_attn._dispatch.dense import DenseCall
-from weft_attn._dispatch.planned import RaggedCall
+from weft_attn._dispatch.planned import Launches, PlannedCall, capacity_of
 from weft_attn._dispatch.prepared import PreparedCalls
 from weft_attn._reference import attention as reference
 from weft_attn._reference import dropout, verify
+from weft_attn.kernels.planner.schedule import Capacity
 from weft_attn.kernels.problem import Problem
 from weft_attn.telemetry import _recorder
 
-dense_calls, ragged_calls, cache_writes = PreparedCalls(), PreparedCalls(), PreparedCalls()
+dense_calls, packed_calls, cache_writes = PreparedCalls(), PreparedCalls(), PreparedCalls()
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], with_gradients: Any = None) -> Any:
@@ -41,7 +42,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], with_gr
         return with_gradients((q, k, v), options)
     if contents.should_check(q):
         contents.check_options(options, q.shape[1], k.shape[1])
-    return _attend(dense_calls, key, DenseCall, reference.attention, (q, k, v), (), shape, options)
+    return _attend(dense_calls, key, DenseCall, reference.attention, (q, k, v), shape, options)
 
 
 def ragged_attention(
@@ -49,7 +50,7 @@ def ragged_attention(
     with_gradients: Any = None,
 ) -> Any:  # fmt: skip
     layout = offsets, offsets if key_offsets is None else key_offsets
-    if call := ragged_calls.get(key := keys.ragged(q, k, v, offsets, key_offsets, given)):
+    if call := packed_calls.get(key := keys.ragged(q, k, v, offsets, key_offsets, given)):
         return call(q, k, v, given, *layout)
     shape, options = checks.check_qkv(q, k, v, checks.PACKED), parse_options(given, with_lengths=True)
     requests = checks.check_offsets("input_row_offsets", offsets, q.device)
@@ -64,22 +65,32 @@ def ragged_attention(
         contents.check_offsets("key_row_offsets", layout[1], len(k))
         contents.check_query_lengths(offsets, options.max_query_length)
         contents.check_options(options, offsets.diff(), layout[1].diff())
-    prepare = functools.partial(RaggedCall, requests)
-    return _attend(ragged_calls, key, prepare, reference.ragged_attention, (q, k, v, *layout), layout, shape, options)
+    prepare = functools.partial(_prepare_planned, None, tensors := (q, k, v, *layout))
+    return _attend(packed_calls, key, prepare, reference.ragged_attention, tensors, shape, options)
 
 
 def paged_attention(tensors: tuple[Tensor, ...], plan: Plan | None, given: Mapping[str, Any]) -> Any:
-    (q, k_cache, v_cache, _, _, page_table), key, calls = tensors, None, None
+    q, k_cache, v_cache, *layout = tensors
     if isinstance(plan, Plan):
         plan._follow(tensors[3:])
-        if call := (calls := plan._calls).get(key := keys.paged(tensors, plan._capacity, given)):
-            return call(q, k_cache, v_cache, given, page_table)
-
-    def prepare(problem: Problem, shape: Shape, chip: Chip, options: Options) -> AttentionCall:
-        return (plan or make_plan(tensors, options))._prepare_call(problem, options)
-
+        calls, key = plan._calls, keys.paged(tensors, plan._capacity, given)
+    else:
+        calls, key = packed_calls, keys.unplanned(tensors, given) if plan is None else None
+    if call := calls.get(key):
+        return call(q, k_cache, v_cache, given, *layout)
     shape, options = check_paged(tensors, plan, given)
-    return _attend(calls, key, prepare, reference.paged_attention, tensors, (page_table,), shape, options)
+    prepare = functools.partial(_prepare_planned, plan, tensors)
+    return _attend(calls, key, prepare, reference.paged_attention, tensors, shape, options)
+
+
+def _prepare_planned(
+    plan: Any, tensors: tuple[Tensor, ...], problem: Problem, shape: Shape, chip: Chip, options: Options
+) -> PlannedCall:
+    if plan is not None:
+        return PlannedCall(plan._launches, plan._buffers, problem, options)
+    requests, tokens, room = capacity_of(tensors[0], tensors[1], tensors[3], tensors[5] if shape.page_size else None)
+    capacity = Capacity(*map(keys.size_class, (requests, tokens, room)))
+    return PlannedCall(Launches(shape, chip, options, capacity), None, problem, options)
 
 
 def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:
@@ -112,8 +123,8 @@ def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
 
 
 def _attend(
-    calls: PreparedCalls | None, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
-    arguments: tuple[Tensor, ...], layout: tuple[Tensor, ...], shape: Shape, options: Options,
+    calls: PreparedCalls, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
+    arguments: tuple[Tensor, ...], shape: Shape, options: Options,
 ) -> Any:  # fmt: skip
     """Run checked arguments through the kernels or the reference, whichever serves their device."""
     q, k, v = arguments[:3]
@@ -127,9 +138,8 @@ def _attend(
         out = torch.empty(size, dtype=dtype, device="meta") if options.out is None else options.out
         lse = torch.empty(size[:-1], dtype=torch.float32, device="meta")
         call = prepare(problems.attention((q, k, v, out, lse), shape, chip, seeded), shape, chip, seeded)
-        result = call(q, k, v, seeded._asdict(), *layout)
-        if calls is not None:
-            calls.keep(key, call, q, k, v, *options)
+        result = call(q, k, v, seeded._asdict(), *arguments[3:])
+        calls.keep(key, call, q, k, v, *options)
         out, lse = result if options.return_lse else (result, lse)
         if verify.enabled():
             verify.check(arguments, options, exact, out)

@@ -21,11 +21,10 @@ from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape, make_shape
 from weft_attn._base.values import check_limit, parse_bool, parse_int
 from weft_attn._dispatch import keys
-from weft_attn._dispatch.planned import Launches, PagedCall, PlanUpdate, allocate, may_share
+from weft_attn._dispatch.planned import Launches, Planning
 from weft_attn._dispatch.prepared import PreparedCalls
 from weft_attn._heuristics.config import KernelConfig
 from weft_attn.kernels.planner.schedule import Capacity
-from weft_attn.kernels.problem import Problem
 from weft_attn.telemetry import _recorder
 from weft_attn.telemetry._rings import capturing
 
@@ -96,9 +95,8 @@ class Plan:
         self._updates, self._calls = PreparedCalls(), PreparedCalls()
         self._launches = None
         if chip := chip_for(self._device, self._shape.dtype, self._shape.kv_dtype, self._options.partial_dtype):
-            shares = may_share(self._shape, chip, self._capacity, self._options)
-            self._launches = Launches(self._shape, chip, self._options, shares)
-            self._buffers = allocate(self._launches.workspace(self._capacity), like, self._capacity)
+            self._launches = Launches(self._shape, chip, self._options, self._capacity)
+            self._buffers = self._launches.allocate(like, self._capacity)
         self._streams = StreamOrder(self._buffers.memory) if like.is_cuda else None
         self._batch: PlannedBatch | None = None
         self._captured = False  # a graph holds an update
@@ -125,7 +123,7 @@ class Plan:
         if not is_compiling():
             self._join()
             if call := self._updates.get(key := keys.plan_update(*layout, self._capacity)):
-                call(*layout)
+                call(self._buffers, *layout)
             else:
                 self._update(key, *layout)
             self._batch, self._captured = PlannedBatch(layout), self._captured or capturing(self._device)
@@ -142,8 +140,8 @@ class Plan:
             contents.check_query_lengths(input_row_offsets, self._options.max_query_length)
             contents.check_key_lengths(key_lengths, page_table, self._page_size)
         if self._launches is not None:
-            call = PlanUpdate(self._device, self._launches, self._buffers)
-            call(input_row_offsets, key_lengths, page_table)
+            call = Planning(self._device, self._launches)
+            call(self._buffers, input_row_offsets, key_lengths, page_table)
             self._updates.keep(key, call, key_lengths)
 
     def _join(self) -> None:
@@ -184,10 +182,6 @@ class Plan:
         if not self._updated:
             raise ValueError("the plan is empty: call plan.update(input_row_offsets, key_lengths, page_table) first")
         return options
-
-    def _prepare_call(self, problem: Problem, options: Options) -> PagedCall:
-        assert self._launches is not None
-        return PagedCall(problem, options, self._launches, self._buffers)
 
 
 def check_agreement(options: Options, planned: Options) -> None:

@@ -22,6 +22,7 @@ from weft_attn.kernels.planner.schedule import Capacity
 
 Key = tuple[Any, ...] | None
 
+ANY_BATCH = Capacity(MAX_LENGTH, MAX_LENGTH, MAX_LENGTH)
 _MALFORMED = AttributeError, IndexError, RuntimeError, TypeError, ValueError
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, KernelConfig})
 _KEYS_A_COLUMN = {"mask": 1, "bias": 1, "packed_mask": 32}
@@ -30,6 +31,7 @@ _ODD_STRIDE = ~(2**31 - 16)  # the bits that a 32-bit multiple of 16 lacks
 # os.environ takes a microsecond to say that a name is not set.
 _setting = os.environ._data.get  # type: ignore[attr-defined]
 _CHECK, _TIER, _NUM_SPLITS = map(os.environ.encodekey, ("WEFT_CHECK", "WEFT_TIER", "WEFT_NUM_SPLITS"))
+_SHARED_PREFIX = os.environ.encodekey("WEFT_SHARED_PREFIX")
 
 
 def is_transformed() -> bool:
@@ -169,6 +171,12 @@ def paged(tensors: tuple[Tensor, ...], capacity: Capacity, options: Mapping[str,
         )  # fmt: skip
     except _MALFORMED:
         return None
+
+
+def unplanned(tensors: tuple[Tensor, ...], options: Mapping[str, Any]) -> Key:
+    """Of a paged call that makes its own plan."""
+    key = paged(tensors, ANY_BATCH, options)
+    return key and (key, size_class(tensors[4].shape[0]), _setting(_SHARED_PREFIX))
 
 
 def cache_write(

@@ -1,5 +1,6 @@
 """Ragged and paged batches: the planner fills buffers with work items, and one or two launches run them."""
 
+import itertools
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -8,11 +9,10 @@ from torch import Tensor
 from weft_attn._arguments.options import Options, features
 from weft_attn._base import settings
 from weft_attn._base.chip import Chip
-from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._dispatch import problems
 from weft_attn._dispatch.attention import AttentionCall, Kernel, constraints_of, make_partials
-from weft_attn._dispatch.keys import size_class
+from weft_attn._dispatch.keys import ANY_BATCH
 from weft_attn._dispatch.prepared import PreparedCall
 from weft_attn._heuristics.chooser import select
 from weft_attn._heuristics.schedules import min_saved_keys
@@ -22,20 +22,19 @@ from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, Sub
 from weft_attn.kernels.problem import Operands, Problem, Work
 from weft_attn.kernels.runtime.buffers import Workspace, addresses
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
-from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, UNPADDED, Queue
+from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, UNPADDED, Lengths, Queue
 from weft_attn.telemetry import _recorder
 
 _MEMBER_SCRATCH = 16 << 20  # bytes for one partial result of each token that shares in a step, which bounds them
 _SHAPE_THE_PLAN = {"num_splits", "query_lengths", "key_lengths"}  # a Hopper kernel's plan may not hold these
-_ANY_BATCH = Capacity(MAX_LENGTH, MAX_LENGTH, MAX_LENGTH)
 
 
-def may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -> bool:
+def _may_share(shape: Shape, chip: Chip, capacity: Capacity, options: Options) -> bool:
     """Only requests that see their first keys share them."""
     left, _ = options.reach
     sees_a_prefix = left is None or (left >= SHORTEST.value and not options.leading_keys)
     can_pay = (capacity.requests - 1) * capacity.keys > min_saved_keys(shape, chip)
-    return can_pay and sees_a_prefix and settings.shared_prefix()
+    return shape.page_size is not None and can_pay and sees_a_prefix and settings.shared_prefix()
 
 
 def _empty(rows: int, *sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -52,28 +51,21 @@ class Buffers(NamedTuple):
     memory: Tensor
 
 
-def allocate(workspace: Workspace, like: Tensor, capacity: Capacity) -> Buffers:
-    groups = workspace.carve(memory := like.new_empty(workspace.nbytes, dtype=torch.uint8))
-    return Buffers(capacity, [SubBatch(*groups[first : first + 4]) for first in range(0, len(groups), 4)], memory)
-
-
 class Launches:
-    """Those of every batch of one shape, and the buffers that they need."""
+    """Those of every batch of one shape and up to one capacity, and the buffers that they need."""
 
-    def __init__(self, shape: Shape, chip: Chip, options: Options, shares: bool = False) -> None:
+    def __init__(self, shape: Shape, chip: Chip, options: Options, capacity: Capacity) -> None:
         self.shape, self.chip, self.band = shape, chip, problems.band(options)
-        constraints = constraints_of(shape, chip, options)
+        constraints, shares = constraints_of(shape, chip, options), _may_share(shape, chip, capacity, options)
         self._constraints = constraints._replace(features=constraints.features & _SHAPE_THE_PLAN, shares=shares)
         self._choices, self.schedules = zip(*select(shape, chip, self._constraints), strict=True)
-
-    def workspace(self, capacity: Capacity) -> Workspace:
         groups: list[Any] = []
         for choice, schedule in zip(self._choices, self.schedules, strict=True):
             queue, partials = Queue(_empty(HEADER_SIZE.value), _empty(schedule.items(capacity), ITEM_SIZE.value)), None
-            if schedule.slots(_ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
-                partials = make_partials(_empty(schedule.slots(capacity)), choice.config, self.shape.value_columns)
+            if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
+                partials = make_partials(_empty(schedule.slots(capacity)), choice.config, shape.value_columns)
             groups += queue, partials, *(self._sharing(schedule, capacity) if schedule.shared else (None, None))
-        return Workspace(groups)
+        self._workspace, self.members = Workspace(groups), len(groups[3].members) if groups[3] else 0
 
     def _sharing(self, schedule: Schedule, capacity: Capacity) -> tuple[Findings, Sharing]:
         requests, heads, width = capacity.requests, self.shape.heads, self.shape.value_columns
@@ -88,45 +80,55 @@ class Launches:
             lses=_empty(slots, heads, 2, dtype=torch.float32),
         )
 
-    def planner(self, device: torch.device) -> kernel.Planner:
-        timer, packed = addresses(_recorder.timer(device, "plan")), self.shape.page_size is None
-        return kernel.prepare(self.band, self.schedules, packed, timer, self.chip.capability >= 90)
+    def allocate(self, like: Tensor, capacity: Capacity) -> Buffers:
+        groups = self._workspace.carve(memory := like.new_empty(self._workspace.nbytes, dtype=torch.uint8))
+        return Buffers(capacity, [SubBatch(*groups[first : first + 4]) for first in range(0, len(groups), 4)], memory)
 
-    def kernels(self, options: Options) -> list[Kernel]:
+    def kernels(self, options: Options) -> list[tuple[int, Kernel, Schedule]]:
+        """By the number of their sub-batch. A prefill starts first and takes its share of the SMs."""
         constraints = self._constraints._replace(features=self._constraints.features | features(options))
-        return [Kernel(choice, self.shape, self.chip, constraints) for choice in self._choices]
+        kernels = (Kernel(choice, self.shape, self.chip, constraints) for choice in self._choices)
+        return [*zip(itertools.count(), kernels, self.schedules)][::-1]
 
 
-class PlanUpdate(PreparedCall):
-    def __init__(self, device: torch.device, launches: Launches, buffers: Buffers) -> None:
+class Planning(PreparedCall):
+    """The search for shared prefixes, if there is one, and the planner."""
+
+    def __init__(self, device: torch.device, launches: Launches) -> None:
         super().__init__(device)
-        self._buffers, self._plan, self._find_prefixes = buffers, launches.planner(device), None
-        findings, sharing = cast(Any, buffers.sub_batches[0][2:])
-        if sharing and (page_size := launches.shape.page_size):
-            self._find_prefixes = find_prefixes.prepare(
-                page_size, len(sharing.tensors().members), launches.band, findings, launches.schedules[0],
-                addresses(_recorder.timer(device, "plan")), launches.chip.capability >= 90,
-            )  # fmt: skip
+        band, schedules, page_size = launches.band, launches.schedules, launches.shape.page_size
+        timer, dependent = addresses(_recorder.timer(device, "plan")), launches.chip.capability >= 90
+        self._plan = kernel.prepare(band, schedules, page_size is None, timer, dependent)
+        if page_size and schedules[0].shared:
+            self._search = find_prefixes.prepare(page_size, launches.members, band, schedules[0], timer, dependent)
 
-    def launch(self, offsets: Tensor, key_lengths: Tensor, page_table: Tensor) -> None:
-        offsets, key_lengths = offsets.contiguous(), key_lengths.contiguous()
-        if self._find_prefixes:
-            self._find_prefixes(offsets, key_lengths, _unit_stride(page_table))
-        self._plan(offsets, key_lengths, UNPADDED, self._buffers.capacity, self._buffers.sub_batches)
+    def launch(self, buffers: Buffers, offsets: Tensor, keys: Tensor, table: Any, lengths: Lengths = UNPADDED) -> None:
+        """`keys` holds the offsets of packed keys, or the lengths of paged ones."""
+        offsets, keys = offsets.contiguous(), keys.contiguous()
+        if findings := buffers.sub_batches[0].findings:
+            self._search(offsets, keys, _unit_stride(table), findings)
+        self._plan(offsets, keys, lengths, buffers.capacity, buffers.sub_batches)
 
 
 class PlannedCall(AttentionCall):
-    def __init__(self, problem: Problem, options: Options, launches: Launches) -> None:
-        super().__init__(problem, launches.shape, options)
-        self._launches = [*enumerate(zip(launches.kernels(options), launches.schedules, strict=True))][::-1]
+    """Without the buffers of a `Plan`, it plans each batch in new ones, which have room for any batch with its key."""
 
-    def _run(
-        self, bound: tuple[Any, ...], operands: Operands, options: Options, buffers: Buffers, table: Tensor | None
-    ) -> None:
-        """A prefill starts first and takes its share of the SMs, and the decode starts beside it."""
-        tokens, (requests, _, keys), beside = operands[0].shape[0], buffers.capacity, 0
-        batch, stride = Capacity(requests, tokens, keys), 0 if table is None else table.stride(0)
-        for index, (launch, schedule) in self._launches:
+    def __init__(self, launches: Launches, buffers: Buffers | None, problem: Problem, options: Options) -> None:
+        super().__init__(problem, launches.shape, options)
+        self._launches, self._buffers, self._kernels = launches, buffers, launches.kernels(options)
+        self._planning = None if buffers else Planning(self.device, launches)
+
+    def run(
+        self, bound: tuple[Any, ...], operands: Operands, options: Options, offsets: Tensor, keys: Tensor,
+        table: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        tokens, buffers, beside = operands[0].shape[0], cast(Buffers, self._buffers), 0
+        table, stride = (None, 0) if table is None else (table := _unit_stride(table), table.stride(0))
+        if self._planning:
+            buffers = self._launches.allocate(offsets, capacity_of(operands[0], operands[1], offsets, table))
+            self._planning.launch(buffers, offsets, keys, table, problems.lengths(options))
+        batch = Capacity(buffers.capacity.requests, tokens, buffers.capacity.keys)
+        for index, launch, schedule in self._kernels:
             if programs := schedule.programs(batch) or int(index == 0):
                 queue, partials, _, sharing = buffers.sub_batches[index]
                 planned = queue, table, stride, sharing, index == 0, beside
@@ -134,27 +136,5 @@ class PlannedCall(AttentionCall):
                 beside = 1
 
 
-class PagedCall(PlannedCall):
-    def __init__(self, problem: Problem, options: Options, launches: Launches, buffers: Buffers) -> None:
-        super().__init__(problem, options, launches)
-        self._buffers = buffers
-
-    def run(self, bound: tuple[Any, ...], operands: Operands, options: Options, page_table: Tensor) -> None:
-        self._run(bound, operands, options, self._buffers, _unit_stride(page_table))
-
-
-class RaggedCall(PlannedCall):
-    """It plans each batch in buffers of its own, which have room for any batch with its key."""
-
-    def __init__(self, requests: int, problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
-        super().__init__(problem, options, launches := Launches(shape, chip, options))
-        sizes = requests, len(problem.q.base), len(problem.cache.k.base)
-        self._workspace = launches.workspace(Capacity(*map(size_class, sizes)))
-        self._plan = launches.planner(self.device)
-
-    def run(self, bound: tuple[Any, ...], operands: Operands, options: Options, offsets: Tensor, keys: Tensor) -> None:
-        q, k, *_ = operands
-        capacity, lengths = Capacity(offsets.shape[0] - 1, q.shape[0], k.shape[0]), problems.lengths(options)
-        buffers = allocate(self._workspace, q, capacity)
-        self._plan(offsets.contiguous(), keys.contiguous(), lengths, capacity, buffers.sub_batches)
-        self._run(bound, operands, options, buffers, None)
+def capacity_of(q: Tensor, k: Tensor, offsets: Tensor, table: Tensor | None) -> Capacity:
+    return Capacity(offsets.shape[0] - 1, q.shape[0], k.shape[0] if table is None else table.shape[1] * k.shape[1])

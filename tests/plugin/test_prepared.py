@@ -373,6 +373,17 @@ def test_cache_writes_are_prepared_seldom(compare, full_calls, dtype, scale):
     assert "slots must have shape" in compare(functools.partial(write, slots[1:]))[0]
 
 
+@pytest.mark.parametrize("pages", [9, 4096])
+def test_a_paged_call_without_a_plan_is_prepared_with_its_planner(compare, full_calls, pages, monkeypatch):
+    for tokens, requests in itertools.product(range(301, 500, 22), (3, 4, 70, 99)):
+        compare(functools.partial(weft_attn.paged_attention, *paged(tokens, requests, pages=pages), causal=True))
+    assert len(full_calls) == 2
+    call = functools.partial(weft_attn.paged_attention, *paged(400, 99, pages=pages), causal=True)
+    searching = len(compare(call)[1])
+    monkeypatch.setenv("WEFT_SHARED_PREFIX", "0")
+    assert searching - len(compare(call)[1]) == 2 * (pages > 9)
+
+
 def test_a_prepared_call_keeps_to_its_own_plan_and_its_capacity(compare):
     plans = make_plan(), make_plan(window=(7, 0))
     for plan in plans * 2:
