@@ -51,17 +51,13 @@ def choose_kernel(
     phase: Phase, shape: Shape, chip: Chip, constraints: Constraints, problem: Problem | None = None
 ) -> tuple[KernelSpec, Fallback | None]:
     """The fastest that takes the call, and why the first to refuse it did."""
-    fallback = refused = None
-    for kernel in [PORTABLE[phase]] if constraints.ask_for_portable else KERNELS:
-        if kernel.phase == phase and kernel.applies(shape, chip):
+    fallback = None
+    for kernel in () if constraints.ask_for_portable else KERNELS:
+        if kernel.tier != "portable" and kernel.phase == phase and kernel.applies(shape, chip):
             if (refused := refusal(kernel, shape, constraints.features, problem)) is None:
                 return kernel, fallback
             fallback = fallback or refused
-    raise _unclaimed(refused)
-
-
-def _unclaimed(refused: Fallback | None) -> NotImplementedError:
-    return NotImplementedError(f"Weft's portable kernel {refused and refused.why}")
+    return PORTABLE[phase], fallback
 
 
 def _choose(
@@ -126,7 +122,7 @@ def refine(
             return choice
         kernel = PORTABLE[kernel.phase]
     if refused := refusal(kernel, shape, constraints.features, problem):
-        raise _unclaimed(refused)
+        raise NotImplementedError(f"Weft's portable kernel {refused.why}")
     if fallback and kernel.phase == "decode":
         config = portable.fit(config, shape, chip)
     return Choice(kernel, portable.for_call(config, shape, chip, problem, constraints.forced is not None), fallback)

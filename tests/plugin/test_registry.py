@@ -83,7 +83,7 @@ def test_options_with_no_effect_cause_no_fallback(launched):
 def test_an_option_that_no_kernel_claims_is_refused(layout, monkeypatch):
     without = {phase: each._replace(features=each.features - {"sinks"}) for phase, each in PORTABLE.items()}
     monkeypatch.setattr(chooser, "PORTABLE", without)
-    monkeypatch.setattr(chooser, "KERNELS", without.values())
+    monkeypatch.setattr(chooser, "KERNELS", ())
     monkeypatch.setattr("weft_attn._dispatch.planned.select", chooser.select.__wrapped__)
     batch = Batch(layout, [(1, 20)])
     with pytest.raises(NotImplementedError, match="portable kernel takes no sinks"):
