@@ -27,6 +27,11 @@ def pytest_configure(config):
         raise pytest.UsageError("--gpu is given, but torch finds no CUDA device")
 
 
+def pytest_collection_modifyitems(items):
+    """A file stays on one worker, so the longest has to start first."""
+    items.sort(key=lambda item: item.path.name != "test_compile.py" or item.path.parent.name != "kernels")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
