@@ -3,7 +3,6 @@
 from collections import Counter
 
 import torch
-import triton
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
@@ -12,7 +11,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
-from weft_attn._host.kernels import Shape, explain
+from weft_attn._host.kernels import Shape, explain, runs_kernels
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
@@ -93,7 +92,7 @@ def _kernels(layer: Layer, device: torch.device) -> str:
 
 
 def _kernel(shape: Shape | None, device: torch.device, *, decode: bool) -> str:
-    if device.type != "cuda" and not triton.knobs.runtime.interpret:
+    if not runs_kernels(device):
         return "the PyTorch reference"
     invariant = envs.VLLM_BATCH_INVARIANT
     tier = shape and explain(shape, Chip.of(device), decode=decode, batch_invariant=invariant).tier
