@@ -17,11 +17,9 @@ import torch
 
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import implementations
-from weft_attn.integrations.cli._bench.machine import find_machine, software
+from weft_attn.integrations.cli._bench.command import measure
 from weft_attn.integrations.cli._bench.report import TITLES, Report, Row
-from weft_attn.integrations.cli._bench.runner import Runner
 from weft_attn.integrations.cli._bench.saved import to_json
-from weft_attn.integrations.cli._bench.table import summary
 from weft_attn.integrations.cli._bench.workload import Lengths, Workload
 from weft_attn.integrations.cli._preflight import check_settings
 
@@ -132,16 +130,12 @@ def why_none(row: Row) -> str:
 
 def sweep(seed: int, numbers: list[int], peers: list[str]) -> Report:
     check_settings()
-    machine = find_machine()
-    present, absent = implementations.load([*peers, "weft"])
-    print(f"Seed {seed}, on {machine.name}")
-    for name, reason in absent.items():
-        print(f"{TITLES[name]} will not run: {reason}")
-    rows = []
-    for row in Runner("speed", machine, present).rows(dict(point(seed, number) for number in numbers)):
-        print(f"{row.name}: {summary(row)}", file=sys.stderr, flush=True)
-        rows.append(row)
-    return Report("speed", machine.name, software(), None, [], absent, rows)
+    print(f"Seed {seed}", file=sys.stderr)  # a run that crashes can then be repeated
+    report = measure("speed", dict(point(seed, number) for number in numbers), [*peers, "weft"])
+    print(f"Seed {seed}, on {report.device}")
+    for name, reason in report.absent.items():
+        print(f"{TITLES[name]} did not run: {reason}")
+    return report
 
 
 def main(words: list[str]) -> int:

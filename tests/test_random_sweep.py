@@ -8,7 +8,7 @@ import pytest
 import torch
 from batches import DEVICE
 
-from weft_attn.integrations.cli._bench import timing
+from weft_attn.integrations.cli._bench import command, timing
 from weft_attn.integrations.cli._bench.implementations import IMPLEMENTATIONS, Implementation, Unsupported
 from weft_attn.integrations.cli._bench.machine import Machine
 from weft_attn.integrations.cli._bench.reference import every_token
@@ -48,7 +48,7 @@ def tiny(monkeypatch):
         yield lambda layer: every_token(batch).values
 
     monkeypatch.setattr(script, "point", lambda _, n: (f"#{n}", replace(shape, lengths=[(1, 20)] * (n + 1))))
-    monkeypatch.setattr(script, "find_machine", lambda: Machine(DEVICE, "Some GPU", 4 << 20, None, False))
+    monkeypatch.setattr(command, "find_machine", lambda: Machine(DEVICE, "Some GPU", 4 << 20, None, False))
     monkeypatch.setattr(timing, "microseconds", lambda *_: next(readings))
     monkeypatch.setitem(IMPLEMENTATIONS, "fa3", Implementation(lambda: None, peer))
 

@@ -63,9 +63,12 @@ def _measure(arguments: argparse.Namespace) -> Report:
     names = _choose_implementations(arguments.peers)
     check_settings()
     suite, layers = _choose_suite(mode, arguments)
-    machine = find_machine()
+    return replace(measure(mode, suite, names), model=arguments.model, layers=layers)
 
-    console = plain_console(stderr=True)
+
+def measure(mode: Mode, suite: suites.Suite, names: list[str]) -> Report:
+    """Take the named implementations through a suite, and show the progress on stderr."""
+    machine, console = find_machine(), plain_console(stderr=True)
     console.print(f"Loading {', '.join(names)}")
     present, absent = implementations.load(names)
     if "flashinfer" in present:
@@ -75,7 +78,7 @@ def _measure(arguments: argparse.Namespace) -> Report:
         console.print(f"[{number}/{len(suite)}] {name}: ", end="")
         rows.append(next(measured))
         console.print(printable(summary(rows[-1])))
-    return Report(mode, machine.name, software(), arguments.model, layers, absent, rows)
+    return Report(mode, machine.name, software(), None, [], absent, rows)
 
 
 def _choose_implementations(peers: str | None) -> list[str]:
