@@ -5,8 +5,8 @@ import triton.language as tl
 
 from weft_attn.kernels.planner.find_prefixes import GROUP_SIZE, Group
 from weft_attn.kernels.planner.schedule import BLOCK, ITEMS, Batch, Findings, load_requests
-from weft_attn.kernels.steps.prefixes import CLAIMED, FINISHED, Member, Prefix, Sharing, load_records, store_records
-from weft_attn.kernels.tiles.items import Item, Request, first_head, store_items
+from weft_attn.kernels.steps.prefixes import CLAIMED, FINISHED, Member, Prefix, Sharing
+from weft_attn.kernels.tiles.items import Item, Request, first_head, load_records, store_records
 
 _MIN_TILES = tl.constexpr(2)  # of keys in a split
 _MAX_SPLITS = tl.constexpr(64)
@@ -55,7 +55,7 @@ def _write_items(
             begin=key_tiles * split // splits * KEYS, end=key_tiles * (split + 1) // splits * KEYS,
             splits=splits, first_slot=first_slot, slot=first_slot + split, successor=zero,
         )  # fmt: skip
-        store_items(sharing.items, first_item + n, item, split < splits)
+        store_records(sharing.items, first_item + n, item, split < splits)
 
 
 @triton.jit

@@ -16,9 +16,8 @@ from weft_attn.kernels.planner.schedule import BLOCK, Batch, Findings, Schedule,
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Cost, Timer, start_timer
 from weft_attn.kernels.steps.keys import request_pages
-from weft_attn.kernels.steps.prefixes import load_records, store_records
 from weft_attn.kernels.tiles.band import Band, visible_keys
-from weft_attn.kernels.tiles.items import Lengths, Request
+from weft_attn.kernels.tiles.items import Lengths, Request, load_records, store_records
 
 SHORTEST = tl.constexpr(256)  # prefix, in keys
 _LEVELS, _LEVELS_AT_ONCE = tl.constexpr(32), tl.constexpr(4)

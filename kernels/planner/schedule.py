@@ -11,7 +11,7 @@ from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import Item, Lengths, Queue, Request, store_items, token_tiles, trim_padding
+from weft_attn.kernels.tiles.items import Item, Lengths, Queue, Request, store_records, token_tiles, trim_padding
 
 BLOCK = tl.constexpr(256)  # requests scanned at once
 ITEMS = tl.constexpr(128)  # written at once
@@ -128,6 +128,6 @@ def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def emit(sub_batch: SubBatch, index: tl.tensor, item: Item, live: tl.tensor) -> None:
-    store_items(sub_batch.queue.items, index, item, live)
+    store_records(sub_batch.queue.items, index, item, live)
     if sub_batch.partials is not None:
         tl.store(sub_batch.partials.arrivals + item.slot, 0, live & (item.splits > 1))

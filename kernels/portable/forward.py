@@ -6,7 +6,6 @@ import triton.language as tl
 from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import restore_columns, scale_values
-from weft_attn.kernels.steps.scores import score_unit
 from weft_attn.kernels.steps.softmax import Softmax, add_keys, add_partial, as_partial, empty_softmax
 from weft_attn.kernels.steps.tma import Descriptors
 from weft_attn.kernels.tiles.items import Item, Rows, key_tiles, leading_splits, slice_keys, with_keys
@@ -14,7 +13,7 @@ from weft_attn.kernels.tiles.items import Item, Rows, key_tiles, leading_splits,
 
 @triton.jit
 def _step(softmax: Softmax, problem: Problem, tile: Scored, TILING: tl.constexpr) -> Softmax:
-    return add_keys(softmax, tile.scores, score_unit(problem.scoring), tile.v, tile.kept, TILING.segment != 0)
+    return add_keys(softmax, tile.scores, problem.scoring.unit, tile.v, tile.kept, TILING.segment != 0)
 
 
 @triton.jit

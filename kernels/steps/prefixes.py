@@ -11,7 +11,7 @@ import triton.language as tl
 
 from weft_attn.kernels.steps.softmax import Softmax, add_partial, as_partial, empty_softmax
 from weft_attn.kernels.steps.split_k import merge_partials, store_partials
-from weft_attn.kernels.tiles.items import Item, Rows, item_rows
+from weft_attn.kernels.tiles.items import Item, Rows, item_rows, load_records
 
 
 class Sharing(NamedTuple):
@@ -40,21 +40,6 @@ class Prefix(NamedTuple):
 
 CLAIMED, FINISHED = map(tl.constexpr, range(2))
 MEMBER_SIZE, PREFIX_SIZE = tl.constexpr(len(Member._fields)), tl.constexpr(len(Prefix._fields))
-
-
-@triton.jit
-def load_records(table: tl.tensor, index: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr) -> tl.tuple:
-    """The fields of one int32 record, or of a vector of them. Those that are not live are zero."""
-    fields: tl.tuple = ()
-    for field in tl.static_range(FIELDS):
-        fields += (tl.load(table + index * FIELDS + field, live, 0),)
-    return fields
-
-
-@triton.jit
-def store_records(table: tl.tensor, index: tl.tensor, record: tl.tuple, live: tl.tensor) -> None:
-    for field in tl.static_range(len(record)):
-        tl.store(table + index * len(record) + field, record[field], live)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ class Scoring(NamedTuple):
     """What changes a score. An option that is None is compiled out."""
 
     scale: float  # with those of q and k that the host knows
+    unit: float  # that puts scores in base 2. Even 1 is no constant, lest the exponent fuse with a product before it
     softcap: float | None
     q_scale: Table | None  # by head
     slopes: Table | None  # by request and head
@@ -29,7 +30,8 @@ def make_scoring(
     softcap: float | None, alibi_slopes: torch.Tensor | None, alibi_sqrt: bool,
 ) -> Scoring:  # fmt: skip
     linear = scale > 0 and softcap is None and alibi_slopes is None and not has_bias
-    return Scoring(scale, softcap, q_scale, table(alibi_slopes, 2), constant(alibi_sqrt), constant(linear))
+    unit = scale * LOG2_E.value if linear else 1.0
+    return Scoring(scale, unit, softcap, q_scale, table(alibi_slopes, 2), constant(alibi_sqrt), constant(linear))
 
 
 OPTIONS = inspect.getfullargspec(make_scoring).kwonlyargs  # which the portable kernel claims, as it has this step
@@ -45,7 +47,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def score(products: tl.tensor, scoring: Scoring, band: Band, item: Item, rows: Rows, key: tl.tensor) -> tl.tensor:
-    """A tile's scores. Times `score_unit`, they are in base 2."""
+    """A tile's scores. Times `scoring.unit`, they are in base 2."""
     if scoring.q_scale is not None:
         products *= load_head_scale(scoring.q_scale, rows.head, rows.live)[:, None]
     if scoring.linear:
@@ -59,11 +61,6 @@ def score(products: tl.tensor, scoring: Scoring, band: Band, item: Item, rows: R
         distance = tl.abs(diagonal(band, rows.token, item.queries, item.keys)[:, None] - key[None, :])
         scores -= slope[:, None] * (tl.sqrt(distance.to(tl.float32)) if scoring.root else distance.to(tl.float32))
     return scores
-
-
-@triton.jit
-def score_unit(scoring: Scoring) -> tl.tensor:
-    return scoring.scale * LOG2_E if scoring.linear else 1.0
 
 
 @triton.jit

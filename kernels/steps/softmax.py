@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-_HUGE = tl.constexpr(2.0**100)
+_HUGE, _LOWEST = tl.constexpr(2.0**100), tl.constexpr(2.0**104 - 2.0**128)
+_COARSE = tl.constexpr(2.0**26)  # past it, float32 rounds a score by 4 or more
 
 
 class Softmax(NamedTuple):
@@ -48,8 +49,22 @@ def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Softmax:
 def update_max(row_max: tl.tensor, other_max: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The new row max, the finite base to subtract from new scores, and the factor that rescales older terms."""
     new_max = tl.maximum(row_max, other_max)
-    base = tl.where(new_max == -float("inf"), 0.0, new_max)
+    base = tl.maximum(new_max, _LOWEST)
     return new_max, base, tl.exp2(row_max - base)
+
+
+@triton.jit
+def exponentiate(row_max: tl.tensor, scores: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new row max, the weights of a tile of scores that `unit` puts in base 2, and the factor for older terms.
+
+    A multiply-add takes the rounded max from each exact product, so a huge max's own weight would overflow or vanish.
+    Its tile's unit is cut to a power of two, which rounds nothing, and moves a weight no more than rounding its score.
+    """
+    top = tl.max(scores, 1)
+    row_max, base, rescale = update_max(row_max, top * unit)
+    coarse = (tl.abs(top * unit) > _COARSE) & (top * unit == base)
+    unit = tl.where(coarse, (tl.cast(unit, tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), unit)
+    return row_max, tl.exp2(scores * unit[:, None] - tl.where(coarse, top * unit, base)[:, None]), rescale
 
 
 @triton.jit
@@ -80,8 +95,7 @@ def add_keys(
     ORDERED: tl.constexpr,
 ) -> Softmax:  # fmt: skip
     """Add [rows, keys] scores and the tiles of their values. A weight that is not kept counts in the row sum."""
-    row_max, base, rescale = update_max(softmax.row_max, tl.max(scores, 1) * unit)
-    weights = tl.exp2(scores * unit - base[:, None])
+    row_max, weights, rescale = exponentiate(softmax.row_max, scores, unit)
     survivors = weights if kept is None else tl.where(kept, weights, 0.0)
     acc = _weigh(survivors.to(values[0].dtype), values, softmax.acc * rescale[:, None])
     return Softmax(row_max, softmax.row_sum * rescale + (_ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)

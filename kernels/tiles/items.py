@@ -75,26 +75,29 @@ REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests
 SHARED_ITEMS, SAVED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
 COUNTS = tl.constexpr(7)  # the fields of a `Counts`
 HEADER_SIZE = tl.constexpr(16)
-FIELD_COUNT = tl.constexpr(len(Item._fields))
-ITEM_SIZE = tl.constexpr(16)
+ITEM_SIZE = tl.constexpr(len(Item._fields))
 
 _SECTION_KEYS = tl.constexpr(32768)  # this many keys and values stay in L2 while several tiles read them
 
 
 @triton.jit
-def load_item(items: tl.tensor, index: tl.tensor) -> Item:
-    record = items + index.to(tl.int64) * ITEM_SIZE
+def load_records(table: tl.tensor, index: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr) -> tl.tuple:
+    """The fields of one int32 record, or of a vector of them. Those that are not live are zero."""
     fields: tl.tuple = ()
-    for field in tl.static_range(FIELD_COUNT):
-        fields += (tl.load(record + field),)
-    return Item(*fields)
+    for field in tl.static_range(FIELDS):
+        fields += (tl.load(table + index.to(tl.int64) * FIELDS + field, live, 0),)
+    return fields
 
 
 @triton.jit
-def store_items(items: tl.tensor, index: tl.tensor, item: Item, live: tl.tensor) -> None:
-    record = items + index.to(tl.int64) * ITEM_SIZE
-    for field in tl.static_range(FIELD_COUNT):
-        tl.store(record + field, item[field], live)
+def store_records(table: tl.tensor, index: tl.tensor, record: tl.tuple, live: tl.tensor) -> None:
+    for field in tl.static_range(len(record)):
+        tl.store(table + index.to(tl.int64) * len(record) + field, record[field], live)
+
+
+@triton.jit
+def load_item(items: tl.tensor, index: tl.tensor) -> Item:
+    return Item(*load_records(items, index, True, ITEM_SIZE))
 
 
 @triton.jit

@@ -112,3 +112,14 @@ def test_a_factor_that_float32_cannot_hold_is_refused(options):
 def test_a_packed_mask_broadcasts_over_keys(keys):
     batch, mask = Batch("dense", [(4, keys)]), ints([[1], [0], [1], [1]]).bool()
     batch.check(batch.run(packed_mask=weft_attn.pack_mask(mask)), mask=mask)
+
+
+@pytest.mark.usefixtures("tier")
+@pytest.mark.parametrize("options", [{}, {"scale": -0.1}, {"scale": 300.0}], ids=str)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_huge_scores_give_all_the_weight_to_the_best_key(queries, options):
+    batch = Batch("dense", [(queries, 300)], 2, 1, 64)
+    batch.q *= 10000
+    batch.k *= 10000
+    want, _ = batch.reference(**options)
+    assert torch.equal(batch.run(**options)[0], want.half())

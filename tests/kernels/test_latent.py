@@ -58,6 +58,22 @@ def test_window_sinks_and_scales():
     check(latent(SPECULATIVE, page_size=16), causal=True, window=(1000, 0), sinks=sinks, scale=0.1, v_scale=0.5)
 
 
+@pytest.mark.parametrize("page_size", [16, 64])
+@pytest.mark.parametrize("left", [0, 5, 100])
+def test_keys_behind_a_window_may_hold_nan(left, page_size):
+    batch = latent([(1, 128), (1, 140), (3, 131), (2, 200), (1, 1000)], page_size=page_size)
+    for request, (queries, keys) in enumerate(batch.lengths):
+        batch.fill(batch.k, request, nans(keys - queries - left, 1, 1))
+    check(batch, causal=True, window=(left, 0))
+
+
+def test_huge_scores_give_all_the_weight_to_the_best_key():
+    batch = latent([(1, 300), (1, 70)], dtype=torch.float16)
+    batch.q *= 10000
+    batch.k *= 10000
+    assert torch.equal(batch.run(max_query_length=1)[0], batch.reference()[0].half())
+
+
 @pytest.mark.parametrize("heads", [16, 128])
 def test_a_request_cut_into_many_parts_repeats_bit_for_bit(heads):
     batch = latent([(1, 40000)], heads=heads, dtype=torch.float16)

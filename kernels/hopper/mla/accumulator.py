@@ -29,7 +29,7 @@ def _sum_values(pipe: Pipeline, item: Item, n: gl.tensor) -> tuple[gl.tuple, gl.
     """The softmax of each half of the columns."""
     left, right = gl.zeros([ROWS, HALF], gl.float32, _SUMS), gl.zeros([ROWS, HALF], gl.float32, _SUMS)
     row_max, row_sum = gl.zeros([ROWS], gl.float32, _BY_ROW), gl.zeros([ROWS], gl.float32, _BY_ROW)
-    first, last = tile_span(item)
+    first, last = tile_span(pipe, item)
     for _ in range(first, last + 1, KEYS):
         wait_stage(pipe.scored, n)
         rescale, weights = pipe.rescales.index(n & 1).load(_BY_ROW)[:, None], pipe.rotary.index(n & 1)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import gl, jit
-from weft_attn.kernels.hopper.mla.pipeline import KEYS
+from weft_attn.kernels.hopper.mla.pipeline import KEYS, Pipeline
 from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Item, Queue, key_tiles, load_item
 
@@ -33,7 +33,7 @@ def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, 
 
 
 @jit
-def tile_span(item: Item) -> tuple[gl.tensor, gl.tensor]:
-    """The first keys of an item's first and last tiles."""
-    first = item.begin // KEYS * KEYS
+def tile_span(pipe: Pipeline, item: Item) -> tuple[gl.tensor, gl.tensor]:
+    """The first keys of an item's first and last tiles. No copy pads both ends, so keys inside a run start a tile."""
+    first = gl.where(item.begin ^ item.end < pipe.run, item.begin, item.begin // KEYS * KEYS)
     return first, first + (key_tiles(item.begin, item.end, KEYS) - 1) * KEYS

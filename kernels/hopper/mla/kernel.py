@@ -26,11 +26,12 @@ from weft_attn.kernels.tiles.views import View
 @Launcher
 @jit(do_not_specialize=["page_table", "table_stride"])
 def _latent_decode(
-    q: View, keys: tma.tensor_descriptor, runs: Runs, result: Result, scale: gl.tensor, band: Band, queue: Queue,
+    q: View, keys: tma.tensor_descriptor, runs: Runs, result: Result, unit: gl.tensor, band: Band, queue: Queue,
     sharing: Sharing | None, partials: Partials, timer: Timer | None, rates: Rates, page_table: gl.tensor,
     table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
-    pipe, query, items = make_pipeline(keys.dtype), make_query(keys.dtype), ItemIterator(queue, sharing)
+    pipe, query = make_pipeline(keys.dtype, keys.block_shape[3]), make_query(keys.dtype)
+    items = ItemIterator(queue, sharing)
     fence_async_shared()
 
     now = begin_launch(True)
@@ -44,7 +45,7 @@ def _latent_decode(
     gl.warp_specialize(
         [
             (accumulate, (pipe, items, result, partials, timer, CONFIG)),
-            (score_keys, (pipe, query, items, q, scale, band, CONFIG)),
+            (score_keys, (pipe, query, items, q, unit, band, CONFIG)),
             (load_keys, (pipe, items, keys, runs, page_table, table_stride, PAGE_SIZE, CONFIG)),
         ],
         [4, 1],  # warps and registers of all partitions but the first, which takes the rest
@@ -56,14 +57,14 @@ def _latent_decode(
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
     """It runs a stream-K plan of paged keys, whose tiles have up to 64 rows."""
     page_size = problem.cache.k.base.shape[1]
-    scale, band, rates = problem.scoring.scale, problem.masking.band, problem.rates
+    unit, band, rates = problem.scoring.unit, problem.masking.band, problem.rates
     keys, runs = describe_keys(problem.cache.k.base, page_size, KEYS.value)
     decode, merge = _latent_decode.prepare(num_warps=8, dependent=True), prepare_merge(config.tiling, timer)
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
         q, _, result, *_ = problem
         decode(
-            work.programs, q, keys(operands[1]), runs, result, scale, band, work.queue, work.sharing, work.partials,
+            work.programs, q, keys(operands[1]), runs, result, unit, band, work.queue, work.sharing, work.partials,
             timer, rates, work.page_table, work.table_stride, page_size, config,
         )  # fmt: skip
         merge(result, work)

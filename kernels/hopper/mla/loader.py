@@ -21,7 +21,7 @@ def _load_item(
     BOXES: gl.constexpr = HALF // ROTARY
     latent, rotary = as_boxes(pipe.latent, 4 * BOXES * RUNS, keys), as_boxes(pipe.rotary, 2 * RUNS, keys)
     lane, pages = gl.arange(0, 32, ONE_WARP), request_pages(page_table, table_stride, item.request)
-    first, last = tile_span(item)
+    first, last = tile_span(pipe, item)
     for start in range(first, last + 1, KEYS):
         key = start + lane % RUNS * RUN
         page = gl.load(pages + key // PAGE_SIZE, key < item.end, 0).to(gl.int32)
@@ -31,10 +31,10 @@ def _load_item(
             mbarrier.expect(full, (BOXES + half) * RUNS * keys.block_type.nbytes)
             for run in range(runs.per_tile if RUNS > 1 else 1):
                 token = start + run * RUN
-                rows = gl.where(token + RUN > item.begin, gl.minimum(gl.maximum(item.end - token, 0), RUN), 0)
+                skipped, rows = gl.minimum(item.begin - token, RUN), gl.minimum(gl.maximum(item.end - token, 0), RUN)
                 outer = gl.max(gl.where(lane == run, page, 0), 0)
                 for box in gl.static_range(BOXES + half):
-                    coords = run_coords(runs, outer, token % PAGE_SIZE, 0, rows, 0, half * HALF + box * ROTARY)
+                    coords = run_coords(runs, outer, token % PAGE_SIZE, skipped, rows, 0, half * HALF + box * ROTARY)
                     if box < BOXES:
                         tma_load(keys, coords, full, latent.index((buffer(n, half) * BOXES + box) * RUNS + run))
                     else:

@@ -29,6 +29,7 @@ class Pipeline(NamedTuple):
     full: Shared  # [2 * 2]
     scored: Shared  # [2]
     empty: Shared  # [2 * 2]
+    run: gl.tensor  # the keys of one copy, a power of two
 
 
 class Query(NamedTuple):
@@ -37,7 +38,7 @@ class Query(NamedTuple):
 
 
 @jit
-def make_pipeline(DTYPE: gl.constexpr) -> Pipeline:
+def make_pipeline(DTYPE: gl.constexpr, RUN: gl.constexpr) -> Pipeline:
     return Pipeline(
         gl.allocate_shared_memory(DTYPE, [4, KEYS, HALF], _SWIZZLE),
         gl.allocate_shared_memory(DTYPE, [2, KEYS, ROTARY], _SWIZZLE),
@@ -47,6 +48,7 @@ def make_pipeline(DTYPE: gl.constexpr) -> Pipeline:
         barriers(4, 1),
         barriers(2, 1),
         barriers(4, 1),
+        RUN,
     )
 
 

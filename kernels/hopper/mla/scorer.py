@@ -25,7 +25,7 @@ from weft_attn.kernels.hopper.mla.pipeline import (
 )
 from weft_attn.kernels.steps.masks import within
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
-from weft_attn.kernels.steps.softmax import LOG2_E, update_max
+from weft_attn.kernels.steps.softmax import exponentiate
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows
 from weft_attn.kernels.tiles.views import View
@@ -75,20 +75,19 @@ def _apply_mask(products: gl.tensor, band: Band, item: Item, start: gl.tensor, T
 
 @jit
 def _score_item(
-    pipe: Pipeline, query: Query, factor: gl.tensor, band: Band, q: View, item: Item, n: gl.tensor,
+    pipe: Pipeline, query: Query, unit: gl.tensor, band: Band, q: View, item: Item, n: gl.tensor,
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """A shared item has whole key tiles, which all its rows see."""
     row = gl.arange(0, ROWS, gl.SliceLayout(1, _COPIES))
     _load_query(query, q, gather_members(sharing, item, row, TILING)[1] if SHARED else item_rows(item, row, TILING))
     row_max, row_sum = gl.full([ROWS], -float("inf"), gl.float32, _BY_ROW), gl.zeros([ROWS], gl.float32, _BY_ROW)
-    first, last = tile_span(item)
+    first, last = tile_span(pipe, item)
     for start in range(first, last + 1, KEYS):
         products = _multiply(query, pipe, n)
         if not SHARED:
             products = _apply_mask(products, band, item, start, TILING)
-        row_max, base, rescale = update_max(row_max, gl.max(products, 1) * factor)
-        weights = gl.exp2(products * factor - base[:, None])
+        row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         sync_warps()  # all have read the rotary columns
         pipe.rotary.index(n & 1).store(weights.to(query.latent.dtype))
@@ -104,6 +103,6 @@ def _score_item(
 
 @jit
 def score_keys(
-    pipe: Pipeline, query: Query, items: ItemIterator, q: View, scale: gl.tensor, band: Band, CONFIG: gl.constexpr
+    pipe: Pipeline, query: Query, items: ItemIterator, q: View, unit: gl.tensor, band: Band, CONFIG: gl.constexpr
 ) -> None:
-    for_each_item(_score_item, (pipe, query, scale * LOG2_E, band, q), items, CONFIG)
+    for_each_item(_score_item, (pipe, query, unit, band, q), items, CONFIG)

@@ -29,7 +29,7 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import Cache
 from weft_attn.kernels.steps.masks import row_spans
 from weft_attn.kernels.steps.scores import Scoring
-from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, update_max
+from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows
 from weft_attn.kernels.tiles.views import load_head_scale
 
@@ -141,8 +141,7 @@ def consume(
             consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring)
         scores = _apply_mask(scores, lo, hi, key_range, count - 1, True, VARIANT)
-        first_max, base, _ = update_max(gl.full_like(row_max, -float("inf")), gl.max(scores, 1) * factor)
-        weights = gl.exp2(scores * factor[:, None] - base[:, None])
+        first_max, weights, _ = exponentiate(gl.full_like(row_max, -float("inf")), scores, factor)
         acc, p = warpgroup_mma_wait(0, deps=[pv, p])  # p's registers are in use until here
         packed, first_sums = pack(weights, DTYPE), _thread_sums(weights)
         if ordinal > 0:
@@ -160,8 +159,7 @@ def consume(
             consumer_release(k_pipe, step)
             scores, factor = _cap(products, scales, problem.scoring)
             scores = _apply_mask(scores, lo, hi, key_range, count - 1 - done, False, VARIANT)
-            row_max, base, rescale = update_max(row_max, gl.max(scores, 1) * factor)
-            weights = gl.exp2(scores * factor[:, None] - base[:, None])
+            row_max, weights, rescale = exponentiate(row_max, scores, factor)
             sums = sums * _for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
             hold_barriers(sums)  # or the wait may come first, and no exponent overlaps the product
             acc, p = warpgroup_mma_wait(0, deps=[pv, p])

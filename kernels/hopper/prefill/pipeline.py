@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, named_arrive, named_wait, swizzle
-from weft_attn.kernels.tiles.items import FIELD_COUNT, Item
+from weft_attn.kernels.tiles.items import ITEM_SIZE, Item
 
 WG_ROWS = gl.constexpr(64)  # each of two warpgroups computes this many rows of a tile
 
@@ -100,18 +100,18 @@ def _read(items: ItemPipeline, ordinal: gl.tensor, FIRST: gl.constexpr, COUNT: g
 def push_item(items: ItemPipeline, ordinal: gl.tensor, item: Item, key_range: KeyRange) -> None:
     """Push a program's `ordinal`-th item."""
     _write(items, ordinal, 0, item)
-    _write(items, ordinal, FIELD_COUNT, key_range)
+    _write(items, ordinal, ITEM_SIZE, key_range)
     mbarrier.arrive(items.full)
 
 
 @jit
 def read_item(items: ItemPipeline, ordinal: gl.tensor) -> Item:
-    return Item(*_read(items, ordinal, 0, FIELD_COUNT))
+    return Item(*_read(items, ordinal, 0, ITEM_SIZE))
 
 
 @jit
 def read_key_range(items: ItemPipeline, ordinal: gl.tensor) -> KeyRange:
-    return KeyRange(*_read(items, ordinal, FIELD_COUNT, _RANGE_FIELDS))
+    return KeyRange(*_read(items, ordinal, ITEM_SIZE, _RANGE_FIELDS))
 
 
 @jit

@@ -12,7 +12,7 @@ from weft_attn.kernels.steps.dropout import kept_pairs
 from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_run
 from weft_attn.kernels.steps.masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels.steps.products import load_operand, multiply
-from weft_attn.kernels.steps.scores import score, score_unit, softcap_slope
+from weft_attn.kernels.steps.scores import score, softcap_slope
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows
 from weft_attn.kernels.tiles.views import Table, View, load_columns
 
@@ -132,7 +132,7 @@ def dsoftmax(
 
     Huge scores need their weights CAPPED at 1: one that rounds the other way this time would overflow.
     """
-    exponents = tile.scores * score_unit(problem.scoring) - stats.base[:, None]
+    exponents = tile.scores * problem.scoring.unit - stats.base[:, None]
     weights = tl.exp2(tl.minimum(exponents, 0.0, _KEEP_NAN) if CAPPED else exponents)
     if problem.masking.bias is not None:
         weights *= stats.norm[:, None]
