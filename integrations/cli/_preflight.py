@@ -1,18 +1,10 @@
 """Mistakes that a command can name before it loads anything."""
 
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from weft_attn._host import settings
 from weft_attn.integrations._errors import CommandError
-
-
-def installed_version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def require(module: str, purpose: str, extra: str | None = None) -> None:

@@ -1,8 +1,6 @@
 """The metrics' names, labels and help texts. A name that has been released never changes."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import metadata
 from itertools import accumulate
 from typing import Any, get_args
 
@@ -10,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from weft_attn._host.metrics import Outcome
+from weft_attn._host.versions import installed_version
 from weft_attn.telemetry import BUCKETS, Snapshot
 
 _SERIES = "kernel", "tier"
@@ -88,12 +87,4 @@ def _samples(snapshot: Snapshot) -> Iterator[tuple[str, Sequence[str], *tuple[An
     if snapshot.peaks:
         yield "weft_device_peak_bytes_per_second", [], snapshot.peaks.bytes_per_second
         yield "weft_device_peak_flops_per_second", [], snapshot.peaks.flops_per_second
-    yield "weft_build_info", [_version(name) for name in ("weft-attn", "torch", "triton")], 1
-
-
-@functools.cache
-def _version(distribution: str) -> str:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:  # ROCm's builds of PyTorch bring Triton under another name
-        return "unknown"
+    yield "weft_build_info", [installed_version(name) or "unknown" for name in ("weft-attn", "torch", "triton")], 1

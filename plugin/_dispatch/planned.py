@@ -1,6 +1,6 @@
 """Ragged and paged batches: the planner fills buffers with work items, and one or two launches run them."""
 
-import itertools
+import functools
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -45,6 +45,12 @@ def _unit_stride(page_table: Tensor) -> Tensor:
     return page_table if page_table.stride(1) == 1 else page_table.contiguous()
 
 
+def _programs(schedules: tuple[Schedule, ...], capacity: Capacity, tokens: int) -> list[int]:
+    """The first sub-batch is always launched, since it clears the rows that no request owns."""
+    first, *others = (schedule.programs(capacity._replace(tokens=tokens)) for schedule in schedules)
+    return [max(first, 1), *others]
+
+
 class Buffers(NamedTuple):
     capacity: Capacity
     sub_batches: list[SubBatch]  # of addresses in `memory`
@@ -66,6 +72,7 @@ class Launches:
                 partials = make_partials(_empty(schedule.slots(capacity)), choice.config, shape.value_columns)
             groups += queue, partials, *(self._sharing(schedule, capacity) if schedule.shared else (None, None))
         self._workspace, self.members = Workspace(groups), len(groups[3].members) if groups[3] else 0
+        self.programs = functools.lru_cache(maxsize=256)(functools.partial(_programs, self.schedules))
 
     def _sharing(self, schedule: Schedule, capacity: Capacity) -> tuple[Findings, Sharing]:
         requests, heads, width = capacity.requests, self.shape.heads, self.shape.value_columns
@@ -84,11 +91,11 @@ class Launches:
         groups = self._workspace.carve(memory := like.new_empty(self._workspace.nbytes, dtype=torch.uint8))
         return Buffers(capacity, [SubBatch(*groups[first : first + 4]) for first in range(0, len(groups), 4)], memory)
 
-    def kernels(self, options: Options) -> list[tuple[int, Kernel, Schedule]]:
+    def kernels(self, options: Options) -> list[tuple[int, Kernel]]:
         """By the number of their sub-batch. A prefill starts first and takes its share of the SMs."""
         constraints = self._constraints._replace(features=self._constraints.features | features(options))
         kernels = (Kernel(choice, self.shape, self.chip, constraints) for choice in self._choices)
-        return [*zip(itertools.count(), kernels, self.schedules)][::-1]
+        return [*enumerate(kernels)][::-1]
 
 
 class Planning(PreparedCall):
@@ -127,9 +134,9 @@ class PlannedCall(AttentionCall):
         if self._planning:
             buffers = self._launches.allocate(offsets, capacity_of(operands[0], operands[1], offsets, table))
             self._planning.launch(buffers, offsets, keys, table, problems.lengths(options))
-        batch = Capacity(buffers.capacity.requests, tokens, buffers.capacity.keys)
-        for index, launch, schedule in self._kernels:
-            if programs := schedule.programs(batch) or int(index == 0):
+        grids = self._launches.programs(buffers.capacity, tokens)
+        for index, launch in self._kernels:
+            if programs := grids[index]:
                 queue, partials, _, sharing = buffers.sub_batches[index]
                 planned = queue, table, stride, sharing, index == 0, beside
                 launch(bound, operands, options, Work(programs, tokens, 0, partials, 1, UNPADDED, *planned))

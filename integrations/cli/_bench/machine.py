@@ -8,10 +8,10 @@ import torch
 import weft_attn
 from weft_attn._host.metrics import PEAKS
 from weft_attn._host.settings import SETTINGS
+from weft_attn._host.versions import installed_version
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._device import has_gpu
-from weft_attn.integrations.cli._preflight import installed_version
 from weft_attn.telemetry import Peaks
 
 _VERSIONED = ("weft-attn", "torch", "triton", "vllm", "flashinfer-python")

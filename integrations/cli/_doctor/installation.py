@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from packaging.requirements import Requirement
 
 from weft_attn._host.settings import SETTINGS, unknown_settings
+from weft_attn._host.versions import installed_version
 from weft_attn.integrations.cli._doctor.finding import Finding
-from weft_attn.integrations.cli._preflight import installed_version
 from weft_attn.integrations.vllm._cli.diagnosis import plugin_problem
 from weft_attn.integrations.vllm._versions import refusal
 
