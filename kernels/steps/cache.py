@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.steps.keys import Place, at_place
-from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.steps.products import multiply, multiply_by_chunks
 from weft_attn.kernels.tiles.formats import decode_byte
 from weft_attn.kernels.tiles.views import Table, View, load_columns, load_head_scale
 
@@ -34,7 +34,9 @@ def multiply_keys(
 ) -> tl.tensor:
     """The [rows, keys] products of q and the real keys."""
     products = multiply(q[0], tl.trans(k[0]), None, SWAPPED)
-    if len(q) == 2:
+    if len(q) == 2 and q[0].dtype == tl.float32:
+        products += multiply_by_chunks(q[1], tl.trans(k[1]))
+    elif len(q) == 2:
         products = multiply(q[1], tl.trans(k[1]), products, SWAPPED)
     if cache.k_scale is not None:
         if len(cache.k_scale.strides) == 1:
