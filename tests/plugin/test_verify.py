@@ -14,6 +14,7 @@ from weft_attn._arguments.options import Options
 from weft_attn._dispatch import problems
 from weft_attn._reference import attention as reference
 from weft_attn._reference import verify as _verify
+from weft_attn.kernels.steps.scores import Scoring
 from weft_attn.telemetry import _recorder
 
 MIXED = [(20, 20), (1, 300)]
@@ -42,7 +43,8 @@ def broken_kernels(monkeypatch):
 
     def skewed(*arguments):
         problem = build(*arguments)
-        return problem._replace(scoring=problem.scoring._replace(scale=problem.scoring.scale * 1.1))
+        scale, unit, *others = problem.scoring
+        return problem._replace(scoring=Scoring(scale * 1.1, unit * 1.1, *others))
 
     monkeypatch.setattr(problems, "attention", skewed)
 

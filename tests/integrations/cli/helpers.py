@@ -34,7 +34,7 @@ def break_kernels(monkeypatch, when):
 
     def skewed(*arguments):
         problem = describe(*arguments)
-        scale = problem.scoring.scale * (2 if when(problem) else 1)
-        return problem._replace(scoring=problem.scoring._replace(scale=scale))
+        scoring, factor = problem.scoring, 2 if when(problem) else 1
+        return problem._replace(scoring=scoring._replace(scale=scoring.scale * factor, unit=scoring.unit * factor))
 
     monkeypatch.setattr(problems, "attention", skewed)
