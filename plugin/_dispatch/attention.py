@@ -99,7 +99,9 @@ class AttentionCall(PreparedCall):
         tensors = [name for name, value in options._asdict().items() if problems.holds_tensors(value)]
         self._tensors = [name for name in tensors if name != "out"]
         self._options = options._replace(**dict.fromkeys(tensors, cast(Any, None)))
-        self._size, self._dtype = problem.result.out.base.shape[1:], problem.result.out.base.dtype
+        q, out = problem.q.base, problem.result.out.base
+        self._size, self._dtype = out.shape[1:], out.dtype
+        self._like_q = (out.shape, out.stride(), out.dtype) == (q.shape, q.stride(), q.dtype)  # quicker to allocate
         self._bind = problems.binder(problem, shape)
 
     def launch(self, q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], *layout: Tensor) -> Any:
@@ -108,7 +110,7 @@ class AttentionCall(PreparedCall):
         if self._tensors:
             options = options._replace(**(tensors := {name: given[name] for name in self._tensors}))
         if out is None:
-            out = q.new_empty(q.shape[0], *self._size, dtype=self._dtype)
+            out = torch.empty_like(q) if self._like_q else q.new_empty(q.shape[0], *self._size, dtype=self._dtype)
         else:
             memory.check_attention(q, k, v, out, tensors)
             increment_version(out)  # a backward pass that has saved it must find that it has changed

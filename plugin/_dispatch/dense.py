@@ -33,7 +33,7 @@ class DenseCall(AttentionCall):
     def heads_first(self) -> "DenseCall":
         """The same call on q, k and v of [batch, heads, tokens, dim]. Only a launch without TMA can take them so."""
         call = copy.copy(self)
-        call._token_axis, call._axes = 2, itemgetter(0, 2, 1, 3)
+        call._token_axis, call._axes, call._like_q = 2, itemgetter(0, 2, 1, 3), False
         return call
 
     def run(self, bound: tuple[Any, ...], operands: Operands, options: Options) -> None:

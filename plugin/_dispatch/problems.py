@@ -102,10 +102,8 @@ def attention(operands: Operands, shape: Shape, chip: Chip, options: Options) ->
     result = Result(view(out, narrowest), None if lse is None else view(lse[..., None]), *epilogue)
 
     token_bytes = shape.heads * (shape.head_dim * q.itemsize + shape.value_dim * out.itemsize)
-    key_bytes, pair_flops = (
-        shape.kv_heads * shape.key_bytes(latent),
-        2 * shape.heads * (shape.head_dim + shape.value_dim),
-    )
+    key_bytes = shape.kv_heads * shape.key_bytes(latent)
+    pair_flops = 2 * shape.heads * (shape.head_dim + shape.value_dim)
     rates = Rates(*(float(rate * (len(q) if q.ndim == 4 else 1)) for rate in (token_bytes, key_bytes, pair_flops)))
     return Problem(q_view, cache, result, scoring, masking, rates, dropping)
 

@@ -130,6 +130,7 @@ def compare(launches, monkeypatch):
         with monkeypatch.context() as patch:
             for method in "new_empty", "new_zeros":
                 patch.setattr(torch.Tensor, method, allocator(method))
+            patch.setattr(torch, "empty_like", lambda like: like.new_empty(like.shape))
             patch.setattr(torch.Tensor, "contiguous", contiguous)
             try:
                 result = call()
