@@ -39,7 +39,7 @@ class Work(NamedTuple):
     splits: int  # of each row tile of a dense batch
     lengths: Lengths  # of a dense batch
     queue: Queue | None = None
-    page_table: torch.Tensor | None = None
+    page_table: torch.Tensor | int | None = None  # its address, after a first launch
     table_stride: int = 0
     sharing: Sharing | None = None
     clears_unowned: bool = False  # this launch also writes the packed rows that no request owns

@@ -1,7 +1,6 @@
 """Named tuples of buffers, as addresses. Given a tensor, Triton's launcher asks the driver about it at each launch."""
 
-import functools
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,43 +9,41 @@ _ALIGNMENT = 256
 
 
 class Addresses(tuple[Any, ...]):
-    """It stands for a named tuple of tensors, which `tensors()` gives when a kernel has to be compiled for them."""
+    """It stands for a named tuple of tensors, which a kernel's first launch needs."""
 
-    tensors: Callable[[], Any]
+    tensors: Any
 
 
 def addresses(buffers: Any) -> Any:
     if buffers is None:
         return None
     found = Addresses([buffer.data_ptr() for buffer in buffers])
-    found.tensors = lambda: buffers
+    found.tensors = buffers
     return found
 
 
 class Workspace:
-    """Lays out named tuples of meta tensors in one allocation, which takes the host a tenth of the time of theirs."""
+    """Lays out buffers in one allocation, which takes the host a tenth of the time of theirs."""
 
-    def __init__(self, groups: list[Any]) -> None:
-        self._groups, self._offsets, self.nbytes = groups, [], 0
-        for group in groups:
-            self._offsets.append([self._place(buffer) for buffer in group or ()])
+    def __init__(self, parts: list[Any]) -> None:
+        """Each part is a named tuple of groups. A group is a named tuple of meta tensors, or None."""
+        self._parts, self.nbytes = parts, 0
+        self._offsets = [[group and list(map(self._place, group)) for group in part] for part in parts]
 
     def _place(self, buffer: torch.Tensor) -> int:
         offset, self.nbytes = self.nbytes, self.nbytes + -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
         return offset
 
-    def carve(self, memory: torch.Tensor) -> list[Any]:
-        """The groups within `nbytes` bytes."""
-        start, found = memory.data_ptr(), []
-        for group, offsets in zip(self._groups, self._offsets, strict=True):
-            found.append(each := group and Addresses([start + offset for offset in offsets]))
-            if each:
-                each.tensors = functools.partial(_views, memory, group, offsets)
-        return found
+    def addresses(self, memory: torch.Tensor) -> list[Any]:
+        """The parts within `nbytes` bytes, as plain tuples of addresses. A first launch needs `views` instead."""
+        at = memory.data_ptr().__add__
+        return [tuple([group and tuple(map(at, group)) for group in part]) for part in self._offsets]
+
+    def views(self, memory: torch.Tensor) -> list[Any]:
+        return list(map(partial(_view, memory), self._parts, self._offsets))
 
 
-def _views(memory: torch.Tensor, group: Any, offsets: list[int]) -> Any:
-    return group._make(
-        memory[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
-        for like, offset in zip(group, offsets, strict=True)
-    )
+def _view(memory: torch.Tensor, like: Any, offset: Any) -> Any:
+    if isinstance(like, torch.Tensor):
+        return memory[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+    return like and like._make(map(partial(_view, memory), like, offset))

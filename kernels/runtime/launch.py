@@ -5,7 +5,7 @@ import inspect
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import is_dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import triton
@@ -71,14 +71,15 @@ class Launcher:
 
         So the caller has to see that the device and the arguments' traits stay as they were in that call.
         """
-        start: Any = None
+        run = stream = device = fixed = cast(Any, None)
 
         def launch(programs: int, *arguments: Any) -> None:
-            nonlocal start
-            if start is not None:
-                start(programs, arguments)
+            nonlocal run, stream, device, fixed
+            if run is not None:
+                run(programs, 1, 1, stream(device), *fixed, arguments)
             elif (compiled := self(programs, *arguments, **options)) is not None:
-                start = _starter(compiled)
+                stream, device = driver.active.get_current_stream, driver.active.get_current_device()
+                fixed, run = _launcher_of(compiled)
 
         return launch
 
@@ -92,20 +93,19 @@ class Launcher:
             raise CompileError(repr(error)) from error
 
 
-def _starter(compiled: Any) -> Callable[[int, tuple[Any, ...]], None]:
+def _launcher_of(compiled: Any) -> tuple[tuple[Any, ...], Callable[..., None]]:
     """From Triton 3.7 on, a kernel without scratch memory or instruments can skip the launcher's Python part too."""
-    run, stream, device = compiled.run, driver.active.get_current_stream, driver.active.get_current_device()
-    function, head = compiled.function, (compiled.packed_metadata, None, None, None)  # and no hooks
+    run, function, metadata = compiled.run, compiled.function, (compiled.packed_metadata, None, None, None)  # no hooks
     if not hasattr(run, "arg_annotations") or any(getattr(run, name, 0) for name in _EXTRAS):
-        return lambda programs, arguments: run(programs, 1, 1, stream(device), function, *head, *arguments)
-    tail = run.launch_cooperative_grid, run.launch_pdl, *head, None, None, run.arg_annotations, run.kernel_signature
-    return lambda programs, arguments: run.launch(programs, 1, 1, stream(device), function, *tail, arguments)
+        return (function, *metadata), lambda *arguments: run(*arguments[:-1], *arguments[-1])
+    flags, signature = (run.launch_cooperative_grid, run.launch_pdl), (run.arg_annotations, run.kernel_signature)
+    return (function, *flags, *metadata, None, None, *signature), run.launch
 
 
 def _as_triton_takes(value: Any) -> Any:
     """For a kernel's signature: tensors in place of addresses, and FP8 as bytes, which all chips can load."""
     if isinstance(value, Addresses):
-        return value.tensors()
+        return value.tensors
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(_as_triton_takes, value))
     if isinstance(value, torch.Tensor):

@@ -201,7 +201,7 @@ def combine(
     if out.numel():
         memory.check_plain(outputs=outputs, lses=lses, sinks=sinks, out=given)
         if given is not None:
-            memory.check_apart({"out": out}, {"outputs": outputs, "lses": lses, "sinks": sinks})
+            memory.check_apart("out", out, {"outputs": outputs, "lses": lses, "sinks": sinks})
         Combine(out.device)(outputs, lses, sinks, offsets, out, lse)
     refuse_backward((out, lse), (outputs, lses, sinks, out))
     return out, lse

@@ -1,5 +1,7 @@
 """Whether a call brings the batch that its plan was updated with, as far as the host can tell without waiting."""
 
+from operator import is_
+
 import torch
 from torch import Tensor
 
@@ -28,16 +30,17 @@ class PlannedBatch:
 
     def doubt(self, layout: Layout, captured: bool) -> str | None:
         """Why the plan may not fit this batch. In a graph, only a change counts: a replay takes the plan as it is."""
-        if (differs := self.differs(layout)) is not None and not captured:
+        if self._copies and not captured and (differs := self.differs(layout)) is not None:
             return CHANGED if differs else None
-        if _versions(layout) != self._versions or not all(map(_same_memory, layout, self._layout)):
+        same = all(map(is_, layout, self._layout)) or all(map(_same_memory, layout, self._layout))
+        if not same or _versions(layout) != self._versions:
             return CHANGED
         doubt = CAPTURED if captured else UNTRACKED if None in self._versions else None
         return None if doubt is None or capturing(layout[0].device) else doubt
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:
-    return a is b or (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
+    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
 
 
 def _versions(layout: Layout) -> list[int | None]:

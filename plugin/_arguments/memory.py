@@ -27,36 +27,32 @@ def check_plain(**values: object) -> None:
 
 def check_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Mapping[str, Any]) -> None:
     """A row of q is read before that row of `out` is written, so the two may be one."""
-    check_apart({"out": out}, {"q": None if _same_rows(out, q) else q, "k": k, "v": v, **options})
+    check_apart("out", out, {"k": k, "v": v, **options} if _same_rows(out, q) else {"q": q, "k": k, "v": v, **options})
 
 
 def check_cache_write(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale: Scale, v_scale: Scale
 ) -> list[Tensor]:
     """Returns the tensors that the call writes. V may be K's first columns throughout, as in MLA."""
-    read, written = {"k": k, "v": v}, {"k_cache": k_cache}
+    others, written = {"k": k, "v": v}, {"k_cache": k_cache}
     for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
         if scale is not None and isinstance(scale, Tensor):
-            (written if scale.ndim > 1 else read)[name] = scale
+            (written if scale.ndim > 1 else others)[name] = scale
     if not (_same_rows(k_cache, v_cache) and _same_rows(k, v) and _same_scale(k_scale, v_scale)):
         written["v_cache"] = v_cache
-    check_apart(written, read)
+    for name, x in written.items():
+        check_apart(name, x, others)
+        others[name] = x
     return list(written.values())
 
 
-def check_apart(written: Mapping[str, Tensor], read: Mapping[str, Any]) -> None:
+def check_apart(name: str, written: Tensor, others: Mapping[str, Any]) -> None:
     """No element that is written may be another tensor's too."""
-    others = [(name, x, *_span(x)) for name, x in read.items() if isinstance(x, Tensor)]
-    for name, x in written.items():
-        start, end = _span(x)
-        for other_name, other, other_start, other_end in others:
-            if (
-                start < other_end
-                and other_start < end
-                and _share_bytes(other_start - start, _layout(x), _layout(other))
-            ):
-                raise ValueError(f"{name} overlaps {other_name} in memory, so writing it would change {other_name}")
-        others.append((name, x, start, end))
+    end = (start := written.data_ptr()) + _extent(written)
+    for other, x in others.items():
+        if isinstance(x, Tensor) and (first := x.data_ptr()) < end and start < first + _extent(x):
+            if _share_bytes(first - start, _layout(written), _layout(x)):
+                raise ValueError(f"{name} overlaps {other} in memory, so writing it would change {other}")
 
 
 def _same_rows(a: Tensor, b: Tensor) -> bool:
@@ -70,12 +66,12 @@ def _same_scale(a: Scale, b: Scale) -> bool:
     return not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
 
 
-def _span(x: Tensor) -> tuple[int, int]:
-    start = x.data_ptr()
+def _extent(x: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
     if x.is_contiguous():
-        return start, start + x.nbytes
+        return x.nbytes
     strides = x.stride()
-    return start, start + (sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
+    return (sum(map(mul, x.shape, strides)) - sum(strides) + 1) * x.itemsize
 
 
 def _layout(x: Tensor) -> _Layout:

@@ -59,34 +59,31 @@ class Kernel:
 
     def __init__(self, choice: Choice, shape: Shape, chip: Chip, constraints: Constraints) -> None:
         self._choice, self._shape, self._chip, self._constraints = choice, shape, chip, constraints
-        self._fallback: Fallback | None = None
-        self.launch: Launch | None = None
+        self.launch: Launch | None = None  # of every call after the first
 
-    def __call__(self, bound: tuple[Any, ...], operands: Operands, options: Options, work: Work) -> None:
-        if self.launch is None:
-            problem = problems.attention(operands, self._shape, self._chip, options)
-            self.launch = self._first_launch(problem, operands, work)
-        else:
-            self.launch(bound, operands, work)
-        if self._fallback and _recorder.count_fallback(self._fallback.reason) == 1:
-            message = "Weft runs a %s on its slower portable kernel, because the Hopper kernel %s"
-            _log.warning(message, self._choice.kernel.phase, self._fallback.why)
-
-    def _first_launch(self, problem: Problem, operands: Operands, work: Work) -> Launch:
+    def first_launch(self, operands: Operands, options: Options, work: Work) -> None:
         """Only a failure to import or compile turns a Hopper kernel off. Any other error is the caller's."""
-        name = self._choice.kernel.module, self._shape
-        choice = refine(self._choice, self._shape, self._chip, self._constraints, problem, _failures.get(name))
-        kernel, config, self._fallback = choice
+        shape, chip, name = self._shape, self._chip, (self._choice.kernel.module, self._shape)
+        problem = problems.attention(operands, shape, chip, options)
+        kernel, config, fallback = refine(self._choice, shape, chip, self._constraints, problem, _failures.get(name))
         timer = addresses(_recorder.timer(problem.q.base.device, kernel.phase, kernel.tier))
         try:
-            launch = _load(kernel.module)(problem, config, self._chip.processors, timer)
+            launch = _load(kernel.module)(problem, config, chip.processors, timer)
+            if fallback:
+                launch = functools.partial(self._fall_back, fallback, launch)
             launch(problem, operands, work)
+            self.launch = launch
         except (CompileError, OutOfResources) as error:
             if kernel.tier == "portable":
                 raise
             _failures[name] = str(error)
-            return self._first_launch(problem, operands, work)
-        return launch
+            self.first_launch(operands, options, work)
+
+    def _fall_back(self, fallback: Fallback, launch: Launch, *arguments: Any) -> None:
+        launch(*arguments)
+        if _recorder.count_fallback(fallback.reason) == 1:
+            message = "Weft runs a %s on its slower portable kernel, because the Hopper kernel %s"
+            _log.warning(message, self._choice.kernel.phase, fallback.why)
 
 
 class AttentionCall(PreparedCall):

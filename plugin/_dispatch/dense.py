@@ -37,12 +37,13 @@ class DenseCall(AttentionCall):
         return call
 
     def run(self, bound: tuple[Any, ...], operands: Operands, options: Options) -> None:
-        q, k, v, out, lse = operands
-        splits, partials = self._splits(keys := k.shape[self._token_axis]), None
+        (q, k, v, out, lse), axis = operands, self._token_axis
+        splits, partials = self._splits(keys := k.shape[axis]), None
         if splits > 1:
             arrivals = q.new_zeros(self._tiles * splits, dtype=torch.int32)
             partials = make_partials(arrivals, self._config, self._value_columns)
         kernel, lengths = self._kernels[splits > 1], problems.lengths(options) if self._tensors else UNPADDED
-        if kernel.launch is None and self._token_axis == 2:
-            operands = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), out, lse
-        kernel(bound, operands, options, Work(self._tiles * splits, self._queries, keys, partials, splits, lengths))
+        work = Work(self._tiles * splits, self._queries, keys, partials, splits, lengths)
+        if kernel.launch:
+            return kernel.launch(bound, operands, work)
+        kernel.first_launch((q.transpose(1, axis), k.transpose(1, axis), v.transpose(1, axis), out, lse), options, work)

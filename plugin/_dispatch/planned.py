@@ -42,7 +42,7 @@ def _empty(rows: int, *sizes: int, dtype: torch.dtype = torch.int32) -> Tensor:
 
 
 def _unit_stride(page_table: Tensor) -> Tensor:
-    return page_table if page_table.stride(1) == 1 else page_table.contiguous()
+    return page_table if page_table.stride()[1] == 1 else page_table.contiguous()
 
 
 def _programs(schedules: tuple[Schedule, ...], capacity: Capacity, tokens: int) -> list[int]:
@@ -53,7 +53,7 @@ def _programs(schedules: tuple[Schedule, ...], capacity: Capacity, tokens: int) 
 
 class Buffers(NamedTuple):
     capacity: Capacity
-    sub_batches: list[SubBatch]  # of addresses in `memory`
+    sub_batches: list[Any]  # each a `SubBatch` as plain tuples of addresses in `memory`
     memory: Tensor
 
 
@@ -65,13 +65,14 @@ class Launches:
         constraints, shares = constraints_of(shape, chip, options), _may_share(shape, chip, capacity, options)
         self._constraints = constraints._replace(features=constraints.features & _SHAPE_THE_PLAN, shares=shares)
         self._choices, self.schedules = zip(*select(shape, chip, self._constraints), strict=True)
-        groups: list[Any] = []
+        sub_batches = []
         for choice, schedule in zip(self._choices, self.schedules, strict=True):
             queue, partials = Queue(_empty(HEADER_SIZE.value), _empty(schedule.items(capacity), ITEM_SIZE.value)), None
             if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
                 partials = make_partials(_empty(schedule.slots(capacity)), choice.config, shape.value_columns)
-            groups += queue, partials, *(self._sharing(schedule, capacity) if schedule.shared else (None, None))
-        self._workspace, self.members = Workspace(groups), len(groups[3].members) if groups[3] else 0
+            shared = self._sharing(schedule, capacity) if schedule.shared else (None, None)
+            sub_batches.append(SubBatch(queue, partials, *shared))
+        self.workspace, self.members = Workspace(sub_batches), len(s.members) if (s := sub_batches[0].sharing) else 0
         self.programs = functools.lru_cache(maxsize=256)(functools.partial(_programs, self.schedules))
 
     def _sharing(self, schedule: Schedule, capacity: Capacity) -> tuple[Findings, Sharing]:
@@ -88,8 +89,8 @@ class Launches:
         )
 
     def allocate(self, like: Tensor, capacity: Capacity) -> Buffers:
-        groups = self._workspace.carve(memory := like.new_empty(self._workspace.nbytes, dtype=torch.uint8))
-        return Buffers(capacity, [SubBatch(*groups[first : first + 4]) for first in range(0, len(groups), 4)], memory)
+        memory = like.new_empty(self.workspace.nbytes, dtype=torch.uint8)
+        return Buffers(capacity, self.workspace.addresses(memory), memory)
 
     def kernels(self, options: Options) -> list[tuple[int, Kernel]]:
         """By the number of their sub-batch. A prefill starts first and takes its share of the SMs."""
@@ -106,15 +107,19 @@ class Planning(PreparedCall):
         band, schedules, page_size = launches.band, launches.schedules, launches.shape.page_size
         timer, dependent = addresses(_recorder.timer(device, "plan")), launches.chip.capability >= 90
         self._plan = kernel.prepare(band, schedules, page_size is None, timer, dependent)
+        self._views, self._is_first = launches.workspace.views, True
         if page_size and schedules[0].shared:
             self._search = find_prefixes.prepare(page_size, launches.members, band, schedules[0], timer, dependent)
 
     def launch(self, buffers: Buffers, offsets: Tensor, keys: Tensor, table: Any, lengths: Lengths = UNPADDED) -> None:
         """`keys` holds the offsets of packed keys, or the lengths of paged ones."""
         offsets, keys = offsets.contiguous(), keys.contiguous()
-        if findings := buffers.sub_batches[0].findings:
+        sub_batches = self._views(buffers.memory) if self._is_first else buffers.sub_batches
+        _, _, findings, _ = sub_batches[0]
+        if findings:
             self._search(offsets, keys, _unit_stride(table), findings)
-        self._plan(offsets, keys, lengths, buffers.capacity, buffers.sub_batches)
+        self._plan(offsets, keys, lengths, buffers.capacity, sub_batches)
+        self._is_first = False
 
 
 class PlannedCall(AttentionCall):
@@ -122,24 +127,28 @@ class PlannedCall(AttentionCall):
 
     def __init__(self, launches: Launches, buffers: Buffers | None, problem: Problem, options: Options) -> None:
         super().__init__(problem, launches.shape, options)
-        self._launches, self._buffers, self._kernels = launches, buffers, launches.kernels(options)
+        self._launches, self._buffers, self._kernels = launches, cast(Buffers, buffers), launches.kernels(options)
         self._planning = None if buffers else Planning(self.device, launches)
 
     def run(
         self, bound: tuple[Any, ...], operands: Operands, options: Options, offsets: Tensor, keys: Tensor,
         table: Tensor | None = None,
     ) -> None:  # fmt: skip
-        tokens, buffers, beside = operands[0].shape[0], cast(Buffers, self._buffers), 0
-        table, stride = (None, 0) if table is None else (table := _unit_stride(table), table.stride(0))
+        tokens, buffers, beside = operands[0].shape[0], self._buffers, 0
+        table, stride = (None, 0) if table is None else (table := _unit_stride(table), table.stride()[0])
         if self._planning:
             buffers = self._launches.allocate(offsets, capacity_of(operands[0], operands[1], offsets, table))
             self._planning.launch(buffers, offsets, keys, table, problems.lengths(options))
-        grids = self._launches.programs(buffers.capacity, tokens)
-        for index, launch in self._kernels:
+        grids, views = self._launches.programs(buffers.capacity, tokens), self._launches.workspace.views
+        for index, attend in self._kernels:
             if programs := grids[index]:
-                queue, partials, _, sharing = buffers.sub_batches[index]
-                planned = queue, table, stride, sharing, index == 0, beside
-                launch(bound, operands, options, Work(programs, tokens, 0, partials, 1, UNPADDED, *planned))
+                queue, partials, _, sharing = (buffers.sub_batches if attend.launch else views(buffers.memory))[index]
+                pages, clears = table.data_ptr() if attend.launch and table is not None else table, index == 0
+                work = Work(programs, tokens, 0, partials, 1, UNPADDED, queue, pages, stride, sharing, clears, beside)
+                if attend.launch:
+                    attend.launch(bound, operands, work)
+                else:
+                    attend.first_launch(operands, options, work)
                 beside = 1
 
 

@@ -144,18 +144,18 @@ def code_hash(kernel):
 def too_large(chip, cases, hashes):
     """Compile the cases, and return those that need more memory than the chip has, or than we said."""
     kernels, found, chosen = pretend(chip), [], []
-    first_launch, refine = attention.Kernel._first_launch, attention.refine
+    first_launch, refine = attention.Kernel.first_launch, attention.refine
 
-    def launch_and_compare(self, problem, *arguments):
-        first, launch = len(kernels), first_launch(self, problem, *arguments)
-        kernel, config, _ = chosen[-1]
+    def launch_and_compare(self, *arguments):
+        first = len(kernels)
+        first_launch(self, *arguments)
+        (kernel, config, _), problem = chosen[-1]
         bound = kernel.fixed_tile(self._shape)[2] if kernel.fixed_tile else portable.shared_memory(config, self._shape)
         if not problem.masking.has_tables and kernels[first].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
-        return launch
 
-    attention.Kernel._first_launch = launch_and_compare
-    attention.refine = lambda *arguments: chosen.append(refine(*arguments)) or chosen[-1]
+    attention.Kernel.first_launch = launch_and_compare
+    attention.refine = lambda *arguments: chosen.append((refine(*arguments), arguments[4])) or chosen[-1][0]
     for case in cases:
         kernels.clear()
         CASES[case]()

@@ -38,7 +38,8 @@ def share(batch, keys, requests):
 
 
 def saved_keys(plan):
-    return int(plan._buffers.sub_batches[0].queue.tensors().header[SAVED_KEYS.value].view(torch.float32))
+    header = plan._launches.workspace.views(plan._buffers.memory)[0].queue.header
+    return int(header[SAVED_KEYS.value].view(torch.float32))
 
 
 def check(batch, **options):

@@ -65,16 +65,15 @@ def config_for(batch, **changes):
 
 @pytest.mark.parametrize(("layout", "queries"), [("dense", 1), ("paged", 1), ("paged", 40)])
 def test_an_override_is_what_runs(layout, queries, monkeypatch):
-    batch, seen, attend = Batch(layout, [(queries, 500)]), [], Kernel.__call__
+    batch, seen, attend = Batch(layout, [(queries, 500)]), [], Kernel.first_launch
     config = config_for(batch, rows=32, keys=16, warps=2, stages=1, partial_dtype=torch.float16)
-    monkeypatch.setattr(Kernel, "__call__", lambda *arguments: (seen.append(arguments), attend(*arguments)))
+    monkeypatch.setattr(Kernel, "first_launch", lambda *arguments: (seen.append(arguments), attend(*arguments)))
     batch.check(causal=True, config=config)
     ((kernel, *_, work),) = seen
     launch = kernel._choice.config
-    partials = work.partials.tensors() if layout == "paged" and work.partials else work.partials
     assert (launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages) == (32, 16, 2, 1)
     assert work.programs == config.grid
-    assert sum(buffer.nbytes for buffer in partials or ()) == config.workspace
+    assert sum(buffer.nbytes for buffer in work.partials or ()) == config.workspace
 
 
 def test_impossible_overrides_are_refused():

@@ -160,7 +160,7 @@ def test_an_update_past_the_capacity_is_refused():
 def test_an_unchecked_batch_past_the_capacity_writes_no_item_and_gives_nan(offsets, keys, options, unchecked):
     batch = Batch("paged", [(1, 40), (1, 40), (38, 40)])
     plan = weft_attn.plan_attention(*batch.arguments, **options)
-    queues = [sub_batch.queue.tensors().items.fill_(0) for sub_batch in plan._buffers.sub_batches]
+    queues = [sub_batch.queue.items.fill_(0) for sub_batch in plan._launches.workspace.views(plan._buffers.memory)]
     fitting, batch.index = batch.index, (ints(offsets), ints([keys] * 3), batch.index[2])
     plan.update(*batch.index)
     assert not any(items.any() for items in queues)

@@ -95,8 +95,8 @@ def test_an_option_that_no_kernel_claims_is_refused(layout, monkeypatch):
     ("dim", "value_dim", "dtype"), [(64, 64, torch.half), (576, 512, torch.half), (64, 64, torch.float)]
 )
 def test_choose_config_tells_what_a_call_runs(queries, dim, value_dim, dtype, launched, monkeypatch):
-    seen, launch = [], Kernel.__call__
-    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *rest: (seen.append(kernel._choice), launch(kernel, *rest)))
+    seen, launch = [], Kernel.first_launch
+    monkeypatch.setattr(Kernel, "first_launch", lambda self, *rest: (seen.append(self._choice), launch(self, *rest)))
     paged(queries, dim, value_dim, dtype)
     sizes = {"queries": queries, "head_dim": dim, "value_dim": value_dim, "dtype": dtype}
     config = choose_config(Workload(batch=1, keys=32, heads=16, kv_heads=1, page_size=16, **sizes), H100)

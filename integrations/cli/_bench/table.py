@@ -35,9 +35,7 @@ def summary(row: Row) -> str:
     """One line, for the progress of a run."""
     ran = {name: result for name, result in row.results.items() if result.status != "skipped"}
     unit = " µs" if row.times else ""
-    figures = (
-        f"{TITLES[name]} {_figure(result)}{unit * bool(result.microseconds)}" for name, result in reversed(ran.items())
-    )
+    figures = (f"{TITLES[name]} {_figure(ran[name])}{unit * bool(ran[name].microseconds)}" for name in reversed(ran))
     return row.skipped or ", ".join(figures)
 
 

@@ -7,6 +7,7 @@ makes shrinks, and one that a fault makes stays.
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -59,9 +60,7 @@ def judge(theirs: list[Scores], ours: list[Scores], tolerance: float | None = No
 
 def _parts(runs: list[Scores]) -> list[np.ndarray]:
     """Each is [runs, tokens]."""
-    by_run = (
-        [*(part for pair in zip(run.prefills, run.decodes, strict=True) for part in pair), run.shared] for run in runs
-    )
+    by_run = ([*chain(*zip(run.prefills, run.decodes, strict=True)), run.shared] for run in runs)
     return [np.array(part, dtype=np.float64) for part in zip(*by_run, strict=True)]
 
 
