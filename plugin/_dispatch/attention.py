@@ -114,5 +114,5 @@ class AttentionCall(PreparedCall):
         if options.return_lse:
             lse = q.new_empty(*out.shape[:-1], dtype=torch.float32)
         operands = q, k, v, out, lse
-        self.run(self._bind(operands, options, self._axes), operands, options, layout)
+        self.run(self._bind(operands, options, self._axes), operands, options, *layout)
         return out if lse is None else (out, lse)

@@ -36,7 +36,7 @@ class DenseCall(AttentionCall):
         call._token_axis, call._axes, call._like_q = 2, itemgetter(0, 2, 1, 3), False
         return call
 
-    def run(self, bound: tuple[Any, ...], operands: Operands, options: Options, layout: tuple[()]) -> None:
+    def run(self, bound: tuple[Any, ...], operands: Operands, options: Options) -> None:
         (q, k, v, out, lse), axis = operands, self._token_axis
         splits, partials = self._splits(keys := k.shape[axis]), None
         if splits > 1:

@@ -24,7 +24,6 @@ NEEDS = {
 }
 MAX_QUERIES = 128  # of a request. All its row tiles read all its keys, which a longer one would waste
 
-_DTYPES = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 _ROWS, _KEYS = 64, 64
 _BOOKKEEPING = 8 * 1024
 
@@ -54,7 +53,7 @@ def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
 
 
 def shape_reason(shape: Shape) -> str | None:
-    if shape.kv_dtype not in _DTYPES or shape.dtype not in _DTYPES:
+    if shape.dtype not in (torch.float16, torch.bfloat16) or shape.kv_dtype != shape.dtype:
         return "dtype"
     if (shape.head_dim, shape.value_dim) != (576, 512):
         return "head_size"
@@ -64,7 +63,7 @@ def shape_reason(shape: Shape) -> str | None:
 def layout_reason(problem: Problem) -> str | None:
     if hopper_prefill.layout_reason(problem):
         return "layout"
-    if problem.result.out.base.itemsize == 1 or problem.q.base.itemsize < problem.cache.k.base.itemsize:
+    if problem.result.out.base.itemsize == 1:
         return "dtype"
     # Rows of q are copied 16 bytes at a time, and Triton knows of a stride only whether 16 divides it.
     return None if problem.cache.latent and math.gcd(*problem.q.strides[:-1]) % 16 == 0 else "layout"
