@@ -27,7 +27,7 @@ def check_plain(**values: object) -> None:
 
 def check_attention(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Mapping[str, Any]) -> None:
     """A row of q is read before that row of `out` is written, so the two may be one."""
-    check_apart("out", out, {"k": k, "v": v, **options} if _same_rows(out, q) else {"q": q, "k": k, "v": v, **options})
+    check_apart("out", out, {"q": None if _same_rows(out, q) else q, "k": k, "v": v, **options})
 
 
 def check_cache_write(

@@ -14,7 +14,6 @@ from weft_attn._arguments.options import Options
 from weft_attn._dispatch import problems
 from weft_attn._reference import attention as reference
 from weft_attn._reference import verify as _verify
-from weft_attn.kernels.steps.scores import Scoring
 from weft_attn.telemetry import _recorder
 
 MIXED = [(20, 20), (1, 300)]
@@ -43,8 +42,8 @@ def broken_kernels(monkeypatch):
 
     def skewed(*arguments):
         problem = build(*arguments)
-        scale, unit, *others = problem.scoring
-        return problem._replace(scoring=Scoring(scale * 1.1, unit * 1.1, *others))
+        scoring = problem.scoring
+        return problem._replace(scoring=scoring._replace(scale=scoring.scale * 1.1, unit=scoring.unit * 1.1))
 
     monkeypatch.setattr(problems, "attention", skewed)
 

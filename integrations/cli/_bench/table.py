@@ -33,9 +33,9 @@ def show(report: Report) -> None:
 
 def summary(row: Row) -> str:
     """One line, for the progress of a run."""
-    ran = {name: result for name, result in row.results.items() if result.status != "skipped"}
+    ran = [(name, result) for name, result in reversed(row.results.items()) if result.status != "skipped"]
     unit = " µs" if row.times else ""
-    figures = (f"{TITLES[name]} {_figure(ran[name])}{unit * bool(ran[name].microseconds)}" for name in reversed(ran))
+    figures = (f"{TITLES[name]} {_figure(result)}{unit * bool(result.microseconds)}" for name, result in ran)
     return row.skipped or ", ".join(figures)
 
 
