@@ -39,7 +39,7 @@ def describe_rows(tensor: torch.Tensor, width: int, tiling: Tiling) -> Describer
 
 
 def describe_keys(
-    cache: torch.Tensor, page_size: int | None, keys: int = 128, columns: int = 64
+    cache: torch.Tensor, page_size: int | None, keys: int = 128, columns: int = 64, ctas: int = 1
 ) -> tuple[Describer, Runs]:
     """Describe K or V so that each copy says how many of its rows exist, and the rest arrive as zeros.
 
@@ -52,7 +52,7 @@ def describe_keys(
     unit, run = math.gcd(outer_stride, token_stride), math.gcd(page_size or 0, keys)
     shape = [_ENDLESS, cache.shape[-2], _ENDLESS, _FAR.value, cache.shape[-1]]
     strides = [2**64 // _FAR.value - token_stride, head_stride, unit, token_stride, 1]
-    box, layout = [1, 1, 1, run, columns], _layout(columns, 8 * cache.itemsize, 5)
+    box, layout = [1, 1, 1, run, columns], _layout(columns, 8 * cache.itemsize, 5, ctas)
     runs = Runs(keys // run, outer_stride // unit, token_stride // unit)
     return lambda cache: Descriptor(cache, shape, strides, box, layout), runs
 

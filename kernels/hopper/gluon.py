@@ -25,14 +25,14 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of the caller's partition
-_reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
+reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 _ROUNDS_AT_USE = gl.constexpr(Version(triton.__version__).release >= (3, 9))  # which assembles with ptxas 13.4
 
 
 @constexpr_function
-def swizzle(columns: int, bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
+def swizzle(columns: int, bits: int, rank: int = 2, copies: int = 1) -> gl.NVMMASharedLayout:
     """The layout of a tile for the tensor cores. One of more than 128 bytes a row is stored as boxes of 128."""
-    return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=rank)
+    return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=rank, cga_layout=[[0] * rank] * (copies - 1))
 
 
 @constexpr_function
@@ -54,13 +54,13 @@ def _pair(dtype: gl.dtype) -> str:
 @jit
 def as_box(smem: Shared, descriptor: tma.tensor_descriptor) -> Shared:
     """View shared memory as the box of a copy, which has the same elements in the same order."""
-    return _reinterpret(smem, descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    return reinterpret(smem, descriptor.dtype, descriptor.block_shape, descriptor.layout)
 
 
 @jit
 def as_boxes(smem: Shared, COUNT: gl.constexpr, descriptor: tma.tensor_descriptor) -> Shared:
     """View shared memory as an array of boxes."""
-    return _reinterpret(smem, descriptor.dtype, _stacked(COUNT, descriptor.block_shape), descriptor.layout)
+    return reinterpret(smem, descriptor.dtype, _stacked(COUNT, descriptor.block_shape), descriptor.layout)
 
 
 @jit

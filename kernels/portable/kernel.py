@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
+from weft_attn.kernels.merge import prepare_merge
 from weft_attn.kernels.portable.forward import forward
 from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
@@ -51,7 +52,7 @@ def _attend_shared(
 def _attend_own(
     problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None,
     timer: Timer | None, item: Item, busy: tl.tensor, page_table: tl.tensor | None, table_stride: tl.tensor,
-    tma: Descriptors | None, CONFIG: tl.constexpr,
+    tma: Descriptors | None, tokens: tl.tensor, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take an item and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
@@ -64,7 +65,8 @@ def _attend_own(
         if partials is None or item.splits == 1:
             epilogue(problem.result, rows, softmax)
         else:
-            split_epilogue(partials, problem.result, item, rows, softmax, TILING)
+            combines = tokens > CONFIG.merge_tokens if CONFIG.merge_tokens else True
+            split_epilogue(partials, problem.result, item, rows, softmax, combines, TILING)
             count_split(timer)
         busy = item.successor != 0
         if not busy:
@@ -102,12 +104,14 @@ def _attend(
 
     tma = None if k_desc is None else Descriptors(k_desc, v_desc)
     alone = busy if sharing is None else busy & (shared_items == 0)  # its own copy: a prefix costs the loop registers
-    _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, tma, CONFIG)
+    _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, tma, tokens, CONFIG)
     if sharing is not None and shared_items != 0:
         goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
             count_saved(timer, saved_bytes(queue, problem.rates))
-        _attend_own(problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, tma, CONFIG)
+        _attend_own(
+            problem, queue, partials, sharing, goal, timer, item, busy, page_table, table_stride, tma, tokens, CONFIG
+        )
 
     if timer is not None and program == 0:
         count_launch(timer, reading, now, busy, cost)
@@ -122,6 +126,7 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         num_warps=config.warps, num_stages=config.stages, dependent=config.dependent_launch,
         enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two sums over segments differently
     )  # fmt: skip
+    merge = prepare_merge(config.tiling, timer)
     if config.uses_tma:
         describe_k, describe_v = (describe_tiles(view, config.tiling.keys) for view in problem.cache[:2])
 
@@ -132,5 +137,7 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
             programs, problem, queue, partials, sharing, lengths, timer, pages, stride, tokens, keys, splits, beside,
             k_tiles, v_tiles, clears_unowned, config,
         )  # fmt: skip
+        if tokens <= config.merge_tokens:  # the shared prefixes are in the partial results already
+            merge(problem[2], work._replace(sharing=None, clears_unowned=False))
 
     return launch

@@ -41,10 +41,15 @@ def store_partials(
 
 @triton.jit
 def _load_partials(
-    partials: Partials, offset: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, KEEPS_ROW_SUMS: tl.constexpr
+    partials: Partials,
+    offset: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    KEEPS_ROW_SUMS: tl.constexpr,
 ) -> Partial:
     """Loads go past L1, which another program cannot write."""
-    pointers = partials.outputs + offset.expand_dims(-1) * WIDTH + tl.arange(0, WIDTH)
+    pointers = partials.outputs + offset.expand_dims(-1) * WIDTH + column
     out = tl.load(pointers, live.expand_dims(-1), 0.0, cache_modifier=".cg").to(tl.float32)
     entry = partials.lses + (2 * offset if KEEPS_ROW_SUMS else offset)
     lse = tl.load(entry, live, -float("inf"), cache_modifier=".cg")
@@ -58,12 +63,20 @@ def merge_partials(
 ) -> Softmax:  # fmt: skip
     """The rows at `offset` have a partial result every PITCH rows."""
     WIDTH: tl.constexpr = softmax.acc.shape[1]
-    SPLITS: tl.constexpr = max(_MERGE_ELEMENTS // (offset.shape[0] * WIDTH), 1)
+    return merge_columns(softmax, partials, offset, live, splits, tl.arange(0, WIDTH), WIDTH, PITCH, KEEPS_ROW_SUMS)
+
+
+@triton.jit
+def merge_columns(
+    softmax: Softmax, partials: Partials, offset: tl.tensor, live: tl.tensor, splits: tl.tensor, column: tl.tensor,
+    WIDTH: tl.constexpr, PITCH: tl.constexpr, KEEPS_ROW_SUMS: tl.constexpr,
+) -> Softmax:  # fmt: skip
+    SPLITS: tl.constexpr = max(_MERGE_ELEMENTS // softmax.acc.numel, 1)
     for first_split in range(0, splits, SPLITS):
         split = first_split + tl.arange(0, SPLITS)
         offsets = offset.to(tl.int64)[None, :] + split[:, None] * PITCH
         wanted = live[None, :] & (split < splits)[:, None]
-        softmax = add_partials(softmax, _load_partials(partials, offsets, wanted, WIDTH, KEEPS_ROW_SUMS))
+        softmax = add_partials(softmax, _load_partials(partials, offsets, wanted, column, WIDTH, KEEPS_ROW_SUMS))
     return softmax
 
 
@@ -77,7 +90,7 @@ def _merge_in_order(
         loaded: tl.tuple = ()
         for split in tl.static_range(_ORDERED_SPLITS):
             offsets, wanted = offset + (first_split + split) * TILING.rows, live & (item.splits > first_split + split)
-            loaded += (_load_partials(partials, offsets, wanted, WIDTH, TILING.keeps_row_sums),)
+            loaded += (_load_partials(partials, offsets, wanted, tl.arange(0, WIDTH), WIDTH, TILING.keeps_row_sums),)
         for split in tl.static_range(_ORDERED_SPLITS):
             softmax = add_partial(softmax, Partial(*loaded[split]))  # Triton 3.6 has dropped its names
     return softmax
@@ -102,10 +115,12 @@ def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexp
 
 @triton.jit
 def split_epilogue(
-    partials: Partials, result: Result, item: Item, rows: Rows, softmax: Softmax, TILING: tl.constexpr
-) -> None:
+    partials: Partials, result: Result, item: Item, rows: Rows, softmax: Softmax, combines: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:  # fmt: skip
     offset = item.slot.to(tl.int64) * TILING.rows + tl.arange(0, rows.head.shape[0])
     store_partials(partials, offset, rows.live, softmax, TILING.keeps_row_sums)
-    if tl.atomic_add(partials.arrivals + item.first_slot, 1, sem="acq_rel") == item.splits - 1:
-        tl.store(partials.arrivals + item.first_slot, 0)
-        _combine(partials, result, item, TILING)
+    if combines:  # Triton evaluates both sides of an `and`
+        if tl.atomic_add(partials.arrivals + item.first_slot, 1, sem="acq_rel") == item.splits - 1:
+            tl.store(partials.arrivals + item.first_slot, 0)
+            _combine(partials, result, item, TILING)

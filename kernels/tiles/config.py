@@ -53,6 +53,7 @@ class LaunchConfig:
     partial_dtype: torch.dtype = torch.float32
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
     uses_tma: bool = False  # in the forward pass, TMA fetches the tiles that need no mask
+    merge_tokens: int = 0  # a batch of up to so many leaves the combine to a launch of its own
     min_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
 
     @property

@@ -27,7 +27,8 @@ class DenseCall(AttentionCall):
         choice = select_dense(shape, chip, constraints, self._queries, problem)
         self._config, self._value_columns = choice.config, shape.value_columns
         self._tiles = dense_item_count(batch, self._queries, keys, problem.masking.band, choice.config.tiling)
-        self._splits = dense_splitter(choice.config, shape, chip, self._tiles, self._queries, constraints.num_splits)
+        splits = constraints.num_splits if choice.kernel.splits_keys else 1
+        self._splits = dense_splitter(choice.config, shape, chip, self._tiles, self._queries, splits)
         self._kernels = [Kernel(choice, shape, chip, constraints) for _ in ("whole", "split")]
 
     def heads_first(self) -> "DenseCall":

@@ -9,8 +9,9 @@ from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics import portable, schedules
 from weft_attn._heuristics.constraints import Constraints
+from weft_attn._heuristics.hopper_prefill import takes_drafts
 from weft_attn._heuristics.portable import DECODE_QUERIES
-from weft_attn._heuristics.registry import KERNELS, PORTABLE, KernelSpec, Phase
+from weft_attn._heuristics.registry import HOPPER_DRAFTS, HOPPER_PREFILL, KERNELS, PORTABLE, KernelSpec, Phase
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -86,21 +87,23 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
 
     longest, forced = constraints.max_query_length or MAX_LENGTH, constraints.forced
     decode = _choose("decode", shape, chip, constraints, longest)
+    prefill = _choose("prefill", shape, chip, constraints, longest)
+    if prefill.kernel is HOPPER_PREFILL and not constraints.num_splits and takes_drafts(shape, longest):
+        decode = Choice(HOPPER_DRAFTS, HOPPER_DRAFTS.configure(shape, chip, longest), None)
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
     if longest <= decode.kernel.max_queries or is_decode_config:
         return (scheduled(decode),)
-    prefill = _choose("prefill", shape, chip, constraints, longest)
     if constraints.batch_invariant or forced:
         return (scheduled(prefill),)
 
-    persistent = prefill.kernel.tier == "hopper"  # it takes some of the SMs, and the decode runs beside it
+    persistent = prefill.kernel is HOPPER_PREFILL  # it takes some of the SMs, and the decode runs beside it
     if persistent:  # on fewer SMs, the decode needs more loads in flight to fill the memory bus
         decode = decode._replace(config=portable.look_ahead(decode.config, shape, chip))
     limit = decode.kernel.max_queries
     if decode.kernel.tier == "portable":
         limit = max(decode.config.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
     (decode, stream), (prefill, tiles) = scheduled(decode, max_tokens=limit), scheduled(prefill, min_tokens=limit + 1)
-    if constraints.num_splits is None:
+    if constraints.num_splits is None and prefill.kernel.splits_keys:
         tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip)
         if persistent:
             stream, tiles = schedules.side_by_side(stream, tiles, shape)
@@ -124,6 +127,6 @@ def refine(
         kernel = PORTABLE[kernel.phase]
     if refused := refusal(kernel, shape, constraints.features, problem):
         raise NotImplementedError(f"Weft's portable kernel {refused.why}")
-    if fallback and kernel.phase == "decode":
+    if fallback and choice.kernel is not HOPPER_PREFILL:
         config = portable.fit(config, shape, chip)
     return Choice(kernel, portable.for_call(config, shape, chip, problem, constraints.forced is not None), fallback)

@@ -17,19 +17,20 @@ from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
-    "dtype": "q and the cache both in float16 or both in bfloat16, and an output of more than 8 bits",
+    "dtype": "float16, bfloat16 or float8_e4m3fn, with FP8 q only over an FP8 cache, and an output of more than 8 bits",
     "head_size": "a latent of 512 columns with 64 rotary ones",
     "page_size": "a paged cache, with pages of a multiple of 16 tokens",
     "layout": "the prefill's layout, V as a view of K's first columns, and strides of q that are multiples of 16",
 }
 MAX_QUERIES = 128  # of a request. All its row tiles read all its keys, which a longer one would waste
 
+_DTYPES = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 _ROWS, _KEYS = 64, 64
-_BOOKKEEPING = 8 * 1024
+_SHARED_MEMORY = 224 * 1024  # q and as many stages as fit beside it
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
-    return _ROWS, _KEYS, (_ROWS + 2 * _KEYS) * shape.head_dim * shape.dtype.itemsize + _BOOKKEEPING
+    return _ROWS, _KEYS, _SHARED_MEMORY
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
@@ -53,7 +54,7 @@ def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
 
 
 def shape_reason(shape: Shape) -> str | None:
-    if shape.dtype not in (torch.float16, torch.bfloat16) or shape.kv_dtype != shape.dtype:
+    if shape.kv_dtype not in _DTYPES or shape.dtype not in _DTYPES:
         return "dtype"
     if (shape.head_dim, shape.value_dim) != (576, 512):
         return "head_size"
@@ -63,7 +64,7 @@ def shape_reason(shape: Shape) -> str | None:
 def layout_reason(problem: Problem) -> str | None:
     if hopper_prefill.layout_reason(problem):
         return "layout"
-    if problem.result.out.base.itemsize == 1:
+    if problem.result.out.base.itemsize == 1 or problem.q.base.itemsize < problem.cache.k.base.itemsize:
         return "dtype"
     # Rows of q are copied 16 bytes at a time, and Triton knows of a stride only whether 16 divides it.
     return None if problem.cache.latent and math.gcd(*problem.q.strides[:-1]) % 16 == 0 else "layout"

@@ -2,13 +2,15 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from weft_attn._base.chip import Chip
+from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics.portable import look_ahead
+from weft_attn._heuristics.portable import DECODE_QUERIES, look_ahead
 from weft_attn.kernels.hopper.prefill.geometry import ROWS, choose_geometry
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.tma import suits_tma
@@ -21,6 +23,7 @@ NEEDS = {
     "page_size": "pages of a multiple of 16 tokens",
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
+_DECODE_ROWS = 32  # of a request and a KV head: up to so many, the portable decode is as fast
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
@@ -35,6 +38,17 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     stages = 3 if sum(shape.key_columns) + shape.value_columns <= 384 else 2
     config = LaunchConfig(tiling, warps=8, stages=stages, peels_masked_tiles=True, dependent_launch=True)
     return look_ahead(config, shape, chip)
+
+
+def takes_drafts(shape: Shape, queries: int) -> bool:
+    """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's."""
+    return queries <= DECODE_QUERIES and _DECODE_ROWS < queries * shape.group and shape.group <= ROWS // 2
+
+
+def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
+    """A tile holds all heads of a group, padded to a power of two, so each key is read once."""
+    tiling = Tiling(shape.kv_heads, shape.group, ROWS, padded_width(shape.group, 1), tile(shape)[1])
+    return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False, merge_tokens=MAX_LENGTH)
 
 
 def takes_head_size(dim: int, kv_dtype: torch.dtype) -> bool:

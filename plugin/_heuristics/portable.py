@@ -68,7 +68,7 @@ def make_config(
     shape: Shape, chip: Chip, rows: int, keys: int, stages: int, *, peels_masked_tiles: bool, invariant: bool = False
 ) -> LaunchConfig:
     tiling = Tiling(shape.kv_heads, shape.group, rows, min(shape.group, rows), keys, segment=_SEGMENT_KEYS * invariant)
-    warps = 8 if rows * shape.value_columns >= 128 * 128 else 4
+    warps = 8 if max(rows, 32) * shape.value_columns >= 128 * 128 else 4
     copies = peels_masked_tiles and _can_use_tma(shape, chip, keys)
     return LaunchConfig(tiling, warps, stages, peels_masked_tiles, chip.capability >= 90, uses_tma=copies)
 
@@ -141,7 +141,7 @@ def for_call(config: LaunchConfig, shape: Shape, chip: Chip, problem: Problem, f
         is_plain = not (problem.masking.has_tables or cache.latent or cache.v_scale)
         config = replace(config, uses_tma=is_plain and suits_tma(cache.k.base) and suits_tma(cache.v.base))
     if problem.masking.bias:
-        config = replace(config, tiling=replace(config.tiling, keeps_row_sums=True))
+        config = replace(config, tiling=replace(config.tiling, keeps_row_sums=True), merge_tokens=0)
     if not problem.masking.has_tables:
         return config
     if forced:
@@ -158,9 +158,9 @@ def slot_bytes(config: LaunchConfig, shape: Shape) -> int:
     return config.tiling.rows * (shape.value_columns * config.partial_dtype.itemsize + 8) + 4
 
 
-def decode_wave(chip: Chip) -> int:
-    """Two programs an SM: one loads while the other starts or ends an item."""
-    return 2 * chip.processors
+def decode_wave(config: LaunchConfig, chip: Chip) -> int:
+    """Two programs an SM, if its registers hold them: one loads while the other starts or ends an item."""
+    return (2 if config.warps < 8 else 1) * chip.processors
 
 
 def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
@@ -183,5 +183,5 @@ def dense_splitter(
     if queries > DECODE_QUERIES:
         limit = min(chip.processors // tiles, 16)
         return lambda keys: (keys >= max(4096, 2 * queries) and min(keys // 1024, limit)) or 1
-    limit, share = min(decode_wave(chip) // tiles, 64), 2 * config.tiling.keys
+    limit, share = min(decode_wave(config, chip) // tiles, 64), 2 * config.tiling.keys
     return lambda keys: min(keys // share, limit) or 1

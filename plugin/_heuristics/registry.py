@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import hopper_mla, hopper_prefill, portable, schedules
+from weft_attn._heuristics import hopper_head512, hopper_mla, hopper_prefill, portable, schedules
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
@@ -29,6 +29,7 @@ class KernelSpec(NamedTuple):
     layout_reason: Callable[[Problem], str | None] = lambda problem: None
     reason_prefix: str = ""  # in the labels of weft_fallbacks_total
     fixed_tile: Callable[[Shape], tuple[int, int, int]] | None = None  # rows, keys and bytes of shared memory
+    splits_keys: bool = True
 
 
 def _scales(form: str, names: str = "q k v out") -> set[str]:
@@ -63,6 +64,27 @@ HOPPER_PREFILL = KernelSpec(
     layout_reason=hopper_prefill.layout_reason,
     fixed_tile=hopper_prefill.tile,
 )
+HOPPER_DRAFTS = HOPPER_PREFILL._replace(
+    phase="decode",
+    features=HOPPER_PREFILL.features - {"key_spans", "num_splits"},
+    configure=hopper_prefill.configure_drafts,
+    schedule=schedules.persistent_stream_k,
+)
+HOPPER_HEAD_512 = KernelSpec(
+    tier="hopper",
+    phase="prefill",
+    module="hopper.head512.kernel",
+    features=COMMON | _scales(" by head", "out"),
+    configure=hopper_head512.configure,
+    schedule=schedules.by_tile,
+    applies=lambda shape, chip: chip.capability == 90 and shape.head_dim == shape.value_dim == 512,
+    needs=hopper_head512.NEEDS,
+    shape_reason=hopper_head512.shape_reason,
+    layout_reason=hopper_head512.layout_reason,
+    reason_prefix="head512_",
+    fixed_tile=hopper_head512.tile,
+    splits_keys=False,
+)
 HOPPER_MLA = KernelSpec(
     tier="hopper",
     phase="decode",
@@ -82,4 +104,4 @@ PORTABLE: dict[Phase, KernelSpec] = {
     "prefill": KernelSpec("portable", "prefill", "portable.kernel", _PORTABLE, portable.prefill, schedules.by_tile),
     "decode": KernelSpec("portable", "decode", "portable.kernel", _PORTABLE, portable.decode, schedules.stream_k),
 }
-KERNELS = HOPPER_PREFILL, HOPPER_MLA, *PORTABLE.values()  # the fastest first
+KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, *PORTABLE.values()  # the fastest first

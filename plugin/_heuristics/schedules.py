@@ -14,6 +14,7 @@ from weft_attn.kernels.tiles.config import LaunchConfig
 Scheduled = tuple[LaunchConfig, Schedule]
 
 _MIN_SAVED_BYTES = 128 << 10  # for each SM: reading them takes as long as sharing does
+_MANY_SPLITS = 4
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 4, 40 << 20
 
@@ -27,7 +28,7 @@ def by_tile(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constra
     schedule = Schedule(config.tiling, 1, MAX_LENGTH, constraints.num_splits or 1)
     if config.tiling.segment:
         slots = portable.SEGMENT_SCRATCH // portable.slot_bytes(config, shape)
-        schedule = replace(schedule, segment_programs=4 * portable.decode_wave(chip), segment_slots=slots)
+        schedule = replace(schedule, segment_programs=4 * portable.decode_wave(config, chip), segment_slots=slots)
     return config, schedule
 
 
@@ -35,10 +36,27 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
     """Unless the splits are given, or fixed by batch invariance."""
     if config.tiling.segment or constraints.num_splits is not None:
         return by_tile(config, shape, chip, constraints)
-    wave = portable.decode_wave(chip)
+    wave = portable.decode_wave(config, chip)
     swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
     schedule = Schedule(config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle)
+    config = replace(config, merge_tokens=_merge_tokens(config, wave, constraints))
     return sharing(config, schedule, shape, chip, portable.shared_rows(config, shape, chip) * constraints.shares)
+
+
+def persistent_stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
+    wave = chip.processors
+    swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
+    return config, Schedule(config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle)
+
+
+def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> int:
+    """The last split combines four rows at a time, and a launch of its own costs about as much as two such rounds."""
+    tiling, queries = config.tiling, constraints.max_query_length or MAX_LENGTH
+    if not config.dependent_launch or queries > portable.DECODE_QUERIES or queries * tiling.heads <= 4:
+        return 0
+    if tiling.rows > 16:
+        return MAX_LENGTH
+    return 1 << (queries * wave // (_MANY_SPLITS * tiling.head_blocks) or 1).bit_length() - 1
 
 
 def sharing(config: LaunchConfig, schedule: Schedule, shape: Shape, chip: Chip, rows: int) -> Scheduled:

@@ -70,6 +70,10 @@ def test_keys_before_a_window_may_hold_nan():
         ("ragged", {"dim": 192, "value_dim": 128, "kv_heads": 4, "dtype": torch.bfloat16}, {"causal": True}),
         ("ragged", {"dim": 192, "value_dim": 128, "kv_heads": 4}, {}),
         ("paged", {"dim": 160, "page_size": 48}, {"causal": True}),
+        ("ragged", {"dim": 72}, {}),
+        ("paged", {"dim": 80, "page_size": 16, "dtype": torch.bfloat16}, {"window": (200, 0)}),
+        ("dense", {"dim": 96, "value_dim": 128}, {"causal": True}),
+        ("paged", {"dim": 256, "value_dim": 88}, {"causal": True, "num_splits": 3}),
         ("dense", {"dim": 40, "value_dim": 136}, {"causal": "top_left"}),
     ],
 )

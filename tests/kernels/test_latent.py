@@ -131,3 +131,18 @@ def test_a_compile_error_falls_back(monkeypatch, caplog):
     assert telemetry.snapshot().fallbacks == {"mla_compile_error": 1}
     assert "Gluon moved" in caplog.text
     attention._failures.clear()
+
+
+@pytest.mark.parametrize("q_too", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "page_size", "dtype", "lengths"),
+    [
+        (16, 64, torch.bfloat16, RAGGED),
+        (128, 16, torch.float16, RAGGED),
+        (21, 48, torch.bfloat16, RAGGED),
+        (16, 64, torch.bfloat16, SPECULATIVE),
+    ],
+)
+def test_an_fp8_cache(heads, page_size, dtype, lengths, q_too):
+    batch = latent(lengths, heads=heads, page_size=page_size, dtype=dtype, padding=3)
+    check(batch, causal=True, **batch.quantise(torch.float8_e4m3fn, q_too=q_too))

@@ -1,8 +1,9 @@
 """The two warpgroups that sum the weighted values, half of the columns each, and store an item's result."""
 
 from weft_attn.kernels.hopper.gluon import gl, jit, warpgroup_mma, warpgroup_mma_wait
+from weft_attn.kernels.hopper.mla.fp8 import add_values, interleave, sums_layout
 from weft_attn.kernels.hopper.mla.items import ItemIterator, for_each_item, tile_span
-from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, LATENT, ROWS, Pipeline, arrive_stage, buffer, wait_stage
+from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, LATENT, ROWS, Pipeline, arrive_stage, stage, wait_stage
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members, load_prefix, prefix_offsets
@@ -31,34 +32,65 @@ def _sum_values(pipe: Pipeline, item: Item, n: gl.tensor) -> tuple[gl.tuple, gl.
     row_max, row_sum = gl.zeros([ROWS], gl.float32, _BY_ROW), gl.zeros([ROWS], gl.float32, _BY_ROW)
     first, last = tile_span(pipe, item)
     for _ in range(first, last + 1, KEYS):
-        wait_stage(pipe.scored, n)
-        rescale, weights = pipe.rescales.index(n & 1).load(_BY_ROW)[:, None], pipe.rotary.index(n & 1)
-        row_max, row_sum = pipe.row_maxes.index(n & 1).load(_BY_ROW), pipe.row_sums.index(n & 1).load(_BY_ROW)
-        pending = warpgroup_mma(weights, pipe.latent.index(buffer(n, 0)), left * rescale, is_async=True)
+        wait_stage(pipe, pipe.scored, n)
+        rescale, weights = (
+            pipe.rescales.index(stage(pipe, n)).load(_BY_ROW)[:, None],
+            pipe.weights.index(stage(pipe, n)),
+        )
+        row_max, row_sum = (
+            pipe.row_maxes.index(stage(pipe, n)).load(_BY_ROW),
+            pipe.row_sums.index(stage(pipe, n)).load(_BY_ROW),
+        )
+        pending = warpgroup_mma(weights, pipe.latent.index(stage(pipe, n, 0)), left * rescale, is_async=True)
         right *= rescale
         left = warpgroup_mma_wait(0, deps=[pending])
-        pending = warpgroup_mma(weights, pipe.latent.index(buffer(n, 1)), right, is_async=True)
-        arrive_stage(pipe.empty, n, 0)
+        pending = warpgroup_mma(weights, pipe.latent.index(stage(pipe, n, 1)), right, is_async=True)
+        arrive_stage(pipe, pipe.empty, n, 0)
         right = warpgroup_mma_wait(0, deps=[pending])
-        arrive_stage(pipe.empty, n, 1)
+        arrive_stage(pipe, pipe.empty, n, 1)
         n += 1
     return (Softmax(row_max, row_sum, left), Softmax(row_max, row_sum, right)), n
 
 
 @jit
+def _sum_converted_values(pipe: Pipeline, item: Item, n: gl.tensor, HEIGHT: gl.constexpr) -> tuple[gl.tuple, gl.tensor]:
+    zeros = gl.zeros([HALF // 2, HEIGHT], gl.float32, sums_layout(HEIGHT))
+    left, right = (zeros, zeros), (zeros, zeros)
+    first, last = tile_span(pipe, item)
+    for start in range(first, last + 1, KEYS):
+        wait_stage(pipe, pipe.scored, n)
+        rescales = pipe.rescales.index(stage(pipe, n)).slice(0, HEIGHT)
+        left = add_values(pipe, n, left, rescales.load(gl.SliceLayout(0, zeros.type.layout))[None, :], 0)
+        arrive_stage(pipe, pipe.empty, n, 0)
+        right = add_values(pipe, n, right, rescales.load(gl.SliceLayout(0, zeros.type.layout))[None, :], 1)
+        if start < last:  # the last stage still holds the row statistics
+            arrive_stage(pipe, pipe.empty, n, 1)
+        n += 1
+    halves = interleave(left), interleave(right)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, halves[0].type.layout)
+    row_max = pipe.row_maxes.index(stage(pipe, n - 1)).slice(0, HEIGHT).load(BY_ROW)
+    row_sum = pipe.row_sums.index(stage(pipe, n - 1)).slice(0, HEIGHT).load(BY_ROW)
+    arrive_stage(pipe, pipe.empty, n - 1, 1)
+    return (Softmax(row_max, row_sum, halves[0]), Softmax(row_max, row_sum, halves[1])), n
+
+
+@jit
 def _store_unsplit(result: Result, item: Item, halves: gl.tuple, TILING: gl.constexpr) -> None:
-    rows = item_rows(item, gl.arange(0, ROWS, _BY_ROW), TILING)
-    stored_rows = item_rows(item, gl.arange(0, ROWS, gl.SliceLayout(1, _STORES)), TILING)
+    HEIGHT: gl.constexpr = halves[0].acc.shape[0]
+    SUMS: gl.constexpr = halves[0].acc.type.layout
+    STORES: gl.constexpr = _STORES if SUMS == _SUMS else SUMS
+    rows = item_rows(item, gl.arange(0, HEIGHT, gl.SliceLayout(1, SUMS)), TILING)
+    stored_rows = item_rows(item, gl.arange(0, HEIGHT, gl.SliceLayout(1, STORES)), TILING)
     for half in gl.static_range(2):
         out = finalise(result, rows, halves[half]).to(result.out.base.dtype.element_ty)
-        column = gl.arange(0, HALF, gl.SliceLayout(0, _STORES)) + half * HALF
-        store_output(result, stored_rows, column, gl.convert_layout(out, _STORES))
+        column = gl.arange(0, HALF, gl.SliceLayout(0, STORES)) + half * HALF
+        store_output(result, stored_rows, column, gl.convert_layout(out, STORES))
 
 
 @jit
 def _store_partial(partials: Partials | Sharing, offset: gl.tensor, live: gl.tensor, halves: gl.tuple) -> None:
     starts = partials.outputs + offset.to(gl.int64)[:, None] * LATENT
-    pointers = starts + gl.arange(0, HALF, gl.SliceLayout(0, _SUMS))[None, :]
+    pointers = starts + gl.arange(0, HALF, gl.SliceLayout(0, halves[0].acc.type.layout))[None, :]
     for half in gl.static_range(2):
         out, lse = normalise(halves[half])
         gl.store(pointers + half * HALF, out, live[:, None])
@@ -72,8 +104,11 @@ def _accumulate_item(
 ) -> gl.tensor:  # fmt: skip
     if sharing is not None and not SHARED:
         prefix = load_prefix(sharing, item, gl.load(queue.header + SHARED_ITEMS) > 0)
-    halves, n = _sum_values(pipe, item, n)
-    row = gl.arange(0, ROWS, _BY_ROW)
+    if pipe.latent.dtype.is_fp8():
+        halves, n = _sum_converted_values(pipe, item, n, TILING.rows)
+    else:
+        halves, n = _sum_values(pipe, item, n)
+    row = gl.arange(0, halves[0].acc.shape[0], halves[0].row_max.type.layout)
     rows = item_rows(item, row, TILING)
     if sharing is not None and SHARED:
         _, _, offset = gather_members(sharing, item, row, TILING)

@@ -20,7 +20,7 @@ def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, 
     Shared items go round-robin, and nothing waits for them: the merge joins them with each request's own keys.
     """
     TILING: gl.constexpr = CONFIG.tiling
-    index, n = gl.program_id(0), 0
+    index, n = gl.program_id(0), gl.to_tensor(0)
     if items.sharing is not None:
         SHARED_TILING: gl.constexpr = CONFIG.shared.tiling
         for shared in range(index, gl.load(items.queue.header + SHARED_ITEMS), gl.num_programs(0)):

@@ -7,9 +7,9 @@ from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
 from weft_attn.kernels.hopper.mla.accumulator import accumulate
 from weft_attn.kernels.hopper.mla.items import ItemIterator
 from weft_attn.kernels.hopper.mla.loader import load_keys
-from weft_attn.kernels.hopper.mla.merge import prepare_merge
 from weft_attn.kernels.hopper.mla.pipeline import KEYS, make_pipeline, make_query
 from weft_attn.kernels.hopper.mla.scorer import score_keys
+from weft_attn.kernels.merge import prepare_merge
 from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, count_saved, start_timer, stop_timer
@@ -19,6 +19,7 @@ from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.formats import PLAIN
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Queue
 from weft_attn.kernels.tiles.views import View
 
@@ -30,7 +31,10 @@ def _latent_decode(
     sharing: Sharing | None, partials: Partials, timer: Timer | None, rates: Rates, page_table: gl.tensor,
     table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
-    pipe, query = make_pipeline(keys.dtype, keys.block_shape[3]), make_query(keys.dtype)
+    FP8: gl.constexpr = keys.dtype.primitive_bitwidth == 8
+    Q: gl.constexpr = q.base.dtype.element_ty if q.encoding == PLAIN else gl.float8e4nv
+    STAGES: gl.constexpr = 2 + FP8 + Q.is_fp8()
+    pipe, query = make_pipeline(gl.float8e4nv if FP8 else keys.dtype, STAGES, keys.block_shape[3]), make_query(Q)
     items = ItemIterator(queue, sharing)
     fence_async_shared()
 
@@ -49,7 +53,7 @@ def _latent_decode(
             (load_keys, (pipe, items, keys, runs, page_table, table_stride, PAGE_SIZE, CONFIG)),
         ],
         [4, 1],  # warps and registers of all partitions but the first, which takes the rest
-        [104, 40],
+        [136, 24] if FP8 and not Q.is_fp8() else [104, 40],
     )
     stop_timer(timer)
 

@@ -3,7 +3,7 @@
 from weft_attn.kernels.hopper.descriptors import Runs, run_coords
 from weft_attn.kernels.hopper.gluon import ONE_WARP, as_boxes, gl, jit, mbarrier, tma, tma_load
 from weft_attn.kernels.hopper.mla.items import ItemIterator, for_each_item, tile_span
-from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, ROTARY, Pipeline, buffer, wait_stage
+from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, ROTARY, Pipeline, stage, wait_stage
 from weft_attn.kernels.steps.keys import request_pages
 from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.tiles.items import Item
@@ -19,15 +19,16 @@ def _load_item(
     RUN: gl.constexpr = keys.block_shape[3]
     RUNS: gl.constexpr = KEYS // RUN
     BOXES: gl.constexpr = HALF // ROTARY
-    latent, rotary = as_boxes(pipe.latent, 4 * BOXES * RUNS, keys), as_boxes(pipe.rotary, 2 * RUNS, keys)
+    STAGES: gl.constexpr = pipe.rotary.shape[0]
+    latent, rotary = as_boxes(pipe.latent, 2 * STAGES * BOXES * RUNS, keys), as_boxes(pipe.rotary, STAGES * RUNS, keys)
     lane, pages = gl.arange(0, 32, ONE_WARP), request_pages(page_table, table_stride, item.request)
     first, last = tile_span(pipe, item)
     for start in range(first, last + 1, KEYS):
         key = start + lane % RUNS * RUN
         page = gl.load(pages + key // PAGE_SIZE, key < item.end, 0).to(gl.int32)
         for half in gl.static_range(2):
-            full = pipe.full.index(buffer(n, half))
-            wait_stage(pipe.empty, n + 2, half)  # a new barrier lets this pass for the first two tiles
+            full = pipe.full.index(stage(pipe, n, half))
+            wait_stage(pipe, pipe.empty, n + STAGES, half)  # a new barrier lets this pass for each stage's first tile
             mbarrier.expect(full, (BOXES + half) * RUNS * keys.block_type.nbytes)
             for run in range(runs.per_tile if RUNS > 1 else 1):
                 token = start + run * RUN
@@ -36,9 +37,9 @@ def _load_item(
                 for box in gl.static_range(BOXES + half):
                     coords = run_coords(runs, outer, token % PAGE_SIZE, skipped, rows, 0, half * HALF + box * ROTARY)
                     if box < BOXES:
-                        tma_load(keys, coords, full, latent.index((buffer(n, half) * BOXES + box) * RUNS + run))
+                        tma_load(keys, coords, full, latent.index((stage(pipe, n, half) * BOXES + box) * RUNS + run))
                     else:
-                        tma_load(keys, coords, full, rotary.index((n & 1) * RUNS + run))
+                        tma_load(keys, coords, full, rotary.index(stage(pipe, n) * RUNS + run))
         n += 1
     return n
 

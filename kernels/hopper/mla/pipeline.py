@@ -1,8 +1,8 @@
-"""The two stages of shared memory that a key tile passes through: it is loaded, scored, accumulated, and replaced."""
+"""The stages of shared memory that a key tile passes through: it is loaded, scored, accumulated, and replaced."""
 
 from typing import NamedTuple
 
-from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, sync_warps
+from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, swizzle, sync_warps
 
 ROWS = gl.constexpr(64)
 KEYS = gl.constexpr(64)
@@ -10,25 +10,25 @@ LATENT = gl.constexpr(512)  # the columns that K and V share
 ROTARY = gl.constexpr(64)  # the rest of K
 HALF = gl.constexpr(LATENT.value // 2)
 
-_SWIZZLE = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Pipeline(NamedTuple):
-    """The n-th tile of a program goes through stage n % 2.
+    """The n-th tile of a program goes through stage n % stages.
 
     With so few stages, a tile has to leave as soon as it can. So it is loaded and freed in halves, the second of
     which includes the rotary columns.
     """
 
-    latent: Shared  # [2 * 2, KEYS, HALF]
-    rotary: Shared  # [2, KEYS, ROTARY]. Once scored it is spent, and holds the [ROWS, KEYS] weights instead
-    rescales: Shared  # [2, ROWS], for the accumulator, as the tile raises the row max
-    row_maxes: Shared  # [2, ROWS], written with an item's last tile,
+    latent: Shared  # [2 * stages, KEYS, HALF]
+    rotary: Shared  # [stages, KEYS, ROTARY]
+    weights: Shared  # [stages, ROWS, KEYS]. In 16 bits they replace the rotary columns, which are spent once scored
+    rescales: Shared  # [stages, ROWS], for the accumulator, as the tile raises the row max
+    row_maxes: Shared  # [stages, ROWS], written with an item's last tile,
     row_sums: Shared  # as are these
-    full: Shared  # [2 * 2]
-    scored: Shared  # [2]
-    empty: Shared  # [2 * 2]
+    full: Shared  # [2 * stages]
+    scored: Shared  # [stages]
+    empty: Shared  # [2 * stages]
     run: gl.tensor  # the keys of one copy, a power of two
 
 
@@ -38,39 +38,45 @@ class Query(NamedTuple):
 
 
 @jit
-def make_pipeline(DTYPE: gl.constexpr, RUN: gl.constexpr) -> Pipeline:
+def _allocate(DTYPE: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(DTYPE, [COUNT, KEYS, WIDTH], swizzle(ROTARY, DTYPE.primitive_bitwidth))
+
+
+@jit
+def make_pipeline(DTYPE: gl.constexpr, STAGES: gl.constexpr, RUN: gl.constexpr) -> Pipeline:
+    rotary = _allocate(DTYPE, STAGES, ROTARY)
     return Pipeline(
-        gl.allocate_shared_memory(DTYPE, [4, KEYS, HALF], _SWIZZLE),
-        gl.allocate_shared_memory(DTYPE, [2, KEYS, ROTARY], _SWIZZLE),
-        gl.allocate_shared_memory(gl.float32, [2, ROWS], _PLAIN),
-        gl.allocate_shared_memory(gl.float32, [2, ROWS], _PLAIN),
-        gl.allocate_shared_memory(gl.float32, [2, ROWS], _PLAIN),
-        barriers(4, 1),
-        barriers(2, 1),
-        barriers(4, 1),
+        _allocate(DTYPE, 2 * STAGES, HALF),
+        rotary,
+        _allocate(gl.float16, STAGES, KEYS) if DTYPE.is_fp8() else rotary,
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [STAGES, ROWS], _PLAIN),
+        barriers(2 * STAGES, 1),
+        barriers(STAGES, 1),
+        barriers(2 * STAGES, 1),
         RUN,
     )
 
 
 @jit
 def make_query(DTYPE: gl.constexpr) -> Query:
-    return Query(
-        gl.allocate_shared_memory(DTYPE, [2, ROWS, HALF], _SWIZZLE),
-        gl.allocate_shared_memory(DTYPE, [ROWS, ROTARY], _SWIZZLE),
-    )
+    return Query(_allocate(DTYPE, 2, HALF), _allocate(DTYPE, 1, ROTARY).index(0))
 
 
 @jit
-def buffer(n: gl.tensor, HALF_INDEX: gl.constexpr) -> gl.tensor:
-    return (n & 1) + 2 * HALF_INDEX
+def stage(pipe: Pipeline, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> gl.tensor:
+    STAGES: gl.constexpr = pipe.rotary.shape[0]
+    return (n.to(gl.uint32) % STAGES).to(gl.int32) + STAGES * HALF_INDEX
 
 
 @jit
-def wait_stage(mbarriers: Shared, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> None:
-    mbarrier.wait(mbarriers.index(buffer(n, HALF_INDEX)), n >> 1 & 1)
+def wait_stage(pipe: Pipeline, mbarriers: Shared, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> None:
+    phase = (n.to(gl.uint32) // pipe.rotary.shape[0] & 1).to(gl.int32)
+    mbarrier.wait(mbarriers.index(stage(pipe, n, HALF_INDEX)), phase)
 
 
 @jit
-def arrive_stage(mbarriers: Shared, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> None:
+def arrive_stage(pipe: Pipeline, mbarriers: Shared, n: gl.tensor, HALF_INDEX: gl.constexpr = 0) -> None:
     sync_warps()  # one thread arrives for all
-    mbarrier.arrive(mbarriers.index(buffer(n, HALF_INDEX)))
+    mbarrier.arrive(mbarriers.index(stage(pipe, n, HALF_INDEX)))

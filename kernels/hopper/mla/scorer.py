@@ -3,13 +3,16 @@
 from weft_attn.kernels.hopper.gluon import (
     async_copy,
     async_load,
+    constexpr_function,
     fence_async_shared,
     gl,
     jit,
+    product_layout,
     sync_warps,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from weft_attn.kernels.hopper.mla.fp8 import adapt_query, multiply_converted
 from weft_attn.kernels.hopper.mla.items import ItemIterator, for_each_item, tile_span
 from weft_attn.kernels.hopper.mla.pipeline import (
     HALF,
@@ -20,7 +23,7 @@ from weft_attn.kernels.hopper.mla.pipeline import (
     Pipeline,
     Query,
     arrive_stage,
-    buffer,
+    stage,
     wait_stage,
 )
 from weft_attn.kernels.steps.masks import within
@@ -30,16 +33,24 @@ from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows
 from weft_attn.kernels.tiles.views import View
 
-_SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS.value, 16]))
-_BY_ROW = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
-_COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+@constexpr_function
+def _scores_layout(rows: int, bits: int, transposed: bool) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
+    if not transposed:
+        return product_layout(KEYS.value, bits)
+    return gl.BlockedLayout([1, 8], [4, 8] if rows == 16 else [8, 4], [4, 1], [1, 0])
+
+
+@constexpr_function
+def _copies(bits: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 128 // bits], [64 // bits, bits // 2], [4, 1], [1, 0])
 
 
 @jit
-def _load_query(query: Query, q: View, rows: Rows) -> None:
-    starts, live = at_rows(q, rows)[:, None], rows.live[:, None]
-    latent = gl.arange(0, HALF, gl.SliceLayout(0, _COPIES))[None, :]
-    rotary = gl.arange(LATENT, LATENT + ROTARY, gl.SliceLayout(0, _COPIES))[None, :]
+def _load_query(query: Query, q: View, rows: Rows, COPIES: gl.constexpr) -> None:
+    starts, live = at_rows(q, rows).to(gl.pointer_type(query.rotary.dtype))[:, None], rows.live[:, None]
+    latent = gl.arange(0, HALF, gl.SliceLayout(0, COPIES))[None, :]
+    rotary = gl.arange(LATENT, LATENT + ROTARY, gl.SliceLayout(0, COPIES))[None, :]
     for half in gl.static_range(2):
         async_load(query.latent.index(half), starts + half * HALF + latent, live)
     async_load(query.rotary, starts + rotary, live)
@@ -50,26 +61,27 @@ def _load_query(query: Query, q: View, rows: Rows) -> None:
 
 
 @jit
-def _multiply(query: Query, pipe: Pipeline, n: gl.tensor) -> gl.tensor:
-    products = gl.zeros([ROWS, KEYS], gl.float32, _SCORES)
+def _multiply(query: Query, pipe: Pipeline, n: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    products = gl.zeros([ROWS, KEYS], gl.float32, LAYOUT)
     zero = n >> 31  # or the compiler keeps all of q's descriptors in registers, and spills
     for half in gl.static_range(2):
-        wait_stage(pipe.full, n, half)
-        keys = pipe.latent.index(buffer(n, half)).permute((1, 0))
+        wait_stage(pipe, pipe.full, n, half)
+        keys = pipe.latent.index(stage(pipe, n, half)).permute((1, 0))
         products = warpgroup_mma(query.latent.index(zero + half), keys, products, use_acc=half > 0, is_async=True)
-    products = warpgroup_mma(query.rotary, pipe.rotary.index(n & 1).permute((1, 0)), products, is_async=True)
+    products = warpgroup_mma(query.rotary, pipe.rotary.index(stage(pipe, n)).permute((1, 0)), products, is_async=True)
     return warpgroup_mma_wait(0, deps=[products])
 
 
 @jit
 def _apply_mask(products: gl.tensor, band: Band, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = products.type.layout
     unmasked_begin, _ = visible_keys(band, item.queries - 1, item.queries, item.keys)  # every row sees these keys
     _, unmasked_end = visible_keys(band, item.token, item.queries, item.keys)
     if (start < gl.maximum(unmasked_begin, item.begin)) | (start + KEYS > gl.minimum(unmasked_end, item.end)):
-        rows = item_rows(item, gl.arange(0, ROWS, _BY_ROW), TILING)
+        rows = item_rows(item, gl.arange(0, products.shape[0], gl.SliceLayout(1, LAYOUT)), TILING)
         lo, hi = visible_keys(band, rows.token, item.queries, item.keys)
         lo, hi = gl.maximum(lo, item.begin) - start, gl.minimum(hi, item.end) - start
-        products = gl.where(within(gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES)), lo, hi), products, -float("inf"))
+        products = gl.where(within(gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT)), lo, hi), products, -float("inf"))
     return products
 
 
@@ -79,24 +91,37 @@ def _score_item(
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """A shared item has whole key tiles, which all its rows see."""
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, _COPIES))
-    _load_query(query, q, gather_members(sharing, item, row, TILING)[1] if SHARED else item_rows(item, row, TILING))
-    row_max, row_sum = gl.full([ROWS], -float("inf"), gl.float32, _BY_ROW), gl.zeros([ROWS], gl.float32, _BY_ROW)
+    Q_BITS: gl.constexpr = query.rotary.dtype.primitive_bitwidth
+    CONVERTS: gl.constexpr = query.rotary.dtype != pipe.rotary.dtype
+    HEIGHT: gl.constexpr = TILING.rows if CONVERTS else ROWS
+    SCORES: gl.constexpr = _scores_layout(HEIGHT, Q_BITS, CONVERTS)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, _copies(Q_BITS)))
+    rows = gather_members(sharing, item, row, TILING)[1] if SHARED else item_rows(item, row, TILING)
+    _load_query(query, q, rows, _copies(Q_BITS))
+    if CONVERTS:
+        unit = gl.maximum(unit * gl.convert_layout(adapt_query(query, HEIGHT), gl.SliceLayout(1, SCORES)), 2.0**-126)
+        fence_async_shared()
+        sync_warps()
+    row_sum = gl.zeros([HEIGHT], gl.float32, gl.SliceLayout(1, SCORES))
+    row_max = row_sum - float("inf")
     first, last = tile_span(pipe, item)
     for start in range(first, last + 1, KEYS):
-        products = _multiply(query, pipe, n)
+        if CONVERTS:
+            products = gl.convert_layout(multiply_converted(query, pipe, n, HEIGHT).permute(1, 0), SCORES)
+        else:
+            products = _multiply(query, pipe, n, SCORES)
         if not SHARED:
             products = _apply_mask(products, band, item, start, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         sync_warps()  # all have read the rotary columns
-        pipe.rotary.index(n & 1).store(weights.to(query.latent.dtype))
-        pipe.rescales.index(n & 1).store(rescale)
+        pipe.weights.index(stage(pipe, n)).slice(0, HEIGHT).store(weights.to(pipe.weights.dtype))
+        pipe.rescales.index(stage(pipe, n)).slice(0, HEIGHT).store(rescale)
         if start == last:
-            pipe.row_maxes.index(n & 1).store(row_max)
-            pipe.row_sums.index(n & 1).store(row_sum)
+            pipe.row_maxes.index(stage(pipe, n)).slice(0, HEIGHT).store(row_max)
+            pipe.row_sums.index(stage(pipe, n)).slice(0, HEIGHT).store(row_sum)
         fence_async_shared()
-        arrive_stage(pipe.scored, n)
+        arrive_stage(pipe, pipe.scored, n)
         n += 1
     return n
 

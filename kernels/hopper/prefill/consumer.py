@@ -57,17 +57,41 @@ def _ping_pong(SIGNAL: gl.constexpr, WG: gl.constexpr, VARIANT: gl.constexpr) ->
 
 @jit
 def _start_products(
-    q: gl.tuple, p: gl.tensor, blank: gl.tensor, acc: gl.tensor, k_pipe: KVPipeline, v_pipe: KVPipeline,
+    q: gl.tuple, p: gl.tensor, blank: gl.tensor, acc: gl.tuple, k_pipe: KVPipeline, v_pipe: KVPipeline,
     step: gl.tensor, has_k: gl.tensor, has_v: gl.tensor, use_acc: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:  # fmt: skip
+) -> tuple[gl.tensor, gl.tuple]:  # fmt: skip
     _ping_pong(named_wait, WG, VARIANT)
     qk, k = blank, consumer_wait(k_pipe, step, has_k)
     for i in gl.static_range(len(q)):
         qk = warpgroup_mma(q[i], k[i].permute((1, 0)), qk, use_acc=i > 0, is_async=True)
-    pv = warpgroup_mma(p, consumer_wait(v_pipe, step - 1, has_v)[0], acc, use_acc=use_acc, is_async=True)
+    pv: gl.tuple = ()
+    v = consumer_wait(v_pipe, step - 1, has_v)
+    for i in gl.static_range(len(v)):
+        weights = gl.convert_layout(p, gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True)
+        pv += (warpgroup_mma(weights, v[i], acc[i], use_acc=use_acc, is_async=True),)
     _ping_pong(named_arrive, 1 - WG, VARIANT)
     sync_warps()  # Triton wants one between two waits on a barrier, and here it delays no product
     return qk, pv
+
+
+@jit
+def _finish(pv: gl.tuple, p: gl.tensor) -> gl.tuple:
+    """The registers of p are in use until here."""
+    if len(pv) == 1:
+        return (warpgroup_mma_wait(0, deps=[pv[0], p])[0],)
+    else:
+        first, rest, _ = warpgroup_mma_wait(0, deps=[pv[0], pv[1], p])
+        return first, rest
+
+
+@jit
+def _concatenate(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """A narrower `right` is repeated, in columns that are never stored. No value leaves its thread."""
+    if right.shape[1] < left.shape[1]:
+        return _concatenate(left, _concatenate(right, right))
+    else:
+        both = gl.join(left, right).permute(0, 2, 1).reshape([WG_ROWS, 2 * left.shape[1]])
+        return gl.convert_layout(both, product_layout(both.shape[1]), assert_trivial=True)
 
 
 @jit
@@ -126,11 +150,14 @@ def consume(
     Q_BITS: gl.constexpr = 8 * VARIANT.geometry.q_bytes
     SCORES: gl.constexpr = product_layout(KEYS, Q_BITS)
     WIDTH: gl.constexpr = VARIANT.geometry.values
+    REST: gl.constexpr = VARIANT.geometry.value_rest
     # With a fourth warpgroup a thread starts with 128 registers, and ptxas refuses any instruction that names more.
     OUTPUT: gl.constexpr = product_layout(min(WIDTH, 128) if VARIANT.geometry.dequantises_v else WIDTH)
     row = gl.arange(0, WG_ROWS, gl.SliceLayout(1, SCORES)) + WG * WG_ROWS
     blank = gl.zeros([WG_ROWS, KEYS], gl.float32, SCORES)
-    acc = gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT)
+    acc: gl.tuple = (gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT),)
+    if REST:
+        acc += (gl.zeros([WG_ROWS, REST], gl.float32, product_layout(REST)),)
     packed, sums = pack(blank, DTYPE), _thread_sums(blank)
     row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     ordinal, step, count = 0, 0, 1
@@ -154,17 +181,18 @@ def consume(
         scales = _row_scales(problem.scoring, problem.cache, item, rows, TILING)
         lo, hi = row_spans(problem.masking, item, rows)
         lo, hi = lo - key_range.origin, hi - key_range.origin
-        products = warpgroup_mma_wait(1, deps=[qk])
+        products = warpgroup_mma_wait(len(pv), deps=[qk])
         if count > 0:
             consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring)
         scores = _apply_mask(scores, lo, hi, key_range, count - 1, True, VARIANT)
         first_max, weights, _ = exponentiate(gl.full_like(row_max, -float("inf")), scores, factor)
-        acc, p = warpgroup_mma_wait(0, deps=[pv, p])  # p's registers are in use until here
+        acc = _finish(pv, p)
         packed, first_sums = pack(weights, DTYPE), _thread_sums(weights)
         if ordinal > 0:
             consumer_release(v_pipe, step - 1)
-            softmax = Softmax(_for_rows_of(row_max, acc), _for_rows_of(gl.sum(sums, 1), acc), acc)
+            out = _concatenate(acc[0], acc[1]) if REST else acc[0]
+            softmax = Softmax(_for_rows_of(row_max, out), _for_rows_of(gl.sum(sums, 1), out), out)
             item_epilogue(params, problem, read_item(items, ordinal - 1), softmax, WG, VARIANT)
         row_max, sums = first_max, first_sums
         step += 1
@@ -172,17 +200,18 @@ def consume(
         for done in range(1, count):
             p = unpack(packed, DTYPE, OUTPUT)
             qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, True, True, done > 1, WG, VARIANT)
-            products = warpgroup_mma_wait(1, deps=[qk])
+            products = warpgroup_mma_wait(len(pv), deps=[qk])
             consumer_release(k_pipe, step)
             scores, factor = _cap(products, scales, problem.scoring)
             scores = _apply_mask(scores, lo, hi, key_range, count - 1 - done, False, VARIANT)
             row_max, weights, rescale = exponentiate(row_max, scores, factor)
             sums = sums * _for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
             hold_barriers(sums)  # or the wait may come first, and no exponent overlaps the product
-            acc, p = warpgroup_mma_wait(0, deps=[pv, p])
+            acc = _finish(pv, p)
             consumer_release(v_pipe, step - 1)
             packed = pack(weights, DTYPE)
-            acc *= _for_rows_of(rescale, acc)[:, None]  # any earlier, and ptxas serialises the two products
+            # Any earlier, and ptxas serialises the two products.
+            acc = [part * _for_rows_of(rescale, part)[:, None] for part in acc]
             step += 1
         ordinal += 1
     if WG == 0:  # leave no arrival pending

@@ -79,20 +79,22 @@ def _combine(partials: Partials, result: Result, item: Item, WG: gl.constexpr, T
 @jit
 def _split_epilogue(
     partials: Partials, result: Result, item: Item, row: gl.tensor, softmax: Softmax,
-    WG: gl.constexpr, TILING: gl.constexpr,
+    WG: gl.constexpr, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Each warpgroup counts the arrivals of its own rows, at one of the tile's first two slots."""
+    TILING: gl.constexpr = VARIANT.tiling
     WIDTH: gl.constexpr = result.out.padded
     out, lse = normalise(softmax)
     offset, column = item.slot.to(gl.int64) * TILING.rows + row, _columns(out)[None, :]
     live = item_rows(item, row, TILING).live
     gl.store(partials.outputs + offset[:, None] * WIDTH + column, out, live[:, None] & (column < WIDTH))
     gl.store(partials.lses + offset, lse, live)
-    sync_warps()  # one thread announces the arrival, after every thread's stores
-    arrivals = partials.arrivals + item.first_slot + WG
-    if gl.atomic_add(arrivals, 1, sem="acq_rel") == item.splits - 1:
-        gl.store(arrivals, 0)
-        _combine(partials, result, item, WG, TILING)
+    if not VARIANT.stream_k:
+        sync_warps()  # one thread announces the arrival, after every thread's stores
+        arrivals = partials.arrivals + item.first_slot + WG
+        if gl.atomic_add(arrivals, 1, sem="acq_rel") == item.splits - 1:
+            gl.store(arrivals, 0)
+            _combine(partials, result, item, WG, TILING)
 
 
 @jit
@@ -125,4 +127,4 @@ def item_epilogue(
     if params.partials is None or item.splits == 1:
         _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     else:
-        _split_epilogue(params.partials, problem.result, item, row, softmax, WG, TILING)
+        _split_epilogue(params.partials, problem.result, item, row, softmax, WG, VARIANT)

@@ -21,6 +21,7 @@ class Geometry:
     held: int
     rest: int
     values: int
+    value_rest: int  # V is cut in two only to spare a head of 72 to 96 its padding
     q_bytes: int  # of an element; q and K are multiplied in this size, and the weights and V always in 16 bits
     cache_bytes: int
     staged: bool  # there is room for the output to leave through TMA
@@ -28,6 +29,10 @@ class Geometry:
     @property
     def columns(self) -> int:
         return self.held + self.rest
+
+    @property
+    def out_columns(self) -> int:
+        return padded_width(self.values + self.value_rest)
 
     @property
     def dequantises_k(self) -> bool:
@@ -40,8 +45,10 @@ class Geometry:
     @property
     def shared_memory(self) -> int:
         """The rest of q is in use while the next item's arrives, so it has two stages, as all tiles of keys do."""
-        row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.values * self.staged
-        key = self.columns * (self.q_bytes + self.dequantises_k) + self.values * (2 + self.dequantises_v)
+        row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.out_columns * self.staged
+        key = self.columns * (self.q_bytes + self.dequantises_k) + (self.values + self.value_rest) * (
+            2 + self.dequantises_v
+        )
         return ROWS * row + 2 * self.keys * key + _BOOKKEEPING
 
 
@@ -53,6 +60,7 @@ class Variant:
     geometry: Geometry
     page_size: int | None
     dense: bool
+    stream_k: bool  # each program follows its own items, and a second launch merges the splits
     masks_any_tile: bool  # an item's keys may start anywhere, and any of its key tiles may need a mask
 
     @property
@@ -66,8 +74,13 @@ def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, cache_bytes: in
     """The longest key tile whose scores fit in registers beside the output, and whose stages fit in shared memory."""
     held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
     rest = padded_width(head_dim - held, 128 // cache_bytes) if head_dim > held else 0
-    values = padded_width(value_dim, 64)
-    geometry = Geometry(128 if values <= 128 else 64, held, rest, values, q_bytes, cache_bytes, staged=False)
+    values, value_rest = padded_width(value_dim, 64), 0
+    if 64 < head_dim <= 96 and cache_bytes == 2:  # TMA is slow to fill a wide box with zeros
+        held, rest = 64, padded_width(head_dim - 64)
+    if 64 < value_dim <= 96 and cache_bytes == 2:
+        values, value_rest = 64, padded_width(value_dim - 64)
+    keys = 128 if values <= 128 else 64
+    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, cache_bytes, staged=False)
     while geometry.shared_memory > _SHARED_MEMORY:
         geometry = replace(geometry, keys=geometry.keys // 2)
     staged = replace(geometry, staged=True)

@@ -15,12 +15,11 @@ from weft_attn.kernels.steps.keys import request_pages
 
 @jit
 def load_keys(
-    items: ItemPipeline, pipe: KVPipeline, keys: tma.tensor_descriptor, runs: Runs, page_table: gl.tensor | None,
-    table_stride: gl.tensor, VARIANT: gl.constexpr,
+    items: ItemPipeline, pipe: KVPipeline, keys: tma.tensor_descriptor, rest: tma.tensor_descriptor | None, runs: Runs,
+    page_table: gl.tensor | None, table_stride: gl.tensor, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Copy each item's tiles, last first, run by run. Keys outside its range arrive as zeros."""
     RUN: gl.constexpr = VARIANT.run
-    BOX: gl.constexpr = keys.block_shape[4]
     KEYS: gl.constexpr = VARIANT.geometry.keys
     FIRST: gl.constexpr = pipe.tiles[0].shape[2]
     WIDTH: gl.constexpr = FIRST + pipe.tiles[1].shape[2] if len(pipe.tiles) == 2 else FIRST
@@ -40,7 +39,7 @@ def load_keys(
                 page = gl.load(entries, key < item.end, 0).to(gl.int32)
             producer_acquire(pipe, loaded)
             full = pipe.full.index(loaded & 1)
-            mbarrier.expect(full, WIDTH // BOX * RUNS * keys.block_type.nbytes)
+            mbarrier.expect(full, KEYS * WIDTH * VARIANT.geometry.cache_bytes)
             for run in range(runs.per_tile):
                 first = start + run * RUN
                 skipped = gl.minimum(item.begin - first, RUN) if VARIANT.masks_any_tile else 0
@@ -50,11 +49,11 @@ def load_keys(
                 else:
                     outer, token = gl.max(gl.where(lane == run, page, 0), 0), first % VARIANT.page_size
                 for i in gl.static_range(len(pipe.tiles)):
-                    tile = pipe.tiles[i].index(loaded & 1)
-                    boxes = as_boxes(tile, tile.shape[1] // BOX * RUNS, keys)
-                    for box in gl.static_range(tile.shape[1] // BOX):
-                        coords = run_coords(runs, outer, token, skipped, rows, head, i * FIRST + box * BOX)
-                        tma_load(keys, coords, full, boxes.index(box * RUNS + run))
+                    tile, source = pipe.tiles[i].index(loaded & 1), keys if i == 0 or rest is None else rest
+                    boxes = as_boxes(tile, tile.shape[1] // source.block_shape[4] * RUNS, source)
+                    for box in gl.static_range(gl.constexpr(boxes.shape[0]) // RUNS):
+                        coords = run_coords(runs, outer, token, skipped, rows, head, i * FIRST + box * boxes.shape[-1])
+                        tma_load(source, coords, full, boxes.index(box * RUNS + run))
             loaded += 1
         ordinal += 1
     producer_tail(pipe, loaded)

@@ -109,36 +109,38 @@ def _align(item: Item, band: Band, VARIANT: gl.constexpr) -> tuple[Item, KeyRang
 
 @jit
 def _load_q(
-    items: ItemPipeline, ordinal: gl.tensor, item: Item, q: tma.tensor_descriptor, VARIANT: gl.constexpr
-) -> None:
-    BOX: gl.constexpr = q.block_shape[3]
-    HELD: gl.constexpr = VARIANT.geometry.held
-    mbarrier.expect(items.q_full, 2 * VARIANT.geometry.columns // BOX * q.block_type.nbytes)
+    items: ItemPipeline, ordinal: gl.tensor, item: Item, q: tma.tensor_descriptor, rest: tma.tensor_descriptor | None,
+    VARIANT: gl.constexpr,
+) -> None:  # fmt: skip
+    TILES: gl.constexpr = VARIANT.geometry
+    mbarrier.expect(items.q_full, VARIANT.tiling.rows * TILES.columns * TILES.q_bytes)
     for wg in gl.static_range(2):
         request, row = item.request if VARIANT.dense else 0, item.first_row + item.token + wg * q.block_shape[1]
         for i in gl.static_range(len(items.q)):
-            boxes = as_boxes(items.q[i].index(q_stage(ordinal, wg, i)), items.q[i].shape[2] // BOX, q)
-            for box in gl.static_range(items.q[i].shape[2] // BOX):
-                tma_load(q, [request, row, item.head, i * HELD + box * BOX], items.q_full, boxes.index(box))
+            tile, source = items.q[i].index(q_stage(ordinal, wg, i)), q if i == 0 or rest is None else rest
+            boxes = as_boxes(tile, tile.shape[1] // source.block_shape[3], source)
+            for box in gl.static_range(gl.constexpr(boxes.shape[0])):
+                coords = [request, row, item.head, i * TILES.held + box * source.block_shape[3]]
+                tma_load(source, coords, items.q_full, boxes.index(box))
 
 
 @jit
 def schedule(
-    items: ItemPipeline, q: tma.tensor_descriptor, work: SchedulerParams, problem: Problem, timer: Timer | None,
-    VARIANT: gl.constexpr,
+    items: ItemPipeline, q: tma.tensor_descriptor, q_rest: tma.tensor_descriptor | None, work: SchedulerParams,
+    problem: Problem, timer: Timer | None, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Program p starts with item p, and then claims the next ones from an atomic counter."""
+    """Program p starts with item p, and then claims the next ones from an atomic counter, or follows its share."""
     TILING: gl.constexpr = VARIANT.tiling
     index, ordinal, resume = gl.program_id(0), 0, 0
     live = ordinal == 0
     while live:
         mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
-        if (ordinal > 0) & (resume == 0):
+        if not VARIANT.stream_k and (ordinal > 0) & (resume == 0):
             ticket = gl.atomic_add(work.queue.header + TICKET, 1, sem="relaxed")
             if ticket == work.count - 1:  # the launch's last: leave the counter ready for the next launch
                 gl.store(work.queue.header + TICKET, 0)
             index = ticket + work.programs
-        live = index < work.count
+        live = (ordinal == 0) | (index != 0) if VARIANT.stream_k else index < work.count
         index = gl.where(live, index, 0)
         if VARIANT.dense:
             item = dense_item(index, work.queries, work.keys, Lengths(), work.splits, problem.masking.band, TILING)
@@ -152,7 +154,9 @@ def schedule(
             item, key_range = _align(item, problem.masking.band, VARIANT)
         origin, tiles, unmasked_first, unmasked_stop = key_range
         push_item(items, ordinal, item, KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop))
-        _load_q(items, ordinal, item, q, VARIANT)
+        _load_q(items, ordinal, item, q, q_rest, VARIANT)
         if live & (item.splits > 1):
             count_split(timer)
+        if VARIANT.stream_k:
+            index = item.successor
         ordinal += 1

@@ -1,0 +1,1 @@
+"""Prefill with heads of 512."""

@@ -1,0 +1,56 @@
+"""A warpgroup that sums the weighted values of half of the columns, and stores them."""
+
+from weft_attn.kernels.hopper.gluon import constexpr_function, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
+from weft_attn.kernels.hopper.head512.items import ItemIterator, for_each_item
+from weft_attn.kernels.hopper.head512.pipeline import (
+    V_COLUMNS,
+    KVPipeline,
+    WeightPipeline,
+    consumer_release,
+    consumer_wait,
+    product_layout,
+)
+from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
+from weft_attn.kernels.steps.softmax import Softmax
+from weft_attn.kernels.tiles.items import Item, item_rows
+
+
+@constexpr_function
+def _store_layout(rows: int) -> gl.DistributedLinearLayout:
+    """The product's rows in each thread, but eight neighbouring columns where it leaves two."""
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], [0, 32], [0, 64], [0, 128]]
+    lanes, ctas = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]], [[64, 0]] * (rows // 128)
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], ctas, [rows, V_COLUMNS.value])
+
+
+@jit
+def _accumulate_item(
+    v_pipe: KVPipeline, pipe: WeightPipeline, result: Result, half: gl.tensor, item: Item, first: gl.tensor,
+    tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+) -> None:  # fmt: skip
+    SUMS: gl.constexpr = product_layout(128, gl.num_ctas())  # ptxas refuses a wider one in a launch of 16 warps
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, SUMS)
+    STORES: gl.constexpr = _store_layout(TILING.rows)
+    acc = gl.zeros([TILING.rows, V_COLUMNS], gl.float32, SUMS)
+    for tile in range(n, n + tiles):
+        mbarrier.wait(pipe.full.index(tile & 1), tile >> 1 & 1)
+        acc *= pipe.rescales.index(tile & 1).load(BY_ROW)[:, None]
+        acc = warpgroup_mma(pipe.weights.index(tile & 1), consumer_wait(v_pipe, 2 * tile + half), acc, is_async=True)
+        acc = warpgroup_mma_wait(0, deps=[acc])
+        consumer_release(v_pipe, 2 * tile + half)
+        mbarrier.arrive(pipe.empty.index(tile & 1), pred=tile < n + tiles - 1)
+    last = n + tiles - 1 & 1
+    softmax = Softmax(pipe.row_maxes.index(last).load(BY_ROW), pipe.row_sums.index(last).load(BY_ROW), acc)
+    mbarrier.arrive(pipe.empty.index(last))
+    out = finalise(result, item_rows(item, gl.arange(0, TILING.rows, BY_ROW), TILING), softmax)
+    out = gl.convert_layout(out.to(result.out.base.dtype.element_ty), STORES)
+    rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, STORES)), TILING)
+    store_output(result, rows, gl.arange(0, V_COLUMNS, gl.SliceLayout(0, STORES)) + half * V_COLUMNS, out)
+
+
+@jit
+def accumulate(
+    v_pipe: KVPipeline, pipe: WeightPipeline, items: ItemIterator, result: Result, HALF: gl.constexpr,
+    TILING: gl.constexpr,
+) -> None:  # fmt: skip
+    for_each_item(_accumulate_item, (v_pipe, pipe, result, gl.to_tensor(HALF)), items, TILING)

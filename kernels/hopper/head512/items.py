@@ -1,0 +1,39 @@
+"""The item iterator. Each of a program's partitions runs its own copy, and so meets the same items."""
+
+from typing import NamedTuple
+
+from weft_attn.kernels.hopper.gluon import gl, jit
+from weft_attn.kernels.hopper.head512.pipeline import KEYS
+from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.items import Lengths, Queue, dense_item, key_tiles, load_item
+
+
+class ItemIterator(NamedTuple):
+    """Items come from a planned queue, or else from the shape of a dense batch."""
+
+    queue: Queue | None
+    count: gl.tensor
+    queries: gl.tensor
+    keys: gl.tensor
+    band: Band
+    run: gl.tensor  # the keys of one copy, a power of two
+
+
+@jit
+def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, TILING: gl.constexpr) -> gl.tensor:
+    """For each item, `STEP(*arguments, item, first key, last tile's first key, n, TILING)`, where n counts key tiles.
+
+    Long items come first, so every other round is dealt backwards. Returns the count of key tiles.
+    """
+    index, n, programs = gl.program_id(0), gl.to_tensor(0), gl.num_programs(0)
+    while index < items.count:
+        if items.queue is None:
+            item = dense_item(index, items.queries, items.keys, Lengths(), 1, items.band, TILING)
+        else:
+            item = load_item(items.queue.items, index)
+        # No copy pads both ends, so keys inside a run start a tile.
+        first = gl.where(item.begin ^ item.end < items.run, item.begin, item.begin // KEYS * KEYS)
+        tiles = key_tiles(item.begin, item.end, KEYS)
+        STEP(*arguments, item, first, tiles, n, TILING)
+        index, n = index + 2 * (programs - index % programs) - 1, n + tiles
+    return n

@@ -1,0 +1,102 @@
+"""The shared memory through which tiles of K and V reach the products, and weights go from one to the other."""
+
+from typing import NamedTuple
+
+from weft_attn.kernels.hopper.gluon import Shared, constexpr_function, gl, jit, mbarrier, named_arrive, named_wait
+
+KEYS = gl.constexpr(64)
+WIDTH = gl.constexpr(512)
+K_COLUMNS, V_COLUMNS = gl.constexpr(128), gl.constexpr(256)  # of a stage
+_THREADS = gl.constexpr(128 + 32)  # that use a stage: one warpgroup and its loader
+
+
+@constexpr_function
+def across(ctas: int, *basis: int) -> list[list[int]]:
+    """How a layout goes on in a cluster's second CTA."""
+    return [list(basis)] * (ctas - 1)
+
+
+@constexpr_function
+def product_layout(columns: int, ctas: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16], across(ctas, 1, 0))
+
+
+@constexpr_function
+def tile_layout(ctas: int, *basis: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, len(basis), cga_layout=across(ctas, *basis))
+
+
+class KVPipeline(NamedTuple):
+    """A key tile passes through it a few columns at a time: the n-th such part through stage n % stages."""
+
+    parts: Shared  # [stages, KEYS, columns], the same in both CTAs
+    full: Shared
+    both_empty: Shared  # in the first CTA, which loads for both
+    empty: gl.tensor  # the first of a named barrier for each stage
+
+
+class WeightPipeline(NamedTuple):
+    """The weights of the n-th key tile pass through stage n % 2."""
+
+    weights: Shared  # [2, rows, KEYS]
+    rescales: Shared  # [2, rows], for the accumulators, as the tile raises the row max
+    row_maxes: Shared  # [2, rows], written with an item's last tile,
+    row_sums: Shared  # as are these
+    full: Shared
+    empty: Shared
+
+
+@jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, BOTH_CTAS: gl.constexpr = False) -> Shared:
+    allocation = mbarrier.allocate_mbarrier(COUNT, BOTH_CTAS and gl.num_ctas() > 1)
+    for i in gl.static_range(COUNT):
+        mbarrier.init(allocation.index(i), count=ARRIVALS)
+    return allocation
+
+
+@jit
+def make_kv_pipeline(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, EMPTY: gl.constexpr
+) -> KVPipeline:
+    parts = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, COLUMNS], tile_layout(gl.num_ctas(), 0, 0))
+    return KVPipeline(parts, _barriers(STAGES, 1), _barriers(STAGES, 1, True), EMPTY)
+
+
+@jit
+def make_weight_pipeline(DTYPE: gl.constexpr, ROWS: gl.constexpr) -> WeightPipeline:
+    BY_ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0], across(gl.num_ctas(), 1))
+    return WeightPipeline(
+        gl.allocate_shared_memory(DTYPE, [2, ROWS, KEYS], tile_layout(gl.num_ctas(), 1, 0)),
+        gl.allocate_shared_memory(gl.float32, [2, ROWS], BY_ROW),
+        gl.allocate_shared_memory(gl.float32, [2, ROWS], BY_ROW),
+        gl.allocate_shared_memory(gl.float32, [2, ROWS], BY_ROW),
+        _barriers(2, 1),
+        _barriers(2, 2),
+    )
+
+
+@jit
+def locate(pipe: KVPipeline, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The stage of the n-th part, and the phase of its barriers."""
+    STAGES: gl.constexpr = pipe.parts.shape[0]
+    n = n.to(gl.uint32)
+    return (n % STAGES).to(gl.int32), (n // STAGES & 1).to(gl.int32)
+
+
+@jit
+def consumer_wait(pipe: KVPipeline, n: gl.tensor) -> Shared:
+    stage, phase = locate(pipe, n)
+    mbarrier.wait(pipe.full.index(stage), phase)
+    return pipe.parts.index(stage)
+
+
+@jit
+def consumer_release(pipe: KVPipeline, n: gl.tensor) -> None:
+    named_arrive(pipe.empty + locate(pipe, n)[0], gl.to_tensor(_THREADS))
+
+
+@jit
+def producer_acquire(pipe: KVPipeline, n: gl.tensor) -> None:
+    """Wait until this CTA has room for part n."""
+    if n >= pipe.parts.shape[0]:
+        named_wait(pipe.empty + locate(pipe, n)[0], gl.to_tensor(_THREADS))

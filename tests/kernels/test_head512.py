@@ -1,0 +1,62 @@
+"""The Hopper prefill for heads of 512, and the portable kernel on the same plans."""
+
+import pytest
+import torch
+from batches import DEVICE, Batch, launches, nans
+
+from weft_attn import telemetry
+
+pytestmark = pytest.mark.hopper
+
+MIXED = [(300, 700), (129, 129), (17, 1500), (1, 3000), (200, 90), (40, 0)]
+
+
+def make_batch(layout, lengths=MIXED, **settings):
+    return Batch(layout, lengths, **{"heads": 8, "kv_heads": 2, "dim": 512} | settings)
+
+
+def check(batch, **options):
+    before, fallbacks = launches("prefill", "hopper"), telemetry.snapshot().fallbacks
+    result = batch.check(**options)
+    assert launches("prefill", "hopper") == before + 1
+    assert telemetry.snapshot().fallbacks == fallbacks
+    return result
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "options"),
+    [
+        ("paged", {"page_size": 16, "padding": 3}, {"causal": True}),
+        ("paged", {"page_size": 48, "heads": 7, "kv_heads": 1}, {"window": (200, 30)}),
+        ("paged", {"page_size": 256, "heads": 32, "kv_heads": 1, "dtype": torch.bfloat16}, {"causal": True}),
+        ("ragged", {"heads": 2}, {}),
+        ("dense", {"lengths": [(333, 700)] * 3}, {"causal": "top_left"}),
+    ],
+)
+def test_layouts_and_bands(layout, settings, options):
+    batch = make_batch(layout, **settings)
+    check(batch, sinks=torch.randn(batch.heads, device=DEVICE), **options)
+
+
+def test_many_items_a_program_repeat_bit_for_bit():
+    batch = make_batch("paged", [(n, n + 5) for n in range(17, 900, 13)], page_size=16, padding=3)
+    out, lse = check(batch, causal=True)
+    for _ in range(20):
+        again = batch.run(causal=True)
+        assert torch.equal(again[0], out) and torch.equal(again[1], lse)
+
+
+@pytest.mark.parametrize("left", [0, 5, 100])
+def test_keys_behind_a_window_may_hold_nan(left):
+    batch, clean = (make_batch("paged", [(20, 128), (17, 150), (70, 1000)], page_size=64) for _ in range(2))
+    for request, (queries, keys) in enumerate(batch.lengths):
+        for cache in batch.k, batch.v:
+            batch.fill(cache, request, nans(keys - queries - left, 1, 1))
+    clean.check(batch.run(window=(left, 0)), window=(left, 0))
+
+
+@pytest.mark.parametrize("layout", ["paged", "ragged"])
+def test_other_options_run_its_plan_on_the_portable_kernel(layout):
+    before = telemetry.snapshot().fallbacks.get("head512_options", 0)
+    make_batch(layout).check(causal=True, softcap=20.0)
+    assert telemetry.snapshot().fallbacks["head512_options"] == before + 1
