@@ -146,6 +146,12 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     mode.add_argument(
         "--from", dest="saved", metavar="FILE", type=Path, help="show a result that --json printed; needs no GPU"
     )
+    bench.add_argument(
+        "--suite",
+        type=lambda value: value.strip().lower(),
+        choices=("core", "wide"),
+        help="run only the common shapes, or only the wider range of models and batches (default: both)",
+    )
     bench.add_argument("--model", type=_text, help=f"use the shapes of this model's layers: {_MODEL}")
     bench.add_argument("--only", metavar="REGEX", type=_pattern, help="run the workloads in whose names this is found")
     bench.add_argument(

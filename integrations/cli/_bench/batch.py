@@ -28,8 +28,12 @@ class Batch:
         self.offsets, self.key_lengths = self.integers([0, *accumulate(queries)]), self.integers(list(keys))
 
         shape = work.cache_shape
-        shared, *own = torch.randperm(shape[0], dtype=torch.int32).split([work.shared_pages, *work.own_pages])
-        self.pages = [torch.cat([shared, pages]) for pages in own]
+        counts = [work.shared_pages, *work.own_pages, *work.branch_pages]
+        shared, *rest = torch.randperm(shape[0], dtype=torch.int32).split(counts)
+        own, branches = rest[: len(keys)], rest[len(keys) :]
+        self.pages = [
+            torch.cat([shared, branches[request // work.branches.requests], pages]) for request, pages in enumerate(own)
+        ]
         self.table = pad_sequence(self.pages, batch_first=True).to(device)
 
         self.q = self._draw(sum(queries), work.heads, work.head_dim)
@@ -46,7 +50,7 @@ class Batch:
     def options(self) -> Keywords:
         """What defines the result, in Weft's terms."""
         window = (self.work.window - 1, 0) if self.work.window else None
-        return Keywords(causal=True, window=window, softcap=self.work.softcap, sinks=self.sinks)
+        return Keywords(causal=self.work.causal, window=window, softcap=self.work.softcap, sinks=self.sinks)
 
     def integers(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

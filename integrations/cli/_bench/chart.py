@@ -19,6 +19,8 @@ from weft_attn.integrations.cli._output import label
 _INK = "#757d87"
 _COLOURS = {"win": "#2f81f7", "tie": _INK, "loss": "#e0702b"}
 _FULL_COLOUR = 1.5  # the speed-up, or its inverse, from which a sweep's cell is as strong as it gets
+_FINE_TICKS = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4)
+_COARSE_TICKS = (1 / 16, 1 / 8, 0.25, 0.5, 1, 2, 4, 8, 16)
 _STYLE: Any = {
     "font.size": 9,
     "svg.fonttype": "none",  # text stays text, which keeps the file small
@@ -38,16 +40,17 @@ def draw(report: Report, path: Path) -> None:
         raise CommandError("there is no speed-up to draw: no row has a time of both Weft and a peer")
     best = means.pop("best")
     rival = TITLES[next(iter(means))] if len(means) == 1 else "the best peer"
+    pages = f"pages of {report.page_size}" if report.page_size else None
     title = [
         f"Weft's speed-up over {rival}: geometric mean {best.speed_up:.2f}",
-        ", ".join(filter(None, (report.device, report.model))),
+        ", ".join(filter(None, (report.device, report.model, pages))),
         *report.layers,
     ]
     if len(means) > 1:
         title.insert(2, "Peers: " + ", ".join(TITLES[name] for name in means))
     with matplotlib.rc_context(_STYLE):
         figure = Figure(layout="constrained")
-        (_grids if report.mode == "sweep" else _bars)(figure, report.rows)
+        (_grids if report.mode == "sweep" else _bar_charts)(figure, report)
         figure.set_figheight(figure.get_figheight() + 0.18 * len(title))
         figure.suptitle("\n".join(map(label, title)), fontsize=10)
         try:
@@ -65,24 +68,43 @@ def _tint(speed_up: float) -> list[float]:
     return [1 - strength * (1 - channel) for channel in to_rgb(_COLOURS[standing(speed_up)])]
 
 
-def _bars(figure: Figure, rows: list[Row]) -> None:
-    """On a logarithmic axis, so that half the speed is as long a bar as twice the speed."""
-    figure.set_size_inches(7, 0.6 + 0.2 * len(rows))
-    axes = figure.subplots()
-    ends = [math.log2(row.speed_up or 1) for row in rows]
-    for place, (row, end) in enumerate(zip(rows, ends, strict=True)):
+def _bar_charts(figure: Figure, report: Report) -> None:
+    """The suites side by side on one scale. It is logarithmic, so half the speed is as long a bar as twice."""
+    panels = {_suite_title(name, part): part.rows for name, part in report.suites.items()}
+    if len(panels) < 2:
+        panels = {"": report.rows}
+    lines = max(map(len, panels.values()))
+    figure.set_size_inches(4 + 3 * len(panels), 0.4 + 0.2 * (lines + len(panels)))
+    ends = [math.log2(row.speed_up or 1) for row in report.rows]
+    low, high = min(0, *ends), max(0, *ends)
+    margin = (0.08 + 0.06 * len(panels)) * max(high - low, 0.5)  # room for the figures at the bars' ends
+    ticks = _COARSE_TICKS if (high - low) * len(panels) > 2.5 else _FINE_TICKS
+    for place, (title, rows) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), place, title=title)
+        _bars(axes, rows)
+        axes.set_xticks([math.log2(tick) for tick in ticks], [f"{tick:g}" for tick in ticks])
+        axes.set(xlim=(low - margin, high + margin), ylim=(lines - 0.4, -0.6))
+    figure.supxlabel("The peer's time over Weft's: above 1, Weft is faster. Grey is a tie", fontsize=9)
+
+
+def _suite_title(name: str, suite: Report) -> str:
+    best = suite.geometric_means.get("best")
+    return name.capitalize() + (f": geometric mean {best.speed_up:.2f}" if best else "")
+
+
+def _bars(axes: Axes, rows: list[Row]) -> None:
+    for place, row in enumerate(rows):
+        end = math.log2(row.speed_up or 1)
         if row.speed_up:
             axes.barh(place, end, height=0.68, color=_COLOURS[standing(row.speed_up)])
         figures = f"{row.speed_up:.2f}" if row.speed_up else _why_none(row)
         offset, side = (-3, "right") if end < 0 else (3, "left")
-        axes.annotate(figures, (end, place), (offset, 0), textcoords="offset points", ha=side, va="center_baseline")
-    low, high = min(0, *ends), max(0, *ends)
-    margin = 0.14 * max(high - low, 0.5)
-    ticks = (1 / 16, 1 / 8, 0.25, 0.5, 1, 2, 4, 8, 16) if high - low > 2.5 else (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4)
-    axes.set_xticks([math.log2(tick) for tick in ticks], [f"{tick:g}" for tick in ticks])
+        text = axes.annotate(figures, (end, place), (offset, 0), textcoords="offset points")
+        text.set(ha=side, va="center_baseline")
+        if standing(row.speed_up or 1) == "loss":  # the bar of a small one is too short to show its colour
+            text.set_color(_COLOURS["loss"])
     axes.set_yticks(range(len(rows)), [label(row.name) for row in rows])
-    axes.set(xlim=(low - margin, high + margin), ylim=(len(rows) - 0.4, -0.6), axisbelow=True)
-    axes.set_xlabel("The peer's time over Weft's: above 1, Weft is faster. Grey is a tie")
+    axes.set_axisbelow(True)
     axes.grid(axis="x", color=_INK, alpha=0.18)
     axes.axvline(0, color=_INK, linewidth=0.8)
 
@@ -92,10 +114,10 @@ def _why_none(row: Row) -> str:
     return {"ok": "no peer", "skipped": "too big"}.get(status, status)
 
 
-def _grids(figure: Figure, rows: list[Row]) -> None:
+def _grids(figure: Figure, report: Report) -> None:
     """A grid of requests by keys for each page size, and for each kind of a model's layers."""
     panels = defaultdict(list)
-    for row in rows:
+    for row in report.rows:
         kind, _, _ = row.name.partition("decode")
         panels[label(f"{kind}Pages of {row.page_size}")].append(row)
     columns = min(2, len(panels))

@@ -52,7 +52,7 @@ def _check_chart(path: Path, of_accuracy: bool) -> None:
 
 
 def _read(arguments: argparse.Namespace) -> Report:
-    for option in ("model", "only", "peers", "page_size"):
+    for option in ("model", "suite", "only", "peers", "page_size"):
         if getattr(arguments, option) is not None:
             raise CommandError(f"--from shows a saved result as it is, so it takes no --{option.replace('_', '-')}")
     return read_report(arguments.saved)
@@ -60,10 +60,16 @@ def _read(arguments: argparse.Namespace) -> Report:
 
 def _measure(arguments: argparse.Namespace) -> Report:
     mode: Mode = "sweep" if arguments.sweep else "accuracy" if arguments.accuracy else "speed"
+    standard = mode == "speed" and not arguments.model
+    if arguments.suite and not standard:
+        option = "model" if mode == "speed" else mode
+        raise CommandError(f"--{option} has workloads of its own, so it takes no --suite")
     names = _choose_implementations(arguments.peers)
     check_settings()
     suite, layers = _choose_suite(mode, arguments)
-    return replace(measure(mode, suite, names), model=arguments.model, layers=layers)
+    report = measure(mode, suite, names)
+    rows = [replace(row, suite=suites.suite_of(row.name)) for row in report.rows] if standard else report.rows
+    return replace(report, model=arguments.model, layers=layers, rows=rows)
 
 
 def measure(mode: Mode, suite: suites.Suite, names: list[str]) -> Report:
@@ -97,6 +103,8 @@ def _choose_suite(mode: Mode, arguments: argparse.Namespace) -> tuple[suites.Sui
     else:
         suite = suites.ACCURACY if mode == "accuracy" else suites.FOR_A_MODEL if model else suites.STANDARD
         suite = {name: replace(work, page_size=page_size or work.page_size) for name, work in suite.items()}
+    if arguments.suite:
+        suite = {name: work for name, work in suite.items() if suites.suite_of(name) == arguments.suite}
     layers: list[str] = []
     if model:
         require("transformers", "reading a model")
@@ -106,5 +114,6 @@ def _choose_suite(mode: Mode, arguments: argparse.Namespace) -> tuple[suites.Sui
         suite, layers = reshape_for(model, suite)
     chosen = {name: work for name, work in suite.items() if not arguments.only or arguments.only.search(name)}
     if not chosen:
-        raise CommandError(f"--only {arguments.only.pattern!r} matches no workload. They are: {', '.join(suite)}")
+        workload = f"{arguments.suite} workload" if arguments.suite else "workload"
+        raise CommandError(f"--only {arguments.only.pattern!r} matches no {workload}. They are: {', '.join(suite)}")
     return chosen, layers

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from weft_attn.integrations.cli._bench.batch import Batch, Variants
+from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._output import one_line
 from weft_attn.integrations.vllm._cli import peer_kernels
 
 Prepare = Callable[[Batch], Variants]
+
+_FA4_FP8_SIZES = {(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)}  # of K and V, on Hopper
 
 
 class Unsupported(Exception):
@@ -34,12 +38,33 @@ def _window(batch: Batch) -> tuple[int, int]:
 def _weft(weft: Any, batch: Batch) -> Variants:
     layout = batch.offsets, batch.key_lengths, batch.table
     options = {**batch.options, "batch_invariant": batch.work.invariant, "max_query_length": batch.work.max_queries}
-    plan = weft.plan_attention(batch.q, *batch.caches[0], *layout, **options)
-    yield lambda layer: weft.paged_attention(batch.q, *batch.caches[layer], *layout, plan, out=batch.out, **options)
+
+    def call(q: Tensor, plan: Any, layer: int) -> Tensor:
+        return weft.paged_attention(q, *batch.caches[layer], *layout, plan, out=batch.out, **options)
+
+    # Over an FP8 latent, FlashMLA takes q in FP8, while vLLM hands it to Weft in 16 bits.
+    for q in (batch.q, batch.q.to(batch.work.dtype)) if batch.work.fp8 and batch.work.mla else (batch.q,):
+        yield functools.partial(call, q, weft.plan_attention(q, *batch.caches[0], *layout, **options))
+
+
+def _check_fa3(work: Workload) -> None:
+    if work.mla and work.fp8:
+        raise Unsupported("takes no FP8 with MLA")
+    if not work.mla and work.head_dim > 256:
+        raise Unsupported("takes no heads over 256")
+    may_differ = work.mla or work.head_dim <= 64 or (128 < work.head_dim <= 192 and 96 < work.value_dim <= 128)
+    if work.head_dim != work.value_dim and not may_differ:
+        raise Unsupported(f"takes no heads of {work.head_dim} with values of {work.value_dim}")
+    multiple = 16 // work.input_dtype.itemsize
+    if work.head_dim % multiple or work.value_dim % multiple:
+        raise Unsupported(f"needs a head size that is a multiple of {multiple}" + " in FP8" * work.fp8)
+    if work.sinks and (work.heads > 64 or work.dtype != torch.bfloat16):
+        raise Unsupported("takes sinks only in bfloat16, for up to 64 heads")
 
 
 def _fa3(kernels: Any, batch: Batch) -> Variants:
     (plan_for, attend), work = kernels, batch.work
+    _check_fa3(work)
     own = slice(work.value_dim if work.mla else 0, None)  # it takes the columns that K shares with V apart
     q, latent_q = batch.q[..., own], batch.q[..., : work.value_dim] if work.mla else None
     ones = torch.ones(len(work.lengths), work.kv_heads, device=batch.device) if work.fp8 else None
@@ -49,16 +74,16 @@ def _fa3(kernels: Any, batch: Batch) -> Variants:
         k, v = batch.caches[layer]
         return attend(
             q, k[..., own], v, **shared, seqused_k=batch.key_lengths, block_table=batch.table, q_v=latent_q,
-            softmax_scale=batch.scale, causal=True, window_size=list(_window(batch)), softcap=work.softcap or 0.0,
-            s_aux=batch.sinks, q_descale=ones, k_descale=ones, v_descale=ones, out=batch.out,
-            scheduler_metadata=plan, num_splits=splits, fa_version=3,
+            softmax_scale=batch.scale, causal=work.causal, window_size=list(_window(batch)),
+            softcap=work.softcap or 0.0, s_aux=batch.sinks, q_descale=ones, k_descale=ones, v_descale=ones,
+            out=batch.out, scheduler_metadata=plan, num_splits=splits, fa_version=3,
         )  # fmt: skip
 
     for splits in (1,) if work.invariant else (32, 0):  # vLLM's setting under CUDA graphs, then its own heuristic
         plan = plan_for(
             batch_size=len(work.lengths), **shared, num_heads_q=work.heads, num_heads_kv=work.kv_heads,
             headdim=q.shape[-1], headdim_v=work.value_dim, cache_seqlens=batch.key_lengths, qkv_dtype=q.dtype,
-            page_size=work.page_size, causal=True, window_size=_window(batch), has_softcap=bool(work.softcap),
+            page_size=work.page_size, causal=work.causal, window_size=_window(batch), has_softcap=bool(work.softcap),
             num_splits=splits,
         )  # fmt: skip
         yield functools.partial(call, plan, splits)
@@ -66,16 +91,24 @@ def _fa3(kernels: Any, batch: Batch) -> Variants:
 
 def _fa4(kernels: Any, batch: Batch) -> Variants:
     (_, attend), work = kernels, batch.work
-    if not (work.fp8 or work.head_dim > 256) or work.mla or _has_options(batch):
-        raise Unsupported("is set up here for plain FP8 and heads over 256 only, where vLLM takes it on Hopper")
+    sizes = work.head_dim, work.value_dim
+    if not (work.fp8 or sizes == (512, 512)) or work.mla or _has_options(batch):
+        raise Unsupported("is set up here for plain FP8 and heads of 512 only, without MLA, as vLLM takes it on Hopper")
+    q = batch.q
+    if work.fp8 and sizes == (512, 512):
+        if work.page_size != 64 or not work.causal:
+            raise Unsupported("takes FP8 heads of 512 only if causal, and in pages of 64")
+        q = q.to(work.dtype)  # only the cache may be FP8 at this size
+    elif work.fp8 and sizes not in _FA4_FP8_SIZES:
+        raise Unsupported(f"takes no FP8 heads of {work.head_dim} with values of {work.value_dim}")
     ones = torch.ones(1, device=batch.device).expand(len(work.lengths), work.kv_heads)
 
     def call(splits: int, layer: int) -> Tensor:
         return attend(
-            batch.q, *batch.caches[layer], max_seqlen_q=work.max_queries, cu_seqlens_q=batch.offsets,
+            q, *batch.caches[layer], max_seqlen_q=work.max_queries, cu_seqlens_q=batch.offsets,
             max_seqlen_k=work.max_keys, seqused_k=batch.key_lengths, block_table=batch.table,
-            softmax_scale=batch.scale, causal=True, q_descale=ones, k_descale=ones, v_descale=ones, out=batch.out,
-            num_splits=splits, fa_version=4,
+            softmax_scale=batch.scale, causal=work.causal, q_descale=ones, k_descale=ones, v_descale=ones,
+            out=batch.out, num_splits=splits, fa_version=4,
         )  # fmt: skip
 
     for splits in (1,) if work.invariant or work.max_queries > 16 else (1, 32, 0):
@@ -86,6 +119,8 @@ def _triton(kernels: Any, batch: Batch) -> Variants:
     (attend, modes), work = kernels, batch.work
     if work.head_dim != work.value_dim:
         raise Unsupported("needs K and V of one size")
+    if not work.causal:
+        raise Unsupported("is set up here for causal attention only")
     threshold, segments = 128 // work.kv_heads, 16  # as in vLLM: up to so many requests are split into so many segments
     rows = threshold * min(work.max_queries, 4), work.heads, segments
     columns = 1 << (work.head_dim - 1).bit_length()
@@ -108,16 +143,26 @@ def _triton(kernels: Any, batch: Batch) -> Variants:
 
 
 def _flashmla(kernels: Any, batch: Batch) -> Variants:
-    (new_plan, attend), work = kernels, batch.work
+    (for_16_bits, for_fp8), work = kernels, batch.work
     if not work.mla or (work.head_dim, work.value_dim) != (576, 512):
         raise Unsupported("is for MLA's latent of 576 only")
     if work.page_size != 64:
         raise Unsupported("needs pages of 64")
-    if work.max_queries > 1 or work.fp8 or _has_options(batch):
-        raise Unsupported("is set up here for plain 16-bit decodes only")
-    plan, _ = new_plan()  # the first call fills it
-    layout = batch.table, batch.key_lengths, work.value_dim, plan
-    yield lambda layer: attend(batch.q[:, None], batch.caches[layer][0], *layout, softmax_scale=batch.scale)[0][:, 0]
+    if work.invariant or _has_options(batch):
+        raise Unsupported("is set up here without a window, sinks, softcap or batch invariance")
+    if any(queries != work.max_queries for queries, _ in work.lengths):
+        raise Unsupported("needs as many queries in each request")
+    q = batch.q.unflatten(0, (len(work.lengths), work.max_queries))
+    options: dict[str, Any] = {"softmax_scale": batch.scale, "causal": work.causal and work.max_queries > 1}
+    if work.fp8:
+        plan_for, attend = for_fp8
+        plan = plan_for(batch.key_lengths, work.max_queries * work.heads, work.kv_heads)
+        options |= dict.fromkeys(("descale_q", "descale_k"), torch.ones(1, device=batch.device))
+    else:
+        plan_for, attend = for_16_bits
+        plan = plan_for()  # the first call fills it
+    layout = batch.table, batch.key_lengths, work.value_dim, *plan
+    yield lambda layer: attend(q, batch.caches[layer][0], *layout, **options)[0].flatten(0, 1)
 
 
 def _flashinfer(flashinfer: Any, batch: Batch) -> Variants:
@@ -136,7 +181,7 @@ def _flashinfer(flashinfer: Any, batch: Batch) -> Variants:
     on_hopper = torch.cuda.get_device_capability()[0] == 9
     for backend in ("fa2", "fa3") if on_hopper and not work.invariant else ("fa2",):
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
-        wrapper.plan(*layout, *shape, causal=work.max_queries > 1, q_data_type=work.dtype, **fixed)
+        wrapper.plan(*layout, *shape, causal=work.causal and work.max_queries > 1, q_data_type=work.dtype, **fixed)
         yield functools.partial(call, wrapper)
 
 
@@ -151,18 +196,22 @@ def _cudnn(backend: SDPBackend, batch: Batch) -> Variants:
     work = batch.work
     if set(work.lengths) != {(work.max_keys,) * 2}:
         raise Unsupported("is set up here for whole prefills of one length only")
-    if work.fp8 or _has_options(batch):
-        raise Unsupported("takes no window, sinks, softcap or FP8 through PyTorch")
+    if work.fp8 or work.invariant or _has_options(batch):
+        raise Unsupported("takes no window, sinks, softcap, FP8 or batch invariance through PyTorch")
     q = batch.q.unflatten(0, (len(work.lengths), -1)).transpose(1, 2)
     dense = [
         [cache[batch.table].flatten(1, 2)[:, : work.max_keys].contiguous().transpose(1, 2) for cache in pair]
         for pair in batch.caches
     ]
+    with sdpa_kernel(backend):  # its limits depend on the GPU and on the releases of both libraries
+        if not can_use_cudnn_attention(SDPAParams(q, dense[0][0], dense[0][1], None, 0.0, work.causal, True)):
+            raise Unsupported(f"PyTorch does not offer it here for this prefill with heads of {work.head_dim}")
 
     def call(layer: int) -> Tensor:
         k, v = dense[layer]
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(0, 1)
+            out = scaled_dot_product_attention(q, k, v, is_causal=work.causal, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
 
     yield call
 

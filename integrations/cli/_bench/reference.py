@@ -41,7 +41,7 @@ def some_tokens(batch: Batch) -> Expected:
         for later in sorted({0, queries // 2, queries - 1}):  # the request's tokens after this one
             requests.append(request)
             rows.append(ends[request] - 1 - later)
-            keys.append(all_keys - later)
+            keys.append(all_keys - later if batch.work.causal else all_keys)
     layout = batch.integers(list(range(len(rows) + 1))), batch.integers(keys), batch.table[requests]
     return _attend(batch, batch.integers(rows).long(), layout, torch.float32)
 

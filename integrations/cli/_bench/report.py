@@ -1,11 +1,12 @@
 """What a run measured, and what follows from it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 from typing import Literal
 
 Mode = Literal["speed", "sweep", "accuracy"]
+SuiteName = Literal["core", "wide"]
 
 TITLES = {
     "weft": "Weft",
@@ -51,6 +52,7 @@ class Row:
     skipped: str | None = None  # why nothing ran
     results: dict[str, Result] = field(default_factory=dict)
     rounding: Error | None = None  # of the exact output to its dtype, which no kernel can beat
+    suite: SuiteName | None = None  # only the standard workloads have one
 
     @property
     def times(self) -> dict[str, float]:
@@ -100,6 +102,18 @@ class Report:
     @property
     def implementations(self) -> list[str]:
         return [name for name in TITLES if any(name in row.results for row in self.rows)]
+
+    @property
+    def page_size(self) -> int | None:
+        """If all rows have the same."""
+        first, *others = {row.page_size for row in self.rows}
+        return None if others else first
+
+    @property
+    def suites(self) -> dict[SuiteName, "Report"]:
+        """The rows of each suite, as a report of their own."""
+        names = dict.fromkeys(row.suite for row in self.rows if row.suite)
+        return {name: replace(self, rows=[row for row in self.rows if row.suite == name]) for name in names}
 
     @property
     def geometric_means(self) -> dict[str, Mean]:

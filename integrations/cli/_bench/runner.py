@@ -61,7 +61,7 @@ class Runner:
         measure = functools.partial(self._measure, batch, expected)
         results = {}
         for name, prepare in self._implementations.items():
-            results[name] = _best(prepare(batch), measure)
+            results[name] = _best(prepare(batch), measure, strict=name == "weft")
             if results[name].reason:
                 self._check_device(f"{TITLES[name]} on {row.name}: {results[name].reason}")
         return replace(row, results=results, rounding=expected.error(expected.values.to(work.dtype)) if exact else None)
@@ -86,8 +86,8 @@ class Runner:
             raise CommandError(f"the GPU is unusable after {failure}\nLeave it out with --peers or --only") from error
 
 
-def _best(variants: Variants, measure: Callable[[Call], Result]) -> Result:
-    """The result of the best variant that works, with the reason why another did not."""
+def _best(variants: Variants, measure: Callable[[Call], Result], *, strict: bool) -> Result:
+    """The result of the best variant that works, with the reason why another did not. If `strict`, all must work."""
     results = []
     try:
         for call in variants:
@@ -99,7 +99,7 @@ def _best(variants: Variants, measure: Callable[[Call], Result]) -> Result:
     except Exception as error:  # a peer can fail in any way
         results.append(Result("failed", f"{type(error).__name__}: {one_line(error)}"))
     sound, unsound = ([result for result in results if (result.status == "ok") is ok] for ok in (True, False))
-    if not sound:
+    if not sound or (strict and unsound):
         return unsound[0]
     best = min(sound, key=lambda result: result.error.relative if result.error else result.microseconds or 0)
     return replace(best, reason=f"in another of its settings, {unsound[0].reason}") if unsound else best

@@ -5,19 +5,30 @@ import math
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from weft_attn.integrations._errors import CommandError
-from weft_attn.integrations.cli._bench.report import TITLES, Report
+from weft_attn.integrations.cli._bench.report import TITLES, Report, Row
 
 _DERIVED = ("best_peer", "speed_up", "share_of_limit")
 _SHORTEST, _LONGEST = 1e-9, 1e12  # microseconds. No run comes near them, and their ratios stay finite
 
 
 def to_json(report: Report) -> dict[str, object]:
-    rows = [asdict(row) | {name: getattr(row, name) for name in _DERIVED} for row in report.rows]
-    means = {name: asdict(mean) for name, mean in report.geometric_means.items()}
-    return {"passed": report.passed, **asdict(report), "rows": rows, "geometric_means": means}
+    result = {"passed": report.passed, **asdict(report), "rows": list(map(_row, report.rows)), **_means(report)}
+    suites = {name: _means(part) for name, part in report.suites.items()}
+    return result | {"suites": suites} if suites else result
+
+
+def _row(row: Row) -> dict[str, object]:
+    fields = asdict(row) | {name: getattr(row, name) for name in _DERIVED}
+    if row.suite is None:
+        del fields["suite"]
+    return fields
+
+
+def _means(report: Report) -> dict[str, object]:
+    return {"geometric_means": {name: asdict(mean) for name, mean in report.geometric_means.items()}}
 
 
 def read_report(path: Path) -> Report:
@@ -35,6 +46,8 @@ def read_report(path: Path) -> Report:
 def _check(report: Report) -> None:
     if not report.rows:
         raise ValueError("it has no rows")
+    if report.suites and not all(row.suite for row in report.rows):
+        raise ValueError("only some of its rows have a suite")
     for row in report.rows:
         if unknown := {*row.results, *report.absent} - TITLES.keys():
             raise ValueError(f"there is no implementation {min(unknown)}")
@@ -55,7 +68,7 @@ def _check(report: Report) -> None:
 def _parse(kind: Any, value: Any, name: str) -> Any:
     """`value` as the type that `kind` annotates."""
     origin, parts = get_origin(kind), get_args(kind)
-    if origin is UnionType:
+    if origin in (UnionType, Union):
         return None if value is None else _parse(parts[0], value, name)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         return kind(**{key: _parse(part, value.get(key), key) for key, part in get_type_hints(kind).items()})

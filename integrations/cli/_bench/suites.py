@@ -5,7 +5,8 @@ import random
 from dataclasses import replace
 from itertools import product
 
-from weft_attn.integrations.cli._bench.workload import Workload
+from weft_attn.integrations.cli._bench.report import SuiteName
+from weft_attn.integrations.cli._bench.workload import Branches, Workload
 
 Suite = dict[str, Workload]
 
@@ -21,20 +22,30 @@ def _ragged(count: int, median: int) -> list[int]:
     return [int(draw.lognormvariate(math.log(median), 1.0)) + 1 for _ in range(count)]
 
 
-def _decodes(count: int, median: int) -> list[tuple[int, int]]:
-    return [(1, keys) for keys in _ragged(count, median)]
+def _decodes(count: int, median: int, prefix: int = 0) -> list[tuple[int, int]]:
+    return [(1, prefix + keys) for keys in _ragged(count, median)]
+
+
+def _drafts(count: int, queries: int, median: int) -> list[tuple[int, int]]:
+    return [(queries, context + queries) for context in _ragged(count, median)]
+
+
+def _prompts(count: int, median: int) -> list[tuple[int, int]]:
+    return [(keys, keys) for keys in _ragged(count, median)]
 
 
 _SKEWED = [(1, 64 * _K)] + [(1, 512)] * 63
 _D64_SINKS = Workload(heads=64, head_dim=64, value_dim=64, sinks=True)
 _D256_SOFTCAP = Workload(heads=16, head_dim=256, value_dim=256, softcap=50.0)
+_D256_GQA8 = Workload(heads=16, kv_heads=2, head_dim=256, value_dim=256)
+_D512 = Workload(kv_heads=4, head_dim=512, value_dim=512)
 _MLA = Workload(_decodes(64, 4 * _K), kv_heads=1, head_dim=576, value_dim=512, mla=True)
 
-STANDARD: Suite = {
+CORE: Suite = {
     "prefill 16x1k": Workload([(_K, _K)] * 16),
     "prefill 4x4k": Workload([(4 * _K, 4 * _K)] * 4),
     "prefill 1x16k": Workload([(16 * _K, 16 * _K)]),
-    "prefill ragged": Workload([(keys, keys) for keys in _ragged(24, 256)]),
+    "prefill ragged": Workload(_prompts(24, 256)),
     "prefill chunk 2k of 32k": Workload([(2 * _K, 32 * _K)]),
     "prefill d64 sinks": replace(_D64_SINKS, lengths=[(4 * _K, 4 * _K)] * 2),
     "prefill d256 softcap": replace(_D256_SOFTCAP, lengths=[(4 * _K, 4 * _K)] * 2),
@@ -52,7 +63,7 @@ STANDARD: Suite = {
     "decode d256 softcap": replace(_D256_SOFTCAP, lengths=[(1, 4 * _K)] * 32),
     "decode fp8 64x8k": Workload([(1, 8 * _K)] * 64, fp8=True),
     "speculative 1x4 of 64k": Workload([(4, 64 * _K)]),
-    "speculative 32x4 ragged": Workload([(4, keys + 4) for keys in _ragged(32, 4 * _K)]),
+    "speculative 32x4 ragged": Workload(_drafts(32, 4, 4 * _K)),
     "mixed 512 + 96 decodes": Workload([*_decodes(96, 2 * _K), (512, 4 * _K)]),
     "mixed 2k + 64 decodes": Workload([(1, 4 * _K)] * 64 + [(2 * _K, 8 * _K)]),
     "shared prefix 64x8k": Workload([(1, 8 * _K + 256)] * 64, shared_prefix=8 * _K),
@@ -61,8 +72,35 @@ STANDARD: Suite = {
     "mla 128 heads": replace(_MLA, heads=128),
 }
 
+WIDE: Suite = {
+    "prefill mla 192/128": Workload([(8 * _K, 8 * _K)], heads=16, kv_heads=16, head_dim=192),
+    "prefill d256 gqa8": replace(_D256_GQA8, lengths=[(8 * _K, 8 * _K)]),
+    "prefill d512": replace(_D512, lengths=[(4 * _K, 4 * _K)]),
+    "prefill invariant 4x4k": replace(CORE["prefill 4x4k"], invariant=True),
+    "prefill agent turns": Workload([(size + 16, 8 * _K + 40 * size) for size in _ragged(16, 60)]),
+    "encoder ragged d64": Workload(_prompts(256, 80), heads=12, kv_heads=12, head_dim=64, value_dim=64, causal=False),
+    "encoder images d72": Workload([(2500, 2500)] * 4, heads=16, kv_heads=16, head_dim=72, value_dim=72, causal=False),
+    "decode d256 gqa8": replace(_D256_GQA8, lengths=_decodes(48, 8 * _K)),
+    "decode d512": replace(_D512, lengths=_decodes(24, 4 * _K)),
+    "decode fp8 4x16k": Workload([(1, 16 * _K)] * 4, heads=16, kv_heads=2, fp8=True),
+    "decode fp8 gqa16": Workload(_decodes(64, 8 * _K), heads=64, kv_heads=4, fp8=True),
+    "decode invariant 20x4k": replace(CORE["decode 20x4k"], invariant=True),
+    "speculative 24x8 gqa8": Workload(_drafts(24, 8, 8 * _K), heads=64),
+    "speculative 8x16 fp8": Workload(_drafts(8, 16, 16 * _K), fp8=True),
+    "mixed invariant": replace(CORE["mixed 2k + 64 decodes"], invariant=True),
+    "shared prefix tree": Workload([(1, 20 * _K + 256)] * 128, shared_prefix=16 * _K, branches=Branches(4, 4 * _K)),
+    "shared prefix rollouts": Workload(_decodes(384, 200, prefix=4 * _K), branches=Branches(16, 4 * _K)),
+    "shared prefix 32k gqa8": Workload(_decodes(96, 300, prefix=32 * _K), kv_heads=4, shared_prefix=32 * _K),
+    "mla fp8 16 heads": replace(_MLA, heads=16, fp8=True),
+    "mla fp8 128 heads": replace(_MLA, heads=128, fp8=True),
+    "mla speculative 16 heads": replace(_MLA, lengths=_drafts(32, 3, 8 * _K), heads=16),
+    "mla 1x64k": replace(_MLA, lengths=[(1, 64 * _K)], heads=16),
+}
+
+STANDARD: Suite = CORE | WIDE
+
 FOR_A_MODEL: Suite = {
-    name: STANDARD[name]
+    name: CORE[name]
     for name in (
         *("prefill 16x1k", "prefill 4x4k", "prefill chunk 2k of 32k"),
         *("decode 1x1k", "decode 1x32k", "decode 20x4k", "decode 256x1k", "decode ragged 128"),
@@ -81,6 +119,10 @@ ACCURACY: Suite = {
         "decode 2x128k": [(1, 128 * _K)] * 2,
     }.items()
 }
+
+
+def suite_of(standard_workload: str) -> SuiteName:
+    return "wide" if standard_workload in WIDE else "core"
 
 
 def sweep(page_sizes: tuple[int, ...]) -> Suite:

@@ -47,7 +47,8 @@ def _heading(report: Report) -> Iterator[str]:
     if report.mode == "accuracy":
         yield "Error against float64: relative root mean square / largest in any element"
     else:
-        yield "Microseconds for each call, and Weft's speed-up over the best peer"
+        pages = f" in pages of {report.page_size}" if report.page_size else ""
+        yield f"Microseconds for each call{pages}, and Weft's speed-up over the best peer"
 
 
 def _table(report: Report, notes: _Notes) -> Table:
@@ -58,13 +59,20 @@ def _table(report: Report, notes: _Notes) -> Table:
         if not row.skipped:
             cells = [_cell(name, row.results.get(name), notes) for name in names]
             table.add_row(Text(label(row.name)), *cells, *(_verdict(row) if timed else [_error(row.rounding)]))
+    if report.geometric_means:
+        table.add_row()
+        _add_means(table, "Geometric mean speed-up", report, names)
+    if len(report.suites) > 1:
+        for suite, part in report.suites.items():
+            _add_means(table, f"Of the {suite} suite", part, names)
+    return table
+
+
+def _add_means(table: Table, title: str, report: Report, names: list[str]) -> None:
     if means := report.geometric_means:
         columns = [means.get(name) for name in (*names, "best")]
-        table.add_row()
-        figures = (_speed_up(mean.speed_up) if mean else "" for mean in columns)
-        table.add_row("Geometric mean speed-up", *figures, style="bold")
+        table.add_row(title, *(_speed_up(mean.speed_up) if mean else "" for mean in columns), style="bold")
         table.add_row("  over", *(plural(mean.rows, "row") if mean else "" for mean in columns))
-    return table
 
 
 def _cell(name: str, result: Result | None, notes: _Notes) -> Text:

@@ -10,8 +10,16 @@ Lengths = Sequence[tuple[int, int]]  # the queries and the keys of each request
 
 
 @dataclass(frozen=True)
+class Branches:
+    """After the prefix that all share, each group of so many `requests` shares so many more `keys`."""
+
+    requests: int = 1
+    keys: int = 0
+
+
+@dataclass(frozen=True)
 class Workload:
-    """Causal attention over a paged cache."""
+    """Attention over a paged cache."""
 
     lengths: Lengths = ()
     heads: int = 32
@@ -19,12 +27,14 @@ class Workload:
     head_dim: int = 128
     value_dim: int = 128
     mla: bool = False  # V is the first columns of K
-    window: int | None = None  # the keys that a query sees, its own included
+    causal: bool = True
+    window: int | None = None  # the keys that a causal query sees, its own included
     sinks: bool = False
     softcap: float | None = None
     dtype: torch.dtype = torch.bfloat16
     fp8: bool = False  # q, k and v are FP8, and only the output has `dtype`
     shared_prefix: int = 0
+    branches: Branches = Branches()
     invariant: bool = False  # a request's result may not depend on its batch
     page_size: int = 64
 
@@ -45,17 +55,28 @@ class Workload:
         return self.shared_prefix // self.page_size
 
     @property
+    def branch_pages(self) -> list[int]:
+        pages = (self.shared_prefix + self.branches.keys) // self.page_size - self.shared_pages
+        return [pages] * math.ceil(len(self.lengths) / self.branches.requests)
+
+    @property
     def own_pages(self) -> list[int]:
-        return [math.ceil(keys / self.page_size) - self.shared_pages for _, keys in self.lengths]
+        shared = self.shared_pages + self.branch_pages[0]
+        return [math.ceil(keys / self.page_size) - shared for _, keys in self.lengths]
 
     @property
     def cache_shape(self) -> tuple[int, int, int, int]:
         """Of one layer, with K and V side by side as in vLLM."""
-        return self.shared_pages + sum(self.own_pages), self.page_size, self.kv_heads, self._cache_width
+        pages = self.shared_pages + sum(self.branch_pages) + sum(self.own_pages)
+        return pages, self.page_size, self.kv_heads, self._cache_width
 
     @property
     def flops(self) -> int:
-        pairs = sum(min(keys - row, self.window or keys) for queries, keys in self.lengths for row in range(queries))
+        pairs = sum(
+            min(keys - row, self.window or keys) if self.causal else keys
+            for queries, keys in self.lengths
+            for row in range(queries)
+        )
         return 2 * pairs * self.heads * (self.head_dim + self.value_dim)
 
     @property
@@ -63,6 +84,7 @@ class Workload:
         """Of the distinct keys and values that any kernel has to read."""
         seen = sum(min(keys, (self.window or keys) + queries - 1) for queries, keys in self.lengths)
         distinct = seen - self.shared_prefix * (len(self.lengths) - 1)
+        distinct -= self.branches.keys * (len(self.lengths) - len(self.branch_pages))
         return distinct * self.kv_heads * self._cache_width * self.input_dtype.itemsize
 
     @property

@@ -20,11 +20,14 @@ def triton_attention() -> tuple[Any, Any]:
     return unified_attention, KVQuantMode
 
 
-def flash_mla() -> tuple[Any, Any]:
-    """What makes an empty plan, and the kernel."""
-    from vllm.v1.attention.ops.flashmla import flash_mla_with_kvcache, get_mla_metadata, is_flashmla_dense_supported
+def flash_mla() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+    """The planner and the kernel for a 16-bit cache, and those for FP8."""
+    from vllm.v1.attention.ops import flashmla
 
-    supported, reason = is_flashmla_dense_supported()
+    supported, reason = flashmla.is_flashmla_dense_supported()
     if not supported:
         raise RuntimeError(reason)
-    return get_mla_metadata, flash_mla_with_kvcache
+    return (
+        (flashmla.get_mla_metadata, flashmla.flash_mla_with_kvcache),
+        (flashmla.get_mla_metadata_dense_fp8, flashmla.flash_mla_with_kvcache_fp8),
+    )

@@ -170,6 +170,42 @@ def test_a_speed_up_within_three_percent_is_a_tie(time, shown, tiny, bench):
     assert f"decode 10.0 {time} {shown} " in " ".join(bench("--peers", "fa3", "--only", "decode").split())
 
 
+@pytest.fixture
+def two_suites(tiny, monkeypatch):
+    """Weft wins both core rows, by 2 and 8, and loses the wide one by half."""
+    wide = {"encoder": replace(SUITE["prefill"], causal=False)}
+    monkeypatch.setattr(suites, "WIDE", wide)
+    monkeypatch.setattr(suites, "STANDARD", SUITE | wide)
+    tiny(20.0, 10.0, 80.0, 10.0, 5.0, 10.0, fa3=exact, weft=exact)
+
+
+def test_each_suite_has_its_mean_beside_that_of_all(two_suites, bench, tmp_path):
+    report = bench("--peers", "fa3", "--json")
+    means = {name: part["geometric_means"]["best"] for name, part in ({"all": report} | report["suites"]).items()}
+    figures = {name: (round(mean["speed_up"], 2), mean["rows"]) for name, mean in means.items()}
+    assert figures == {"all": (2, 3), "core": (4, 2), "wide": (0.5, 1)}
+    (path := tmp_path / "result.json").write_text(json.dumps(report))
+    assert bench("--from", path, "--json") == report
+    assert (
+        "Geometric mean speed-up 2.00 2.00 over 3 rows 3 rows Of the core suite 4.00 4.00 over 2 rows 2 rows "
+        "Of the wide suite 0.50 0.50 over 1 row 1 row"
+    ) in " ".join(bench("--from", path).split())
+
+
+@needs_matplotlib
+def test_the_chart_has_a_panel_for_each_suite(two_suites, bench, tmp_path):
+    bench("--peers", "fa3", "--page-size", 16, "--chart", tmp_path / "chart.svg")
+    words = {"Core: geometric mean 4.00", "Wide: geometric mean 0.50", "encoder", "0.50", "Some GPU, pages of 16"}
+    assert words <= set(texts(tmp_path / "chart.svg"))
+
+
+@pytest.mark.parametrize(("suite", "names"), [("core", ["prefill", "decode"]), (" Wide", ["encoder"])])
+def test_one_suite_runs_alone_in_any_page_size(suite, names, two_suites, bench):
+    rows = bench("--suite", suite, "--page-size", 16, "--peers", "weft", "--json")["rows"]
+    expected = [(name, suite.strip().lower(), 16) for name in names]
+    assert [(row["name"], row["suite"], row["page_size"]) for row in rows] == expected
+
+
 def test_a_result_of_the_first_release_opens_whole(bench):
     path = Path(__file__).with_name("bench-0.1.0.json")
     assert bench("--from", path, "--json") == json.loads(path.read_text())
@@ -208,6 +244,11 @@ def test_each_peer_without_a_time_is_named_with_the_reason(tiny, bench, monkeypa
 def test_a_peer_that_is_not_for_this_gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: False)
     assert implementations.load(["cudnn"]) == ({}, {"cudnn": "this build of torch has no cuDNN"})
+
+
+def test_weft_must_be_right_in_each_of_its_settings(tiny, bench):
+    tiny(10.0, weft=lambda _, batch: (*exact(_, batch), *skewed(_, batch)))
+    assert "Weft was wrong or failed on: prefill, decode." in bench("--peers", "weft", status=1)
 
 
 def test_an_error_in_weft_fails_the_run(tiny, bench):
@@ -256,6 +297,11 @@ def test_a_chart_that_fails_does_not_lose_the_result(saved, bench, tmp_path):
         ([], "bench needs a GPU"),
         (["--peers", "fa3,fa9"], "there is no peer 'fa9'"),
         (["--only", "nothing"], "matches no workload. They are: prefill 16x1k, "),
+        (["--suite", "core", "--only", "encoder"], "matches no core workload"),
+        (["--suite", "wide", "--sweep"], "--sweep has workloads of its own, so it takes no --suite"),
+        (["--suite", "wide", "--accuracy"], "--accuracy has workloads of its own"),
+        (["--suite", "wide", "--model", "."], "--model has workloads of its own"),
+        (["--from", "nothing.json", "--suite", "wide"], "takes no --suite"),
         (["--model", "./nowhere"], "there is no folder ./nowhere"),
         (["--model", "."], "cannot load ."),
         (["--chart", "chart.pdf"], "ends in .svg or .png"),
@@ -293,6 +339,8 @@ def test_mistakes(words, message, bench, tmp_path, monkeypatch):
         ('"status": "ok"', '"status": "wrong"', "does not go with its status"),
         ('"skipped": null', '"skipped": "is big"', "was skipped, but has results"),
         ('"rows": [', '"rows": [], "others": [', "has no rows"),
+        ('"suite": "core"', '"suite": "deep"', "suite is missing, or of the wrong kind"),
+        ('"suite": "core", "best_peer": "fa3"', '"best_peer": "fa3"', "only some of its rows have a suite"),
         ('"weft": {', '"triton": {', "no result of Weft's"),
         ('"fa3": {', '"fa9": {', "no implementation fa9"),
     ],

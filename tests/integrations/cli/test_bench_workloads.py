@@ -10,8 +10,9 @@ from weft_attn.integrations.cli._bench import suites
 from weft_attn.integrations.cli._bench.batch import Batch
 from weft_attn.integrations.cli._bench.machine import Machine
 from weft_attn.integrations.cli._bench.model import reshape_for
+from weft_attn.integrations.cli._bench.reference import every_token, some_tokens
 from weft_attn.integrations.cli._bench.timing import CAREFUL, QUICK
-from weft_attn.integrations.cli._bench.workload import Workload
+from weft_attn.integrations.cli._bench.workload import Branches, Workload
 from weft_attn.telemetry._peaks import Peaks
 
 from .helpers import save_config
@@ -19,10 +20,14 @@ from .helpers import save_config
 SMALL = Workload(heads=4, kv_heads=2, head_dim=16, value_dim=16, page_size=16)
 
 
-def test_the_published_workloads_stay_as_they_are():
-    works = suites.STANDARD.values()
+@pytest.mark.parametrize(
+    ("suite", "expected"),
+    [("core", (28, 6251030155264, 11516802048, 140)), ("wide", (22, 3230254658560, 12359216000, 80))],
+)
+def test_the_published_workloads_stay_as_they_are(suite, expected):
+    works = [work for name, work in suites.STANDARD.items() if suites.suite_of(name) == suite]
     totals = len(works), sum(work.flops for work in works), sum(work.bytes for work in works)
-    assert (*totals, sum(map(CAREFUL.layers, works))) == (28, 6251030155264, 11516802048, 140)
+    assert (*totals, sum(map(CAREFUL.layers, works))) == expected
 
 
 @pytest.mark.parametrize(
@@ -31,6 +36,8 @@ def test_the_published_workloads_stay_as_they_are():
         ({"lengths": [(3, 10), (1, 7)]}, 8 + 9 + 10 + 7, 17, 64),
         ({"lengths": [(3, 10)], "window": 4}, 12, 6, 64),
         ({"lengths": [(1, 40)] * 3, "shared_prefix": 32}, 120, 32 + 3 * 8, 64),
+        ({"lengths": [(1, 40)] * 3, "shared_prefix": 16, "branches": Branches(2, 16)}, 120, 16 + 2 * 16 + 3 * 8, 64),
+        ({"lengths": [(3, 10), (7, 7)], "causal": False}, 30 + 49, 17, 64),
         ({"lengths": [(1, 10)], "fp8": True}, 10, 10, 32),
         ({"lengths": [(1, 10)], "head_dim": 24, "value_dim": 8, "mla": True}, 10, 10, 48),
     ],
@@ -59,6 +66,21 @@ def test_requests_share_their_prefix_and_no_other_page():
     first, second = Batch(replace(SMALL, lengths=[(1, 64)] * 2, shared_prefix=32), 1, "cpu").table.tolist()
     assert first[:2] == second[:2]
     assert sorted(first + second[2:]) == list(range(6))
+
+
+@pytest.mark.parametrize(("prefix", "branch"), [(16, 32), (24, 24)])
+def test_a_branch_is_shared_by_its_group_alone(prefix, branch):
+    work = replace(SMALL, lengths=[(1, 60)] * 3, shared_prefix=prefix, branches=Branches(2, branch))
+    first, second, third = Batch(work, 1, "cpu").table.tolist()
+    assert first[:3] == second[:3] and first[0] == third[0]
+    assert sorted(first + second[3:] + third[1:]) == list(range(work.cache_shape[0]))
+
+
+def test_an_encoders_tokens_see_every_key():
+    batch = Batch(replace(SMALL, lengths=[(9, 9)], kv_heads=4, causal=False), 1, "cpu")
+    q, k, v = (x.double().transpose(0, 1) for x in (batch.q, *(cache[0, :9] for cache in batch.caches[0])))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(0, 1)
+    assert max(expected(batch).error(out).relative for expected in (some_tokens, every_token)) < 1e-5
 
 
 def test_layers_are_cut_from_the_pool_without_overlap():
