@@ -77,10 +77,18 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         self._output_scale: Tensor | None = None  # if vLLM has fused the next layer's quantisation into this one
         self._verifies = verify.enabled()
         self._views: tuple[weakref.ref[Tensor], _cache.Views] | None = None
+        self._q_scales: tuple[Tensor, Tensor] | None = None  # by KV head, and the same by query head
         self._attributes = _contract.attributes(self)
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
         return quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1 and current_platform.fp8_dtype() == _FP8
+
+    @torch.inference_mode()
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Every reload ends here. It writes in place, for the graphs that read the scales."""
+        if self._q_scales is not None:
+            by_kv_head, by_head = self._q_scales
+            by_head.view(len(by_kv_head), -1).copy_(by_kv_head[:, None])
 
     def do_kv_cache_update(
         self, layer: Layer, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor, **unknown: object
@@ -168,8 +176,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         if k_scale is not None:
             options.update(k_scale=k_scale, v_scale=v_scale)
         if self.supports_quant_query_input:
-            scale = layer._q_scale  # vLLM has one for the layer, or one for each KV head
-            options["q_scale"] = scale.repeat_interleave(self.num_heads // len(scale)) if scale.ndim else scale
+            options["q_scale"] = self._q_scale(layer._q_scale)
         if not step.sharded:
             return weft_attn.paged_attention(q, *batch, out=out, **options)
         q, options["sinks"] = shards.gather_heads(q, self.sinks)
@@ -194,6 +201,14 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         if self.alibi_slopes is not None:
             options.update(alibi_slopes=self.alibi_slopes, alibi_sqrt=self.alibi_sqrt)
         return options
+
+    def _q_scale(self, scale: Tensor) -> Tensor:
+        """vLLM has one for the layer, or one for each KV head. Weft takes those by query head."""
+        if scale.numel() == 1:
+            return scale
+        if self._q_scales is None or self._q_scales[0] is not scale:
+            self._q_scales = scale, scale.repeat_interleave(self.num_heads // len(scale))
+        return self._q_scales[1]
 
     def _cache_views(self, layer: Layer, kv_cache: Tensor) -> _cache.Views:
         """The cache's views. A layer's scales go as tensors, so that graphs follow a reload of the weights.

@@ -54,7 +54,11 @@ def test_queries_come_in_fp8_on_hopper(config, monkeypatch, by_head):
         layer.query_quant = QuantFP8(static=True, group_shape=GroupShape(-1, HEADS * DIM // KV_HEADS))
     runner = Runner(config, layer, warm_up=True)
     runner.step(MIXED)
+    held_by_graphs = layer.impl._q_scale(layer._q_scale)
+    layer._q_scale.mul_(2)  # as a reload does
+    layer.impl.process_weights_after_loading(layer.act_dtype)
     runner.step(DECODE)
+    assert layer.impl._q_scale(layer._q_scale) is held_by_graphs
 
 
 def test_a_fused_output_is_quantised_and_warmed_up(config):
