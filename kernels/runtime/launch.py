@@ -1,9 +1,12 @@
 """Starting a kernel at the least cost, on the host and on the device."""
 
+import contextlib
 import functools
 import inspect
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from typing import Any, cast
 
@@ -19,6 +22,9 @@ from weft_attn.kernels.runtime.timer import clock
 _EXTRAS = "global_scratch_size", "profile_scratch_size", "gsan_enabled"
 # Each is told the kernel's name and the seconds spent, when a launch had to compile it or load it from disk.
 compile_listeners: list[Callable[[str, float], None]] = []
+# Within `dry_run`: for each launcher and variant that it has yet to compile, the arguments and options of a launch.
+_Wanted = dict[tuple["Launcher", Hashable], tuple[Any, ...]]
+_wanted: ContextVar[_Wanted | None] = ContextVar("wanted", default=None)
 
 
 class CompileError(RuntimeError):
@@ -50,20 +56,21 @@ class Launcher:
         arguments = tuple(map(_as_triton_takes, arguments))
         values, constants = arguments[: self._first_constant], arguments[self._first_constant :]
         key = tuple(map(_traits, values, self._specialised)), constants, dependent, *options.items()
+        options = {"enable_fp_fusion": True, **options, **({"launch_pdl": True} if dependent else {})}
+        if (wanted := _wanted.get()) is not None:
+            if key not in self._variants and isinstance(self._kernel, triton.JITFunction):
+                wanted[self, key] = arguments, options
+            return None
         if (compiled := self._variants.get(key)) is not None:
             compiled[programs, 1, 1](*arguments)
             return compiled
         start = time.perf_counter()
-        options = {"enable_fp_fusion": True, **options, **({"launch_pdl": True} if dependent else {})}
         if isinstance(self._kernel, triton.JITFunction) and self._kernel.is_gluon():
             self._compile(arguments, options)
-        compiled = self._kernel[(programs,)](*arguments, **options)
+        compiled = _awaited(self._kernel[(programs,)](*arguments, **options))
         if not torch.version.hip:  # there Triton also looks at the size of each tensor's storage
             self._variants[key] = compiled
-        if compiled not in self._met:
-            self._met.add(compiled)
-            for listener in compile_listeners:
-                listener(compiled.name.lstrip("_"), time.perf_counter() - start)
+        self._meet(compiled, time.perf_counter() - start)
         return self._variants.get(key)
 
     def prepare(self, **options: Any) -> Callable[..., None]:
@@ -86,11 +93,50 @@ class Launcher:
     def _compile(self, arguments: tuple[Any, ...], options: dict[str, int]) -> None:
         """Apart from the launch, since both fail with errors of any type, and only this failure is sure to recur."""
         try:
-            self._kernel.run(*arguments, grid=None, warmup=True, **options)
+            _awaited(self._kernel.run(*arguments, grid=None, warmup=True, **options))
         except (OSError, MemoryError):  # of the machine, such as a full disk
             raise
         except Exception as error:
             raise CompileError(repr(error)) from error
+
+    def _meet(self, compiled: Any, seconds: float) -> None:
+        if compiled not in self._met:
+            self._met.add(compiled)
+            for listener in compile_listeners:
+                listener(compiled.name.lstrip("_"), seconds)
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """No launch in the block runs. At its end their kernels compile in parallel, and share the time taken.
+
+    The threads only compile: they make no CUDA call, and end with the block. A kernel that fails here fails again at
+    its first launch, whose caller knows whether to fall back.
+    """
+    wanted: _Wanted = {}
+    token = _wanted.set(wanted)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+    start, started = time.perf_counter(), []
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for (launcher, _), (arguments, options) in wanted.items():
+            with contextlib.suppress(Exception):
+                started.append((launcher, launcher._kernel.run(*arguments, grid=None, warmup=True, **options)))
+    seconds = time.perf_counter() - start
+    for launcher, kernel in started:
+        with contextlib.suppress(Exception):
+            launcher._meet(_awaited(kernel), seconds / len(started))
+
+
+def in_dry_run() -> bool:
+    return _wanted.get() is not None
+
+
+def _awaited(kernel: Any) -> Any:
+    """Triton 3.8 leaves a failed compilation in its cache as a future, which raises only when it is asked."""
+    return kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
 
 
 def _launcher_of(compiled: Any) -> tuple[tuple[Any, ...], Callable[..., None]]:

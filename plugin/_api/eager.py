@@ -27,6 +27,7 @@ from weft_attn._reference import attention as reference
 from weft_attn._reference import dropout, verify
 from weft_attn.kernels.planner.schedule import Capacity
 from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.telemetry import _recorder
 
 dense_calls, packed_calls, cache_writes = PreparedCalls(), PreparedCalls(), PreparedCalls()
@@ -47,10 +48,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], with_gr
 
 def ragged_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor | None, given: Mapping[str, Any],
-    with_gradients: Any = None,
+    with_gradients: Any = None, plan: Any = None,
 ) -> Any:  # fmt: skip
+    """`plan` is a `RaggedPlan` that holds this batch."""
     layout = offsets, offsets if key_offsets is None else key_offsets
-    if call := packed_calls.get(key := keys.ragged(q, k, v, offsets, key_offsets, given)):
+    calls = packed_calls if plan is None else plan._calls
+    if call := calls.get(key := keys.ragged(q, k, v, offsets, key_offsets, given)):
         return call(q, k, v, given, *layout)
     shape, options = checks.check_qkv(q, k, v, checks.PACKED), parse_options(given, with_lengths=True)
     requests = checks.check_offsets("input_row_offsets", offsets, q.device)
@@ -65,8 +68,8 @@ def ragged_attention(
         contents.check_offsets("key_row_offsets", layout[1], len(k))
         contents.check_query_lengths(offsets, options.max_query_length)
         contents.check_options(options, offsets.diff(), layout[1].diff())
-    prepare = functools.partial(_prepare_planned, None, tensors := (q, k, v, *layout))
-    return _attend(packed_calls, key, prepare, reference.ragged_attention, tensors, shape, options)
+    prepare = functools.partial(_prepare_planned, plan, tensors := (q, k, v, *layout))
+    return _attend(calls, key, prepare, reference.ragged_attention, tensors, shape, options)
 
 
 def paged_attention(tensors: tuple[Tensor, ...], plan: Plan | None, given: Mapping[str, Any]) -> Any:
@@ -87,6 +90,8 @@ def _prepare_planned(
     plan: Any, tensors: tuple[Tensor, ...], problem: Problem, shape: Shape, chip: Chip, options: Options
 ) -> PlannedCall:
     if plan is not None:
+        if shape != plan._launches.shape:
+            raise ValueError(f"the plan is for {plan._launches.shape}, but the call has {shape}")
         return PlannedCall(plan._launches, plan._buffers, problem, options)
     requests, tokens, room = capacity_of(tensors[0], tensors[1], tensors[3], tensors[5] if shape.page_size else None)
     capacity = Capacity(*map(keys.size_class, (requests, tokens, room)))
@@ -141,7 +146,7 @@ def _attend(
         result = call(q, k, v, seeded._asdict(), *arguments[3:])
         calls.keep(key, call, q, k, v, *options)
         out, lse = result if options.return_lse else (result, lse)
-        if verify.enabled():
+        if verify.enabled() and not in_dry_run():
             verify.check(arguments, options, exact, out)
     else:
         out = q.new_empty(size, dtype=dtype) if options.out is None else options.out

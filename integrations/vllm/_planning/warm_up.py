@@ -2,7 +2,7 @@
 
 vLLM's own warm-up reaches only the kernels that its dummy batches happen to need. So the first of those batches is
 preceded by an empty one on each route of each group. By then every builder exists and every layer has its cache, and no
-graph is being captured.
+graph is being captured. A dry run of those batches comes first, so that their kernels compile in parallel.
 """
 
 import threading
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from vllm.utils import jit_monitor
 
 from weft_attn import telemetry
+from weft_attn._host.compiling import compile_ahead
 from weft_attn.integrations.vllm._planning.router import Router
 
 ROWS = 64  # enough for a prefill kernel to be launched
@@ -39,13 +40,18 @@ def before_step() -> None:
     if not _pending:
         return
     _pending = False
-    for router in list(_cold):
-        del _cold[router]
+    compile_ahead(_run_empty_steps)
+    _run_empty_steps()
+    _cold.clear()
+    if not _follows_vllm:
+        telemetry.mark_ready()
+
+
+def _run_empty_steps() -> None:
+    for router in _cold:
         for step in router.empty_steps(min(ROWS, router.group.max_tokens)):
             for layer in router.group.layers:
                 layer.impl.warm_up(layer, step)
-    if not _follows_vllm:
-        telemetry.mark_ready()
 
 
 def _await_monitor() -> None:
