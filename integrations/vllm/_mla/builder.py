@@ -17,6 +17,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from weft_attn._host.kernels import MAX_MLA_QUERIES
 from weft_attn.integrations.vllm import _contract, _startup
 from weft_attn.integrations.vllm._mla.keys import PrefillKeys, locate_keys
+from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._refusals import fp8_prefill_refusal, refusal, refuse
@@ -54,6 +55,7 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         _startup.start_builder(layer_names, vllm_config, device)
         self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
         group = self._router.group
+        self._captured_scales: list[dict[str, float]] = []
         never_expands = any(layer.impl.never_expands for layer in group.layers)
         self._may_prefill_in_one_pass = all(layer.impl.may_prefill_in_one_pass(layer) for layer in group.layers)
         self.reorder_batch_threshold = group.max_tokens if never_expands else MAX_MQA_QUERIES
@@ -64,6 +66,8 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
             refuse(refusal("bidirectional images (is_mm_prefix_lm) with MLA"))
         if not never_expands:
             refuse(*{fp8_prefill_refusal(layer, self.q_data_type) for layer in group.layers})
+            if isinstance(self._prefill_backend, WeftMLAPrefill):
+                self._prefill_backend.plan = group.layers[0].impl.make_prefill_plan(device)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: AttentionSpec) -> int:
@@ -81,6 +85,8 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
     ) -> WeftMLAMetadata:
         _contract.check_step(common_attn_metadata)
         warm_up.before_step()
+        if any(self._captured_scales) and self._scales() != self._captured_scales:
+            refuse(refusal("reloading an MLA model's FP8 cache scales under full CUDA graphs", "FLASHMLA"))
         common = common_attn_metadata
         metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)
         if context := metadata.prefill and metadata.prefill.chunked_context:
@@ -101,8 +107,12 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         metadata: WeftMLAMetadata = super().build_for_cudagraph_capture(common_attn_metadata)
         assert metadata.mqa is not None
         self._router.capture(metadata.mqa, common_attn_metadata.max_query_len)
+        self._captured_scales = self._scales()
         return metadata
 
     def update_draft_decode_metadata(self, metadata: WeftMLAMetadata) -> None:
         assert metadata.mqa is not None
         self._router.update(metadata.mqa)
+
+    def _scales(self) -> list[dict[str, float]]:
+        return [layer.impl.scales(layer) for layer in self._router.group.layers]

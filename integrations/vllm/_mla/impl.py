@@ -7,15 +7,18 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionType
 
 import weft_attn
 from weft_attn._host import verify
+from weft_attn._host.compiling import in_dry_run
 from weft_attn._host.kernels import Shape, make_shape
+from weft_attn._host.ragged_plan import RaggedPlan
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._mla.builder import MAX_MQA_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
-from weft_attn.integrations.vllm._mla.keys import widest_word
+from weft_attn.integrations.vllm._mla.keys import PrefillKeys, locate_keys, widest_word
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
 from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
@@ -23,6 +26,8 @@ from weft_attn.integrations.vllm._planning.scratch import Reservation
 from weft_attn.integrations.vllm._refusals import BLOCK_MULTIPLE, cache_refusal, refusal, refuse
 
 _SIZES = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"
+_FP8 = torch.float8_e4m3fn
+_MAX_16_BIT_HEADS = 32  # over an FP8 cache, so few heads are as fast with queries in 16 bits
 
 
 class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
@@ -54,7 +59,6 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             num_heads, head_size, scale, num_kv_heads,
             kv_cache_dtype=kv_cache_dtype, attn_type=attn_type, kv_b_proj=kv_b_proj, **sizes, **unset,
         )  # fmt: skip
-        self.supports_quant_query_input = False  # the latent's products take 16 bits: FP8 would only lose precision
         self.attn_type = attn_type
         self.sliding_window = sliding_window
         # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
@@ -62,6 +66,8 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         self.max_query_length = None if self.never_expands else MAX_MQA_QUERIES  # of a request that reads the latent
         self.reservation = Reservation()
         self._element = FORMATS[kv_cache_dtype].element
+        self.supports_quant_query_input = self._gains_by_fp8_queries()
+        self._q_dtype = _FP8 if self.supports_quant_query_input else self._dtype
         self._attributes = _contract.attributes(self)
         select_prefill(self._config)
 
@@ -120,12 +126,13 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         if keys is None or output_scale is not None:
             super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
             return
-        latent, k_pe = keys.gather(cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
-        expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
-        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
-        k, out = self._concat_k_nope_k_pe(k_nope, k_pe[:, None]), output.view(-1, self.num_heads, self.v_head_dim)
-        offsets = attn_metadata.prefill.query_start_loc
-        weft_attn.ragged_attention(q, k, v, offsets, keys.offsets, causal=True, scale=self.scale, out=out)
+        (k, v), prefill = self._expand(keys, cache), attn_metadata.prefill
+        out = output.view(-1, self.num_heads, self.v_head_dim)
+        prefill.prefill_backend.plan.attend(q, k, v, prefill.query_start_loc, keys.offsets, scale=self.scale, out=out)
+
+    def make_prefill_plan(self, device: torch.device) -> RaggedPlan:
+        limits = self._config.scheduler_config
+        return RaggedPlan(self._expanded_shape(), device, limits.max_num_seqs, limits.max_num_batched_tokens)
 
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, and holds room for the expanded context meanwhile."""
@@ -134,7 +141,8 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         device, tokens = next(self.kv_b_proj.parameters()).device, self._config.scheduler_config.max_num_batched_tokens
         context = WeftMLAMetadataBuilder.determine_chunked_prefill_workspace_size(self._config)
         context_bytes = context * self.head_size * self._dtype.itemsize
-        self.reservation.make(self, self._config, device, extra_bytes=2 * context_bytes)
+        plan_bytes = 0 if self.never_expands else self.make_prefill_plan(device).nbytes
+        self.reservation.make(self, self._config, device, extra_bytes=2 * context_bytes + plan_bytes)
         if self.never_expands:  # the absorbed query, before and after it joins its rotary part, and the result
             width = self.dcp_world_size * (self.head_size + 2 * self.kv_lora_rank)
         else:  # the new tokens' expansion, their keys, and three partial results
@@ -148,18 +156,19 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         cache, k_pe = layer.kv_cache, zeros(1, self.qk_rope_head_dim)
         latent = zeros(self.kv_lora_rank)
         self.do_kv_cache_update(latent, k_pe, cache, step.slot_mapping, self.kv_cache_dtype, layer._k_scale)
-        self._attend(layer, zeros(self.num_heads * self.dcp_world_size, self.head_size), cache, step)
+        self._attend(layer, zeros(self.num_heads * self.dcp_world_size, self.head_size).to(self._q_dtype), cache, step)
         if isinstance(layer.prefill_backend, WeftMLAPrefill) and not self.never_expands:
             q, v = zeros(self.num_heads, self.qk_head_dim), zeros(self.num_heads, self.v_head_dim)
             layer.prefill_backend.warm_up(q, q, v, step.query_start_loc)
+            if self.may_prefill_in_one_pass(layer) and not in_dry_run():  # CUDA loads torch's kernels at first use
+                self._expand(locate_keys([cache.shape[1]], step.block_table, cache.shape[1]), cache)
 
     def cache_shape(self, layer: Layer) -> Shape:
         sizes = self.head_size, self.kv_lora_rank
-        return make_shape(self.num_heads, 1, *sizes, self._dtype, self._element, BLOCK_MULTIPLE)
+        return make_shape(self.num_heads, 1, *sizes, self._q_dtype, self._element, BLOCK_MULTIPLE)
 
     def hopper_shapes(self, layer: Layer) -> tuple[Shape | None, Shape | None]:
-        latent, heads = self.cache_shape(layer), self.num_heads
-        expanded = make_shape(heads, heads, self.qk_head_dim, self.v_head_dim, self._dtype, None, BLOCK_MULTIPLE)
+        latent, expanded = self.cache_shape(layer), self._expanded_shape()
         shards_a_window = self.dcp_world_size > 1 and self.sliding_window is not None
         decode_has_spans = shards_a_window or self._config.model_config.is_diffusion
         return latent if self.never_expands else expanded, None if decode_has_spans else latent
@@ -176,15 +185,37 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
     def may_be_non_causal(self, layer: Layer) -> bool:
         return getattr(layer, "non_causal_multi_token_decode", False)
 
+    def scales(self, layer: Layer) -> dict[str, Any]:
+        """As numbers, since the Hopper kernel takes no tensors for them."""
+        scales = {} if self._element is None else dict.fromkeys(("k_scale", "v_scale"), layer._k_scale_float)
+        return {**scales, "q_scale": layer._q_scale_float} if self.supports_quant_query_input else scales
+
+    def _gains_by_fp8_queries(self) -> bool:
+        """The Hopper kernel multiplies them with the cache as it is. Anywhere else they would only lose precision."""
+        suits = self._element is not None and self._dtype.itemsize == 2 and not self.never_expands
+        many_heads = self.num_heads * self.dcp_world_size > _MAX_16_BIT_HEADS
+        is_deepseek = (self.kv_lora_rank, self.qk_rope_head_dim) == (512, 64)
+        return suits and many_heads and is_deepseek and current_platform.is_device_capability_family(90)
+
     def _attend(self, layer: Layer, q: Tensor, kv_cache: Tensor, step: WeftMetadata) -> tuple[Tensor, Tensor | None]:
         assert step.route is not None
         plan, spans = step.route.select(layer, q)
-        pages, scale = self._pages(kv_cache), None if self._element is None else layer._k_scale
+        pages = self._pages(kv_cache)
         result: Any = weft_attn.paged_attention(
             q, pages, pages[..., : self.kv_lora_rank], step.query_start_loc, step.key_lengths, step.block_table, plan,
-            scale=self.scale, key_spans=spans, k_scale=scale, v_scale=scale, return_lse=step.sharded,
+            scale=self.scale, key_spans=spans, out_dtype=self._dtype, return_lse=step.sharded, **self.scales(layer),
         )  # fmt: skip
         return result if step.sharded else (result, None)
+
+    def _expanded_shape(self) -> Shape:
+        return make_shape(self.num_heads, self.num_heads, self.qk_head_dim, self.v_head_dim, self._dtype, None, None)
+
+    def _expand(self, keys: PrefillKeys, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Each head's keys and values."""
+        latent, k_pe = keys.gather(cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
+        expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
+        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
+        return self._concat_k_nope_k_pe(k_nope, k_pe[:, None]), v
 
     def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
         """vLLM's two copies, which join each head's key to the rotary one, take half as long in words of 16 bytes."""

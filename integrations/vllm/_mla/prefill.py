@@ -10,6 +10,7 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum, register_mla_prefill_backend
 
 import weft_attn
+from weft_attn._host.ragged_plan import RaggedPlan
 from weft_attn.integrations.vllm._contract import check_arguments
 from weft_attn.integrations.vllm._refusals import DTYPES
 from weft_attn.integrations.vllm._versions import NAME
@@ -17,6 +18,7 @@ from weft_attn.integrations.vllm._versions import NAME
 
 class WeftMLAPrefill(MLAPrefillBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
+    plan: RaggedPlan  # of the causal calls. The builder gives it to its own copy of this backend
 
     @staticmethod
     def get_name() -> str:
@@ -24,6 +26,10 @@ class WeftMLAPrefill(MLAPrefillBackend):
 
     def supports_out(self) -> bool:
         return True
+
+    def prepare_metadata(self, prefill_metadata: MLACommonPrefillMetadata) -> None:
+        super().prepare_metadata(prefill_metadata)
+        self.plan.expire()
 
     def run_prefill_new_tokens(
         self,
@@ -38,9 +44,8 @@ class WeftMLAPrefill(MLAPrefillBackend):
         if unknown or output_scale is not None:  # vLLM quantises the output itself, as supports_quant_output is false
             check_arguments({**unknown, "output_scale": output_scale})
         offsets = self._prefill_metadata.query_start_loc
-        if return_softmax_lse:
-            return self._attend_split(q, k, v, offsets, offsets, True, out)
-        return weft_attn.ragged_attention(q, k, v, offsets, causal=True, scale=self.scale, out=out)
+        result = self.plan.attend(q, k, v, offsets, offsets, scale=self.scale, return_lse=return_softmax_lse, out=out)
+        return _by_head(*result) if return_softmax_lse else result
 
     def run_prefill_context_chunk(
         self,
@@ -52,20 +57,16 @@ class WeftMLAPrefill(MLAPrefillBackend):
         **unknown: object,
     ) -> tuple[Tensor, Tensor]:
         check_arguments(unknown)
-        return self._attend_split(q, k, v, chunk.query_start_loc, chunk.cu_seq_lens, False, out)
+        layout = chunk.query_start_loc, chunk.cu_seq_lens
+        return _by_head(*weft_attn.ragged_attention(q, k, v, *layout, scale=self.scale, return_lse=True, out=out))
 
     def warm_up(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> None:
-        weft_attn.ragged_attention(q, k, v, offsets, causal=True, scale=self.scale)
-        for causal in True, False:
-            self._attend_split(q, k, v, offsets, offsets, causal, None)
+        for causal, return_lse in (True, False), (True, True), (False, True):
+            weft_attn.ragged_attention(q, k, v, offsets, causal=causal, scale=self.scale, return_lse=return_lse)
 
-    def _attend_split(
-        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor, causal: bool, out: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        out, lse = weft_attn.ragged_attention(
-            q, k, v, offsets, key_offsets, causal=causal, scale=self.scale, return_lse=True, out=out
-        )
-        return out, lse.T.contiguous()  # vLLM merges splits by [heads, tokens]
+
+def _by_head(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    return out, lse.T.contiguous()  # vLLM merges splits by [heads, tokens]
 
 
 def select_prefill(config: VllmConfig) -> None:

@@ -78,6 +78,7 @@ def small(model, **changes):
         pytest.param("deepseek, 128 heads", "FLASH_ATTN_MLA", {}, {}, id="deepseek, 128 heads"),
         pytest.param("deepseek", "FLASH_ATTN_MLA", {}, {"speculative_config": NGRAM}, id="deepseek n-gram"),
         pytest.param("deepseek", "FLASHMLA", FP8, {}, id="deepseek fp8"),
+        pytest.param("deepseek, 128 heads", "FLASHMLA", FP8, {}, id="deepseek fp8, 128 heads"),
     ],
 )
 def test_logprobs_match_a_built_in_backend(engines, models, name, built_in, shared, ours):

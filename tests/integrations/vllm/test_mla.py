@@ -14,18 +14,23 @@ import vllm
 from vllm.config import LoRAConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 from vllm.v1.worker.gpu.attn_utils import get_varlen_cudagraph_unsupported_backend
 from vllm.v1.worker.utils import AttentionGroup
 
 import weft_attn
+from weft_attn._api import eager
+from weft_attn._arguments.options import Options, features
+from weft_attn._dispatch.planned import Planning
+from weft_attn._heuristics.registry import HOPPER_MLA
 from weft_attn.integrations.vllm._mla import builder as mla_builder
 from weft_attn.integrations.vllm._mla import impl as mla_impl
 from weft_attn.integrations.vllm._mla.keys import locate_keys, widest_word
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
 from weft_attn.integrations.vllm._planning import warm_up
 
-from .mla_runner import HEADS, VALUE, MLARunner, deepseek, make_mla_layer
+from .mla_runner import HEADS, VALUE, MLARunner, deepseek, make_mla_layer, textbook_mla
 from .runner import DECODE, DEVICE, MIXED, TOKENS, configured, kernel_variants
 
 VERIFY = [(4, 60), (1, 18), (3, 33)]
@@ -56,8 +61,8 @@ def test_mixed_and_decode_steps(config):
 
 @pytest.mark.parametrize(("context", "keys"), [(32, [20 + 32 + 17]), (33, [20 + 17, 32, 1])])
 def test_a_context_that_fits_one_chunk_takes_one_pass(config, context, keys):
-    runner, attend = MLARunner(config, make_mla_layer(config)), weft_attn.ragged_attention
-    with mock.patch.object(weft_attn, "ragged_attention", wraps=attend) as spy:
+    runner = MLARunner(config, make_mla_layer(config))
+    with mock.patch.object(eager, "ragged_attention", wraps=eager.ragged_attention) as spy:
         runner.step([(1, 70), (20, 20 + context), (17, 17)])
     assert [len(call.args[1]) for call in spy.call_args_list] == keys
 
@@ -116,9 +121,9 @@ def test_no_built_in_prefill_runs(config, monkeypatch, shapes):
     metadata = runner.builder.build(0, batch.common)
     assert type(runner.layers[0].prefill_backend) is type(metadata.prefill.prefill_backend) is WeftMLAPrefill
 
-    for name in "ragged_attention", "paged_attention":
-        attend = getattr(weft_attn, name)
-        monkeypatch.setattr(weft_attn, name, lambda q, k, v, *rest, f=attend, **kw: f(q, k, v * 0, *rest, **kw))
+    for module, name in (eager, "ragged_attention"), (weft_attn, "paged_attention"):
+        attend = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda q, k, v, *rest, f=attend, **kw: f(q, k, v * 0, *rest, **kw))
     assert not runner.forward(runner.layers[0], batch, metadata)[: sum(new for new, _ in shapes)].any()
 
 
@@ -165,12 +170,65 @@ def test_adaptive_verification_may_trim_requests_on_the_device(config):
         runner.check(batch, runner.builder.build(0, batch.common))
 
 
+def set_scale(layer, name, value):
+    getattr(layer, f"_{name}_scale").fill_(value)
+    setattr(layer, f"_{name}_scale_float", value)
+
+
 def test_an_fp8_cache(config):
     config.cache_config.cache_dtype = "fp8"
     layer = make_mla_layer(config)
-    layer._k_scale.fill_(2**-5)
+    set_scale(layer, "k", 2**-5)
     context = 0 if DEVICE.type == "cpu" else 40  # vLLM gathers a prefill's FP8 context on a GPU alone
     MLARunner(config, layer).step([(1, 70), (3, 33), (20, 20 + context)])
+
+
+@pytest.mark.parametrize(("most", "dtype"), [(HEADS, None), (HEADS - 1, torch.float8_e4m3fn)], ids=["few", "many"])
+def test_many_heads_take_fp8_queries_and_the_hopper_kernel_takes_the_scales(config, monkeypatch, most, dtype):
+    monkeypatch.setattr(current_platform, "is_device_capability_family", lambda family: family == 90)
+    monkeypatch.setattr(mla_impl, "_MAX_16_BIT_HEADS", most)
+    config.cache_config.cache_dtype = "fp8"
+    layer = make_mla_layer(config)
+    monkeypatch.setattr(quantise := layer._decode_concat_quant_fp8_op, "forward", quantise.forward_native)  # uncompiled
+    set_scale(layer, "k", 2**-5)
+    set_scale(layer, "q", 2**-3)
+    runner = MLARunner(config, layer)
+    batch = runner.prepare(VERIFY)
+    with mock.patch.object(weft_attn, "paged_attention", wraps=weft_attn.paged_attention) as spy:
+        output = runner.forward(layer, batch, runner.builder.build(0, batch.common))
+    assert spy.call_args.args[0].dtype == (dtype or layer.act_dtype)
+    assert features(Options(**spy.call_args.kwargs)) <= HOPPER_MLA.features
+    exact = torch.cat([textbook_mla(layer, request.double()) for request in batch.requests])
+    assert (output[: len(exact)] - exact).norm() < (0.05 if dtype else 0.01) * exact.norm()
+
+
+def test_a_graph_never_replays_with_the_scales_from_before_a_reload(config):
+    config.cache_config.cache_dtype = "fp8"
+    runner = MLARunner(config, layer := make_mla_layer(config))
+    runner.capture(1)
+    common = runner.prepare(DECODE).common
+    runner.builder.build(0, common)
+    set_scale(layer, "k", 0.5)
+    with pytest.raises(NotImplementedError, match="reloading an MLA model's FP8 cache scales"):
+        runner.builder.build(0, common)
+
+
+def test_layers_share_the_plan_of_a_prefill(config):
+    runner = MLARunner(config, make_mla_layer(config))
+    for shapes in [(9, 9), (5, 5)], [(5, 20), (12, 12)]:
+        batch = runner.prepare(shapes)
+        runner.check(batch, metadata := runner.builder.build(0, batch.common))
+        with mock.patch.object(Planning, "launch", side_effect=AssertionError("a later layer planned")):
+            runner.check(batch, metadata)
+
+
+def test_a_model_may_attend_to_the_new_tokens_itself_in_a_step_of_one_pass(config):
+    """As Kimi K3 does."""
+    runner = MLARunner(config, layer := make_mla_layer(config))
+    prefill = runner.step([(5, 20), (12, 12)]).prefill
+    q, v = (torch.randn(17, HEADS, dim, device=DEVICE).to(runner.dtype) for dim in (layer.qk_head_dim, VALUE))
+    expected = weft_attn.ragged_attention(q, q, v, prefill.query_start_loc, causal=True, scale=layer.scale)
+    torch.testing.assert_close(prefill.prefill_backend.run_prefill_new_tokens(q, q, v, False), expected)
 
 
 def test_a_speculative_graph_and_its_drafter(config, monkeypatch):
@@ -214,7 +272,7 @@ def test_profiling_holds_the_builders_scratch(config):
     router, workspace = layer.impl.reservation._held
     builder = MLARunner(config, layer).builder
     assert router._routes.keys() == builder._router._routes.keys()
-    assert workspace.nbytes >= builder.chunked_prefill_workspace.nbytes
+    assert workspace.nbytes >= builder.chunked_prefill_workspace.nbytes + builder._prefill_backend.plan.nbytes
     assert not layer.impl.reservation._held
 
 

@@ -191,7 +191,7 @@ def pretend_gpu(monkeypatch, name="NVIDIA H100 80GB HBM3", capability=90):
 )
 def test_the_report_follows_the_chip(config, log, monkeypatch, name, capability, lines):
     pretend_gpu(monkeypatch, name, capability)
-    for number, options in enumerate([{}, {"alibi_slopes": [1.0] * HEADS}, {"heads": (2, 1, 512)}]):
+    for number, options in enumerate([{}, {"alibi_slopes": [1.0] * HEADS}, {"heads": (2, 1, 320)}]):
         make_layer(f"layers.{number}.attn", torch.bfloat16, **options)
     _startup.report(config, torch.device("cuda"))
     assert all(re.search(pattern, line) for pattern, line in zip(lines, log, strict=True))
@@ -232,7 +232,7 @@ def test_the_report_of_a_dense_layer(config, log, monkeypatch, cache, dim, ranks
     [
         ({}, HOPPER),
         ({"ranks": 2}, HOPPER),
-        ({"cache": "fp8"}, HOPPER_PREFILL),
+        ({"cache": "fp8"}, HOPPER),
         ({"rank": 256}, HOPPER_PREFILL),
         ({"settings": {"WEFT_NUM_SPLITS": "1"}}, HOPPER_PREFILL),
         ({"options": {"sliding_window": 32}}, HOPPER_DECODE),
