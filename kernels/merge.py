@@ -1,4 +1,4 @@
-"""The launch that may follow a stream-K decode, and merges the partial results of split tiles and shared prefixes.
+"""The launch that merges the partial results of split tiles, and of MLA's shared prefixes.
 
 Where tiles are tall or have many splits, the last to arrive would take longer to merge them alone than a launch takes.
 """
@@ -8,98 +8,139 @@ from collections.abc import Callable
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.problem import Work
+from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, stop_timer
 from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, load_prefix, prefix_offsets
 from weft_attn.kernels.steps.softmax import empty_softmax
-from weft_attn.kernels.steps.split_k import Partials, merge_columns, merge_partials
+from weft_attn.kernels.steps.split_k import Partials, merge_partials, needs_no_merge
+from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, Item, Queue, item_rows, load_item, owned_span
+from weft_attn.kernels.tiles.items import (
+    SHARED_ITEMS,
+    SPLIT_ITEMS,
+    Item,
+    Lengths,
+    Queue,
+    dense_item,
+    item_rows,
+    load_item,
+    owned_span,
+    used_rows,
+)
 
-_ROWS, _COLUMNS = tl.constexpr(4), tl.constexpr(32)
-
-
-@triton.jit
-def _merge_rows(
-    result: Result, partials: Partials, sharing: Sharing | None, item: Item, row: tl.tensor, TILING: tl.constexpr
-) -> None:
-    """With `sharing`, a tile that is not split has left its result after its prefix's splits."""
-    rows, softmax = item_rows(item, row, TILING), empty_softmax(row.shape[0], result.out.padded)
-    if sharing is not None:
-        prefix = load_prefix(sharing, item, True)
-        offset, splits = prefix_offsets(prefix, rows, TILING.group), prefix.splits + (item.splits == 1)
-        softmax = merge_partials(softmax, sharing, offset, rows.live, splits, TILING.group)
-    offset, splits = item.first_slot * TILING.rows + row, tl.where(item.splits > 1, item.splits, 0)
-    epilogue(result, rows, merge_partials(softmax, partials, offset, rows.live, splits, TILING.rows))
+_BLOCK = tl.constexpr(2048)  # elements of a tile that a program merges, where it has up to four splits
+_PROGRAMS_AN_SM = 8
 
 
 @triton.jit
 def _merge_block(
-    result: Result, partials: Partials, item: Item, row: tl.tensor, column: tl.tensor, TILING: tl.constexpr
+    result: Result, partials: Partials, item: Item, block: tl.tensor, SIZE: tl.constexpr, TILING: tl.constexpr
 ) -> None:
-    """Each block of a row's columns finds, and stores, the same log-sum-exp."""
-    rows, offset, softmax = (
-        item_rows(item, row, TILING),
-        item.first_slot * TILING.rows + row,
-        empty_softmax(1, _COLUMNS),
-    )
-    softmax = merge_columns(
-        softmax, partials, offset, rows.live, item.splits, column, result.out.padded, TILING.rows, False
-    )
-    store_output(result, rows, column, finalise(result, rows, softmax))
+    """Merge the tile's `block`-th SIZE elements. The blocks of one row find, and store, the same log-sum-exp."""
+    WIDTH: tl.constexpr = result.out.padded
+    ROWS: tl.constexpr = min(max(SIZE // WIDTH, 1), TILING.rows)
+    COLUMNS: tl.constexpr = min(SIZE, WIDTH)
+    first_row, first_column = block // (WIDTH // COLUMNS) * ROWS, block % (WIDTH // COLUMNS) * COLUMNS
+    if first_row < used_rows(item, TILING):
+        row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+        rows, softmax = item_rows(item, row, TILING), empty_softmax(ROWS, COLUMNS)
+        offset = item.first_slot.to(tl.int64) * TILING.rows + row
+        softmax = merge_partials(
+            softmax,
+            partials,
+            offset,
+            rows.live,
+            item.splits,
+            TILING.rows,
+            KEPT=True,
+            first_column=first_column,
+            WIDTH=WIDTH,
+        )
+        store_output(result, rows, column, finalise(result, rows, softmax))
+
+
+@triton.jit
+def _merge_splits(result: Result, partials: Partials, item: Item, block: tl.tensor, TILING: tl.constexpr) -> None:
+    """Four times the splits bring four times the programs, so each loads as much, and all of it at once."""
+    if item.splits <= 4:
+        _merge_block(result, partials, item, block, _BLOCK, TILING)
+    elif item.splits <= 16:
+        _merge_block(result, partials, item, block, _BLOCK // 4, TILING)
+    elif result.out.padded <= 128 or item.splits <= 64:
+        _merge_block(result, partials, item, block, _BLOCK // 16, TILING)
+    else:
+        _merge_block(result, partials, item, block, _BLOCK // 64, TILING)
 
 
 @triton.jit
 def _merge_members(
     result: Result, queue: Queue, partials: Partials, sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    """Merge the tiles with a prefix that begin at an item or its successors."""
+    """Merge the tiles with a prefix that begin at an item or its successors.
+
+    One that is not split has left its result after its prefix's splits.
+    """
     busy = item.splits > 0
     while busy:
-        if load_prefix(sharing, item, item.slot == item.first_slot).splits > 0:
-            _merge_rows(result, partials, sharing, item, row, TILING)
+        prefix = load_prefix(sharing, item, item.slot == item.first_slot)
+        if prefix.splits > 0:
+            rows, softmax = item_rows(item, row, TILING), empty_softmax(row.shape[0], result.out.padded)
+            offset, splits = prefix_offsets(prefix, rows, TILING.group), prefix.splits + (item.splits == 1)
+            softmax = merge_partials(softmax, sharing, offset, rows.live, splits, TILING.group, KEPT=True)
+            offset, splits = item.first_slot * TILING.rows + row, tl.where(item.splits > 1, item.splits, 0)
+            epilogue(result, rows, merge_partials(softmax, partials, offset, rows.live, splits, TILING.rows, KEPT=True))
         busy = item.successor != 0
         item = load_item(queue.items, item.successor)
 
 
 @Launcher
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["dense_items", "tokens", "keys", "splits"])
 def _merge(
-    result: Result, queue: Queue, partials: Partials, sharing: Sharing | None, timer: Timer | None, tokens: tl.tensor,
-    SHARES: tl.constexpr, CLEARS_UNOWNED: tl.constexpr, TILING: tl.constexpr,
+    result: Result, queue: Queue | None, partials: Partials, sharing: Sharing | None, timer: Timer | None, band: Band,
+    dense_items: tl.tensor, tokens: tl.tensor, keys: tl.tensor, splits: tl.tensor, BLOCKS: tl.constexpr,
+    HAS_SPANS: tl.constexpr, CLEARS_UNOWNED: tl.constexpr, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has a few rows of one share's first item. Every split of a tile but the first is such an item."""
-    share, first_row = tl.program_id(0) % SHARES, tl.program_id(0) // SHARES * _ROWS
-    # The plan is older than the decode, which waited for it.
-    item, busy = load_item(queue.items, share), share < tl.load(queue.header + BUSY_PROGRAMS)
-    owned_begin, owned_end = owned_span(queue)
-    split, has_prefixes = item.slot - item.first_slot, busy & (tl.load(queue.header + SHARED_ITEMS) > 0)
-    BLOCKS: tl.constexpr = result.out.padded // _COLUMNS if result.out.padded > 128 else 1
-    helpers = tl.where(item.splits > _ROWS * BLOCKS, _ROWS * BLOCKS, _ROWS)
-    merges = busy & (split >= 1) & (split <= helpers) & (first_row < (item.tokens - item.token) * TILING.heads)
-    if sharing is not None:
-        merges &= load_prefix(sharing, item, has_prefixes).splits == 0
+    """Each split of a tile but the first is among the first items, and has BLOCKS programs."""
+    programs = tl.num_programs(0) // BLOCKS
+    index, block, count = tl.program_id(0) % programs, tl.program_id(0) // programs, dense_items
+    if queue is None:
+        item = dense_item(index, tokens, keys, Lengths(), splits, band, TILING)
+    else:  # the plan is older than the launch before, which waited for it
+        item, count = load_item(queue.items, index), tl.load(queue.header + SPLIT_ITEMS)
+        owned_begin, owned_end = owned_span(queue)
+        has_prefixes = tl.load(queue.header + SHARED_ITEMS) > 0
     begin_launch(True)
-    if merges & (helpers > _ROWS):  # so many that each takes only a block of a row's columns
-        row, column = (split - 1) % _ROWS + tl.arange(0, 1), (split - 1) // _ROWS * _COLUMNS + tl.arange(0, _COLUMNS)
-        _merge_block(result, partials, item, first_row + row, column, TILING)
-    elif merges & (item.splits > _ROWS):  # enough programs for a row each
-        _merge_rows(result, partials, None, item, first_row + split - 1 + tl.arange(0, 1), TILING)
-    elif merges & (split == 1):
-        _merge_rows(result, partials, None, item, first_row + tl.arange(0, _ROWS), TILING)
-    if sharing is not None and has_prefixes:
-        _merge_members(result, queue, partials, sharing, item, first_row + tl.arange(0, _ROWS), TILING)
-    if merges | has_prefixes:
-        stop_timer(timer)
+    while index < count:
+        merges = item.slot > item.first_slot
+        if HAS_SPANS:
+            merges &= tl.load(needs_no_merge(partials, item), merges, 0) == 0
+        if sharing is not None and has_prefixes:
+            ROWS: tl.constexpr = TILING.rows // BLOCKS
+            _merge_members(result, queue, partials, sharing, item, block * ROWS + tl.arange(0, ROWS), TILING)
+            merges &= load_prefix(sharing, item, True).splits == 0
+            stop_timer(timer)
+        if merges:
+            _merge_splits(result, partials, item, (item.slot - item.first_slot - 1) * BLOCKS + block, TILING)
+            stop_timer(timer)
+        index += programs
+        if queue is None:
+            item = dense_item(index, tokens, keys, Lengths(), splits, band, TILING)
+        elif index < count:
+            item = load_item(queue.items, index)
     if CLEARS_UNOWNED:
         clear_unowned(result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
 
 
-def prepare_merge(tiling: Tiling, timer: Timer | None) -> Callable[[Result, Work], None]:
-    merge = _merge.prepare(num_warps=4, dependent=True)
+def prepare_merge(
+    problem: Problem, tiling: Tiling, sms: int, timer: Timer | None, has_spans: bool = False
+) -> Callable[[Result, Work], None]:
+    """With `has_spans`, the launch before says of each tile whether it `needs_no_merge`."""
+    merge, band = _merge.prepare(num_warps=4, dependent=True), problem.masking.band
+    blocks = max(tiling.rows * problem.result.out.padded.value // _BLOCK.value, 1)
+    most = max(sms, _PROGRAMS_AN_SM * sms // blocks)
     return lambda result, work: merge(
-        work.programs * tiling.rows // _ROWS.value, result, work.queue, work.partials, work.sharing, timer,
-        work.tokens, work.programs, work.clears_unowned, tiling,
+        min(work.programs, most) * blocks, result, work.queue, work.partials, work.sharing, timer, band,
+        work.programs, work.tokens, work.keys, work.splits, blocks, has_spans, work.clears_unowned, tiling,
     )  # fmt: skip

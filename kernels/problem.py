@@ -43,11 +43,13 @@ class Work(NamedTuple):
     table_stride: int = 0
     sharing: Sharing | None = None
     clears_unowned: bool = False  # this launch also writes the packed rows that no request owns
-    beside: int = 0  # 1 if the launch before is this batch's prefill, which need not end first
+    beside: int = 0  # 1 if the launch before is this batch's own: its prefill, or its shared prefixes
 
 
 Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # q, k, v, out and lse
 
 # What an attention kernel's `prepare(problem, config, sms, timer)` returns. It serves every call with that call's key.
 # After its first call, its `Problem` comes as plain tuples with addresses in place of the operands.
-Launch = Callable[[tuple[Any, ...], Operands, Work], None]
+# It may return the merge of its splits, which has to follow any launch that runs beside it.
+Merge = Callable[[], None]
+Launch = Callable[[tuple[Any, ...], Operands, Work], Merge | None]

@@ -1,19 +1,18 @@
-"""Writes metrics in prometheus-client's multiprocess format. Its own writer holds the GIL for longer."""
+"""Writes metrics in prometheus-client's multiprocess format."""
 
 import functools
 import os
-import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from prometheus_client import Metric
-from prometheus_client.mmap_dict import mmap_key
+from prometheus_client.mmap_dict import MmapedDict, mmap_key
 
 # The reader takes the type from a file's name. It adds up workers' counts, and takes a gauge from the last to write.
 _PREFIXES = {"histogram": "histogram", "counter": "counter", "gauge": "gauge_mostrecent"}
-_HEADER = struct.Struct("i4x")  # the bytes in use
-_VALUE = struct.Struct("dd")  # with its timestamp
+_ENTRY_OVERHEAD_BYTES = 32  # a key's length, padding, value and timestamp; the file's header fits in one too
 
 
 def write(folder: Path, writer: str, families: Sequence[Metric], *, private: bool) -> list[Path]:
@@ -22,15 +21,14 @@ def write(folder: Path, writer: str, families: Sequence[Metric], *, private: boo
     Unless `private`, they get the mode of prometheus-client's own, whose reader fails on a file that it may not open.
     """
     files = {kind: folder / f"{prefix}_{writer}.db" for kind, prefix in _PREFIXES.items()}
-    now = time.time()
     for kind, file in files.items():
-        entries = b"".join(entry for family in families if family.type == kind for entry in _entries(family, now))
+        entries = dict(entry for family in families if family.type == kind for entry in _entries(family))
         _replace(file, entries, mode=0o600 if private else 0o666)
     return list(files.values())
 
 
-def _entries(family: Metric, now: float) -> Iterator[bytes]:
-    """As the files hold them: buckets are not cumulative, and the reader derives the count."""
+def _entries(family: Metric) -> Iterator[tuple[str, float]]:
+    """Keys and values as the files hold them: buckets are not cumulative, and the reader derives the count."""
     below = 0.0
     for name, labels, value, *_ in family.samples:
         if name.endswith("_count"):
@@ -38,23 +36,24 @@ def _entries(family: Metric, now: float) -> Iterator[bytes]:
             continue
         if name.endswith("_bucket"):
             value, below = value - below, value
-        yield _key(family.name, name, family.documentation, *labels.items()) + _VALUE.pack(value, now)
+        yield _key(family.name, name, tuple(labels), tuple(labels.values()), family.documentation), value
 
 
-@functools.cache  # the labels' values are few
-def _key(family: str, name: str, help: str, *labels: tuple[str, str]) -> bytes:
-    """Its length, its text, and spaces up to the next multiple of 8 bytes."""
-    text = mmap_key(family, name, [label for label, _ in labels], [value for _, value in labels], help).encode()
-    key = struct.pack("i", len(text)) + text
-    return key + b" " * (8 - len(key) % 8)
+_key = functools.cache(mmap_key)  # the labels' values are few
 
 
-def _replace(path: Path, entries: bytes, mode: int) -> None:
+def _replace(path: Path, entries: Mapping[str, float], mode: int) -> None:
     """Replace the file in one step, so that a scrape never sees half a histogram."""
+    size = _ENTRY_OVERHEAD_BYTES + sum(len(key.encode()) + _ENTRY_OVERHEAD_BYTES for key in entries)
     draft = path.with_suffix(".tmp")
     try:
+        # Claim the space first: on a full disk a write raises, where a store to a sparse mapping kills the process.
         with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
-            file.write(_HEADER.pack(_HEADER.size + len(entries)) + entries)
+            file.write(bytes(size))
+        now = time.time()
+        with closing(MmapedDict(draft)) as values:
+            for key, value in entries.items():
+                values.write_value(key, value, now)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)

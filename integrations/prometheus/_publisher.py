@@ -13,7 +13,7 @@ from weft_attn._host.metrics import catch_up, contained
 from weft_attn.integrations.prometheus import _files, _folder
 from weft_attn.integrations.prometheus._families import families
 
-_PERIOD_SECONDS = 2.0  # a write takes a millisecond or two, for which the worker may have to wait on the GIL
+_PERIOD_SECONDS = 2.0  # a write takes a few milliseconds, for which the worker may have to wait on the GIL
 _EXIT_SECONDS = 5.0  # the last write waits for the GPU, which may hang
 
 _logger = logging.getLogger(__name__)

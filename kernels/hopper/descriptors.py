@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 
 from weft_attn.kernels.hopper.gluon import TensorDescriptor, gl, jit, swizzle
+from weft_attn.kernels.steps.keys import request_pages
 from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.items import Item
 
 _layout = functools.cache(swizzle)
 _FAR = gl.constexpr(2**30)
@@ -58,13 +60,37 @@ def describe_keys(
 
 
 @jit
-def run_coords(
-    runs: Runs, outer: gl.tensor, token: gl.tensor, skipped: gl.tensor, rows: gl.tensor, head: gl.tensor,
-    COLUMN: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """Where to copy from, to get `rows` rows from (outer, token) and then zeros.
+def look_up(
+    page_table: gl.tensor | None, table_stride: gl.tensor, item: Item, first: gl.tensor, PAGE_SIZE: gl.constexpr
+) -> gl.tensor:
+    """The pages of the runs that begin at `first`, one a lane. Contiguous keys lie at their request."""
+    if page_table is None:
+        return first * 0 + item.request
+    else:
+        entries = request_pages(page_table, table_stride, item.request) + first // PAGE_SIZE
+        return gl.load(entries, (first >= 0) & (first < item.end), 0).to(gl.int32)
 
-    A run may instead start with `skipped` rows of zeros, from before the axis's start.
+
+@jit
+def locate_runs(
+    runs: Runs, item: Item, pages: gl.tensor, first: gl.tensor, RUN: gl.constexpr, PAGE_SIZE: gl.constexpr,
+    STARTS_LATE: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Each lane's position and token coordinates, which copy its run's keys up to the item's end, and then zeros.
+
+    A run may instead start with zeros, from before the token axis's start.
     """
-    far, cut = gl.where(skipped > 0, 0, _FAR), gl.where(skipped > 0, skipped, rows)
-    return far, head, outer * runs.outer_step + (token + cut) * runs.token_step, far - cut, COLUMN
+    token = item.first_key + first if PAGE_SIZE is None else first % PAGE_SIZE
+    cut = gl.minimum(gl.maximum(item.end - first, 0), RUN)
+    far = _FAR - cut
+    if STARTS_LATE:
+        skipped = gl.minimum(item.begin - first, RUN)
+        cut, far = gl.where(skipped > 0, skipped, cut), gl.where(skipped > 0, -skipped, far)
+    return pages * runs.outer_step + (token + cut) * runs.token_step, far
+
+
+@jit
+def run_coords(located: gl.tuple, is_its_lane: gl.tensor, head: gl.tensor, STARTS_LATE: gl.constexpr) -> gl.tuple:
+    """All coordinates of a run but the column."""
+    position, token = [gl.sum(gl.where(is_its_lane, each, 0), 0) for each in located]
+    return gl.where(token < 0, 0, _FAR) if STARTS_LATE else _FAR, head, position, token

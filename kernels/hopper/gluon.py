@@ -17,6 +17,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from weft_attn.kernels.runtime.launch import CompileError
+
 Shared: TypeAlias = gl.shared_memory_descriptor
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
@@ -26,13 +28,20 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of the caller's partition
 reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
-_ROUNDS_AT_USE = gl.constexpr(Version(triton.__version__).release >= (3, 9))  # which assembles with ptxas 13.4
+_RELEASE = Version(triton.__version__).release
+_ROUNDS_AT_USE = gl.constexpr(_RELEASE >= (3, 9))  # which assembles with ptxas 13.4
+
+
+def require_triton_3_8() -> None:
+    if _RELEASE < (3, 8):
+        raise CompileError(f"it needs Triton 3.8 or later, and this is {triton.__version__}")
 
 
 @constexpr_function
 def swizzle(columns: int, bits: int, rank: int = 2, copies: int = 1) -> gl.NVMMASharedLayout:
     """The layout of a tile for the tensor cores. One of more than 128 bytes a row is stored as boxes of 128."""
-    return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=rank, cga_layout=[[0] * rank] * (copies - 1))
+    cluster = {"cga_layout": [[0] * rank]} if copies == 2 else {}
+    return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=rank, **cluster)
 
 
 @constexpr_function
@@ -83,13 +92,16 @@ def named_wait(barrier: gl.tensor, threads: gl.tensor) -> None:
 
 
 @jit
-def hold_barriers(sums: gl.tensor) -> None:
-    """Keep later waits behind the sum of each thread's second row. No sum is negative, so nothing ever arrives.
+def hold_barriers(first: gl.tensor, second: gl.tensor) -> None:
+    """Keep later waits behind `first` of each thread's first row, and `second` of its second row.
 
-    ptxas keeps barriers and waits in order, but moves them freely among arithmetic.
+    ptxas keeps barriers and waits in order, but moves them freely among arithmetic. Nothing ever arrives, since
+    neither value is over 1.
     """
-    ARRIVE: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $3, 0.0; @p bar.arrive 7, 32; }"
-    gl.inline_asm_elementwise(ARRIVE, "=r,=r,f,f", [sums], gl.int32, False, 2)
+    ARRIVE: gl.constexpr = (
+        "{ .reg .pred p; setp.gt.f32 p, $2, 2.0; setp.gt.or.f32 p, $5, 2.0, p; @p bar.arrive 7, 32; }"
+    )
+    gl.inline_asm_elementwise(ARRIVE, "=r,=r,f,f,f,f", [first, second], gl.int32, False, 2)
 
 
 @jit
@@ -120,3 +132,19 @@ def unpack(packed: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.t
     else:
         weights = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [packed], DTYPE.value, True, 2)
     return gl.convert_layout(weights, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+
+
+@jit
+def as_words(tile: gl.tensor) -> gl.tensor:
+    """An 8-bit tile in every fourth element of an int32 one, or a branch would give each byte a register."""
+    if tile.dtype.is_fp8():
+        KEEP: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        tile = gl.inline_asm_elementwise(KEEP, "=r,=r,=r,=r,r", [tile], gl.int32, True, 4)
+    return tile
+
+
+@jit
+def from_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    if DTYPE.is_fp8():
+        words = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [words], DTYPE.value, True, 4)
+    return words

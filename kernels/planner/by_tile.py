@@ -1,4 +1,4 @@
-"""Scheduling by tile: each row tile is an item, or several if its keys are split, and long requests come first."""
+"""Scheduling by tile: each row tile is an item, or several if its keys are split, and long items come first."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,7 @@ from weft_attn.kernels.planner.schedule import (
     FEW_TOKENS,
     ITEMS,
     OVERHEAD,
+    SHORT_KEYS,
     Batch,
     SubBatch,
     emit,
@@ -18,34 +19,34 @@ from weft_attn.kernels.planner.stream_k import Iterations
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, leading_splits, tiled_item
 
-# In the time of a key tile: what it costs to store a partial result, and to merge one.
-_STORE_COST, _MERGE_COST = tl.constexpr(6), tl.constexpr(3)
+# In the time of a key tile: what it costs a program to store a partial result and to merge one, and the merge to start.
+_STORE_COST, _MERGE_COST, _MERGE_LATENCY = tl.constexpr(3), tl.constexpr(2), tl.constexpr(2)
 
 
 @triton.jit
 def _tile_length(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
     """The key tiles that its middle row tile visits."""
     begin, end = key_range(request, band, request.tokens // 2, request.tokens // 2 + TILING.tokens // 2)
-    return key_tiles(begin, end, TILING.keys)
+    return tl.where(request.tokens > 0, key_tiles(begin, end, TILING.keys), 1)
 
 
 @triton.jit
-def _chunk_length(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
-    """The same if the request is a short chunk of a long context, whose row tiles are all about as long; or else 1."""
-    is_chunk = (request.tokens > 0) & (request.tokens <= request.keys // 2)
-    return tl.where(is_chunk, _tile_length(request, band, TILING), 1)
+def _item_length(request: Request, band: Band, splits: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """In keys. Where they go by segments, a request's items stay together in the order of its length."""
+    begin, end = key_range(request, band, request.tokens - 1, request.tokens)
+    return request.keys if TILING.segment else (end - begin) // splits
 
 
 @triton.jit
 def _splits(request: Request, band: Band, limit: tl.tensor, SCHEDULE: tl.constexpr) -> tl.tensor:
-    """By segments, a request with `limit` or more gets an item for each. A chunk splits every `limit` key tiles."""
+    """By segments, a request with `limit` or more gets an item for each. Others split every `limit` key tiles."""
     TILING: tl.constexpr = SCHEDULE.tiling
     if TILING.segment:
         begin, end = key_range(request, band, request.tokens * 0, request.tokens)
         segments = key_tiles(begin, end, TILING.segment)
         splits = tl.where((request.tokens <= FEW_TOKENS) & (segments >= limit), segments + leading_splits(band), 1)
     elif SCHEDULE.chunk_slots:
-        splits = tl.cdiv(_chunk_length(request, band, TILING), limit)
+        splits = tl.cdiv(_tile_length(request, band, TILING), limit)
     else:
         splits = request.tokens * 0 + SCHEDULE.splits
     return splits
@@ -75,14 +76,14 @@ def _fit_segments(
 
 @triton.jit
 def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Iterations:
-    """The length is rough, and the longest is that of the short chunks' row tiles."""
+    """The length is rough, and the longest is that of the requests' middle row tiles."""
     TILING: tl.constexpr = SCHEDULE.tiling
     iterations, longest = 0.0, 1
     for block in range(0, batch.size, BLOCK):
         requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
         tiles = row_tiles(requests, band, TILING).to(tl.float32)
         iterations += tl.sum(tiles * (_tile_length(requests, band, TILING) + OVERHEAD))
-        longest = tl.maximum(longest, tl.max(_chunk_length(requests, band, TILING)))
+        longest = tl.maximum(longest, tl.max(_tile_length(requests, band, TILING)))
     return Iterations(iterations, longest)
 
 
@@ -90,25 +91,33 @@ def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.c
 def choose_split_size(
     batch: Batch, band: Band, load: Iterations, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> tl.tensor:
-    """Try the longest chunk in 1 to 68 splits, and return the length of a split with which `programs` finish soonest.
+    """Try the longest row tile in 1 to 68 splits, and return the length of split with which `programs` end soonest.
 
     They take as long as their share of all iterations, or as the waves in which they get through the long items.
     """
     TILING: tl.constexpr = SCHEDULE.tiling
     best = load.longest
-    if load.longest > 2 * (_STORE_COST + _MERGE_COST):
+    if load.longest > SHORT_KEYS // TILING.keys:
         trial = tl.arange(0, 16)
         max_splits = 1 + trial + trial * trial * trial // 64
-        limit, slots, long_items = tl.cdiv(load.longest, max_splits), trial * 0.0, trial * 0.0
+        limit, slots, long_items, long_length = tl.cdiv(load.longest, max_splits), trial * 0.0, trial * 0.0, trial * 0.0
         for block in range(0, batch.size, BLOCK):
             requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
-            length = _chunk_length(requests, band, TILING)[:, None]
-            splits = tl.cdiv(length, limit[None, :])
-            items = row_tiles(requests, band, TILING).to(tl.float32)[:, None] * splits
-            slots += tl.sum(tl.where(splits > 1, items, 0.0), 0)
-            long_items += tl.sum(tl.where(2 * length > limit[None, :], items, 0.0), 0)
-        waves = tl.ceil(long_items / programs) * tl.where(max_splits > 1, limit + _STORE_COST, limit)
-        time = tl.maximum((load.length + slots * _STORE_COST) / programs, waves) + max_splits * _MERGE_COST
+            length, tiles = (
+                _tile_length(requests, band, TILING)[:, None],
+                row_tiles(requests, band, TILING).to(tl.float32)[:, None],
+            )
+            splits, is_long = tl.cdiv(length, limit[None, :]), 2 * length > limit[None, :]
+            stored = tl.where(splits > 1, splits, 0)
+            slots += tl.sum(tiles * stored, 0)
+            long_items += tl.sum(tl.where(is_long, tiles * splits, 0.0), 0)
+            long_length += tl.sum(tl.where(is_long, tiles * (length + stored * _STORE_COST), 0.0), 0)
+        waves = tl.maximum(
+            tl.ceil(long_items / programs) * long_length / long_items,
+            tl.where(max_splits > 1, limit + _STORE_COST, limit),
+        )
+        time = tl.maximum((load.length + slots * _STORE_COST) / programs, waves)
+        time += tl.where(max_splits > 1, slots * _MERGE_COST / programs + _MERGE_LATENCY, 0.0)
         time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))
         best = tl.max(tl.where(time == tl.min(time), limit, 0))
     return best
@@ -117,26 +126,34 @@ def choose_split_size(
 @triton.jit
 def schedule_by_tile(
     batch: Batch, sub_batch: SubBatch, band: Band, limit: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> tl.tensor:
-    """Returns the number of items. Each has a program, except by segments, where a fixed grid takes them in turn."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the number of items, and of the first ones, among which are all splits.
+
+    Each item has a program, except by segments, where a fixed grid takes them in turn.
+    """
     TILING: tl.constexpr = SCHEDULE.tiling
     limit, total = _fit_segments(batch, band, PACKED, SCHEDULE) if TILING.segment else (limit, 0)
-    items_before, slots_before = 0, 0
+    items_before, slots_before, split_items = 0, 0, 0
     for block in range(0, batch.size, BLOCK):
         others = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
         own = load_requests(batch, block + batch.offset, PACKED, SCHEDULE)
         splits, own_splits = _splits(others, band, limit, SCHEDULE), _splits(own, band, limit, SCHEDULE)
         items, count = row_tiles(others, band, TILING) * splits, row_tiles(own, band, TILING) * own_splits
         slots = tl.where(splits > 1, items, 0)
-        earlier = (others.keys > own.keys) | ((others.keys == own.keys) & (others.number < own.number))
+        length, own_length = _item_length(others, band, splits, TILING), _item_length(own, band, own_splits, TILING)
+        earlier = (length > own_length) | ((length == own_length) & (others.number < own.number))
         first_item = items_before + tl.sum(tl.where(earlier, items, 0))
         first_slot = slots_before + tl.sum(tl.where(earlier, slots, 0))
         for start in range(0, count, ITEMS):
             ordinal = start + tl.arange(0, ITEMS)
             successor = first_item + ordinal + SCHEDULE.segment_programs
             successor = tl.where(successor < total, successor, 0)
-            item = tiled_item(own, ordinal, first_slot + ordinal, successor, own_splits, band, TILING)
+            item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING)
             emit(sub_batch, first_item + ordinal, item, ordinal < count)
+        shortest_split = tl.min(tl.where(slots > 0, length, tl.max(length)))
+        split_items = tl.where(
+            tl.sum(slots) > 0, items_before + tl.sum(tl.where(length >= shortest_split, items, 0)), split_items
+        )
         items_before += tl.sum(items)
         slots_before += tl.sum(slots)
-    return items_before
+    return items_before, split_items

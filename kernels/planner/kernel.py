@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from weft_attn.kernels.planner.by_prefix import schedule_prefixes
+from weft_attn.kernels.planner.by_prefix import choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, schedule_by_tile
 from weft_attn.kernels.planner.schedule import BLOCK, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import Counts, count_work, store_counts
+from weft_attn.kernels.steps.prefixes import tall_queue
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import (
     BUSY_PROGRAMS,
@@ -26,9 +27,12 @@ from weft_attn.kernels.tiles.items import (
     SAVED_KEYS,
     SHARED_ITEMS,
     SMS,
+    SPLIT_ITEMS,
     TICKET,
     Lengths,
 )
+
+_TOLERANCE = tl.constexpr(1.03)  # of estimates. Within it the prefill gets more SMs, since it cannot take them later
 
 
 @triton.jit
@@ -80,19 +84,37 @@ def _count_sub_batch(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: t
 
 
 @triton.jit
-def _write_header(
-    batch: Batch, sub_batch: SubBatch, band: Band, programs: tl.tensor, sms: tl.tensor, shared_items: tl.tensor,
-    saved_keys: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
-) -> None:  # fmt: skip
-    header, counts = sub_batch.queue.header, _count_sub_batch(batch, band, PACKED, SCHEDULE)
+def _write_launch(
+    header: tl.tensor, programs: tl.tensor, sms: tl.tensor, split_items: tl.tensor, counts: Counts
+) -> None:
     tl.store(header + BUSY_PROGRAMS, programs)
     tl.store(header + SMS, sms)
+    tl.store(header + TICKET, 0)
+    tl.store(header + SPLIT_ITEMS, split_items)
+    store_counts(header, counts)
+
+
+@triton.jit
+def _write_batch(header: tl.tensor, batch: Batch, shared_items: tl.tensor, saved_keys: tl.tensor) -> None:
     tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets, batch.size != REFUSED, REFUSED))
     tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size, batch.size != REFUSED, REFUSED))
-    tl.store(header + TICKET, 0)
     tl.store(header + SHARED_ITEMS, shared_items)
     tl.store(header + SAVED_KEYS, tl.cast(saved_keys, tl.int32, bitcast=True))
-    store_counts(sub_batch.queue, Counts(counts.tokens, counts.keys - saved_keys, counts.pairs))
+
+
+@triton.jit
+def _whole_waves(
+    items: tl.tensor, fair_sms: tl.tensor, time: tl.tensor, decode_time: tl.tensor, CHIP: tl.constexpr
+) -> tl.tensor:
+    """Of the counts of SMs on either side of the fair one, that with which both launches end sooner.
+
+    The decode moves in when the prefill ends, but not the other way. Half of the SMs fill the memory bus.
+    """
+    waves = tl.maximum(items // fair_sms + tl.arange(0, 2), 1)
+    sms = tl.minimum(tl.cdiv(items, waves), CHIP)
+    prefill = time * tl.cdiv(items, tl.maximum(sms, 1)) / tl.maximum(items, 1)
+    both = prefill + tl.maximum(decode_time - prefill * tl.minimum(CHIP - sms, CHIP // 2), 0.0) / (CHIP // 2)
+    return tl.max(tl.where(both <= tl.min(both) * _TOLERANCE, sms, 0))
 
 
 @triton.jit
@@ -102,18 +124,19 @@ def _schedule_prefill(
 ) -> None:  # fmt: skip
     """Beside a decode, the items get so many SMs that the two end at about one time.
 
-    Some of the SMs can fill the memory bus, so the two take less time together than in turn. The count is raised to
-    one that takes the items in whole waves: the decode can move in when the prefill ends, but not the other way.
+    Some of the SMs can fill the memory bus, so the two take less time together than in turn. The count is then moved
+    to one that takes the items in whole waves.
     """
     load, fair_sms = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
     if decode_time is not None:
         time = load.length * SCHEDULE.tile_nanoseconds
         fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
     split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
-    items = schedule_by_tile(batch, sub_batch, band, split_size, PACKED, SCHEDULE)
+    items, split_items = schedule_by_tile(batch, sub_batch, band, split_size, PACKED, SCHEDULE)
     if batch.offset == 0:  # servers put prefills last, so this program has little else to do
-        sms = items if decode_time is None else tl.cdiv(items, tl.maximum(items // fair_sms, 1))
-        _write_header(batch, sub_batch, band, items, sms, 0, 0.0, PACKED, SCHEDULE)
+        sms = items if decode_time is None else _whole_waves(items, fair_sms, time, decode_time, SCHEDULE.wave)
+        _write_launch(sub_batch.queue.header, items, sms, split_items, _count_sub_batch(batch, band, PACKED, SCHEDULE))
+        _write_batch(sub_batch.queue.header, batch, 0, 0.0)
 
 
 @triton.jit
@@ -123,13 +146,19 @@ def _schedule_decode(
     if SCHEDULE.stream_programs:
         iterations = count_iterations(batch, sub_batch, band, PACKED, SCHEDULE)
         programs = schedule_stream_k(batch, sub_batch, iterations, with_prefill, band, PACKED, SCHEDULE)
+        split_items = programs
     else:
-        programs = schedule_by_tile(batch, sub_batch, band, 0, PACKED, SCHEDULE)
-    shared_items, saved_keys = 0, 0.0
+        programs, split_items = schedule_by_tile(batch, sub_batch, band, 0, PACKED, SCHEDULE)
     if SCHEDULE.shared is not None:
-        shared_items, saved_keys = schedule_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
-    if batch.offset >= tl.minimum(batch.size, BLOCK) - 1:  # the last leads no group
-        _write_header(batch, sub_batch, band, programs, programs, shared_items, saved_keys, PACKED, SCHEDULE)
+        shared = schedule_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
+    if batch.offset == 0:  # the first request has no node
+        counts, shared_items, saved_keys = _count_sub_batch(batch, band, PACKED, SCHEDULE), 0, 0.0
+        if SCHEDULE.shared is not None:
+            shared_items, saved_keys, tall_items, tall = shared
+            _write_launch(tall_queue(sub_batch.sharing).header, tall_items, tall_items, 0, tall)
+            counts = Counts(counts.tokens, counts.keys - saved_keys - tall.keys, counts.pairs - tall.pairs)
+        _write_launch(sub_batch.queue.header, programs, programs, split_items, counts)
+        _write_batch(sub_batch.queue.header, batch, shared_items, saved_keys)
 
 
 @Launcher
@@ -146,7 +175,11 @@ def _plan(
         start_timer(timer, clock(), True, Cost(0.0, 0.0))
     SUB_BATCHES: tl.constexpr = 1 if PREFILL is None else 2
     size = tl.where(_fits(row_offsets, key_extents, requests, max_tokens, max_keys, PACKED), requests, REFUSED)
-    batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // SUB_BATCHES, lengths)
+    batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // SUB_BATCHES, lengths, 1)
+    if DECODE.shared is not None:
+        batch = Batch(
+            row_offsets, key_extents, size, batch.offset, lengths, choose_grain(batch, decode.findings, DECODE)
+        )
     if PREFILL is None or tl.program_id(0) % SUB_BATCHES == 0:
         with_prefill = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
         _schedule_decode(batch, decode, band, with_prefill, PACKED, DECODE)

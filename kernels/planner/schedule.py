@@ -11,11 +11,23 @@ from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import Item, Lengths, Queue, Request, store_records, token_tiles, trim_padding
+from weft_attn.kernels.tiles.items import (
+    Item,
+    Lengths,
+    Queue,
+    Request,
+    store_records,
+    tile_shape,
+    token_tiles,
+    trim_padding,
+)
 
 BLOCK = tl.constexpr(256)  # requests scanned at once
 ITEMS = tl.constexpr(128)  # written at once
 OVERHEAD = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
+LEVELS = tl.constexpr(4)  # of shared prefixes above a token, on average
+SHARED_WAVES = tl.constexpr(3)  # of programs that the splits of tall tiles may fill
+SHORT_KEYS = tl.constexpr(512)  # the planner splits no row tile of up to so many
 FEW_TOKENS = tl.constexpr(16)  # a request with more has row tiles enough, and keeps its segments together
 
 
@@ -36,13 +48,16 @@ class Schedule:
     max_tokens: int
     splits: int = 1  # of every row tile
     wave: int = 0  # the programs that the chip runs at once
-    chunk_slots: int = 0  # for the splits of short prefill chunks, which are split if the chip has room
+    chunk_slots: int = 0  # for the splits of long row tiles, which are split if the chip has room
     tile_nanoseconds: int = 0  # that a key tile takes an SM; if both sub-batches set it, they run side by side
     stream_programs: int = 0  # schedule by stream-K among up to this many programs
     head_swizzle: int = 1  # so many of them take one share, each for its own block of heads
     max_splits: int = 128  # of a row tile, under stream-K
     shared: Tiling | None = None  # of shared prefixes, under stream-K
     min_saved_keys: int = 0  # for sharing to be worth its latency
+    tall: Tiling | None = None  # of shared prefixes too, for a launch before this one,
+    tall_wave: int = 0  # which has so many programs,
+    tall_tokens: int = 0  # and is made for calls of so many tokens or more
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # and how many segments may have an item of their own
 
@@ -57,6 +72,9 @@ class Schedule:
         tiles = self.tiling.max_tiles(capacity.requests, min(capacity.tokens, capacity.requests * FEW_TOKENS.value))
         return min(self.segment_slots, tiles * (-(-capacity.keys // self.tiling.segment) + 1))
 
+    def may_split(self, capacity: Capacity) -> bool:
+        return not self.chunk_slots or capacity.keys > SHORT_KEYS.value
+
     def items(self, capacity: Capacity) -> int:
         return self.stream_programs + self._max_splits(capacity) + self._max_tiles(capacity) * self.splits
 
@@ -67,26 +85,35 @@ class Schedule:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
         return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._max_splits(capacity)
 
+    @property
+    def grain(self) -> int:
+        """Prefixes are shared in whole key tiles."""
+        return max(self.tiling.keys, self.tall.keys if self.tall else 0)
+
     def members(self, capacity: Capacity) -> int:
-        """The query tokens that could join a group."""
+        """The query tokens that could share a prefix."""
         assert self.shared is not None
         return min(capacity.tokens, capacity.requests * min(self.max_tokens, self.shared.tokens // 2))
 
     def shared_items(self, requests: int, members: int) -> int:
-        """One for each row tile of each group, and a wave more where their keys are cut."""
+        """Of either tiling. A tree has fewer nodes than requests."""
         assert self.shared is not None
-        return self.shared.max_tiles(requests // 2, members) + self.wave
+        tall = -(-self.tall.tokens // self.shared.tokens) * self.tall_wave if self.tall else 0
+        return self.shared.max_tiles(requests, LEVELS.value * members) + max(self.wave, SHARED_WAVES.value * tall)
 
     def shared_slots(self, members: int) -> int:
         assert self.shared is not None
-        return 2 * members + self.wave * self.shared.tokens // self.shared.head_blocks
+        tokens = max(
+            self.wave * self.shared.tokens, SHARED_WAVES.value * self.tall_wave * self.tall.tokens if self.tall else 0
+        )
+        return (LEVELS.value + 1) * members + tokens // self.shared.head_blocks
 
 
 class Findings(NamedTuple):
     """Of the search for shared prefixes."""
 
     matches: Any  # a Match for each request
-    groups: Any  # a Group for each request
+    nodes: Any  # and a Node
 
 
 class SubBatch(NamedTuple):
@@ -104,6 +131,7 @@ class Batch(NamedTuple):
     size: tl.tensor
     offset: tl.tensor  # in each block, of the request that this program writes for
     lengths: Lengths
+    grain: tl.tensor  # a power of two: shared prefixes end at multiples of it
 
 
 @triton.jit
@@ -123,7 +151,7 @@ def load_requests(batch: Batch, number: tl.tensor, PACKED: tl.constexpr, SCHEDUL
 @triton.jit
 def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
     _, tiles = token_tiles(request, band, TILING)
-    return tiles * TILING.head_blocks
+    return tiles * (TILING.kv_heads * tile_shape(request, TILING).blocks_per_group)
 
 
 @triton.jit

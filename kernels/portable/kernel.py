@@ -10,11 +10,28 @@ from weft_attn.kernels.merge import prepare_merge
 from weft_attn.kernels.portable.forward import forward
 from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
-from weft_attn.kernels.runtime.timer import Timer, clock, count_launch, count_saved, count_split, read_timer, stop_timer
+from weft_attn.kernels.runtime.timer import (
+    Cost,
+    Timer,
+    clock,
+    count_launch,
+    count_saved,
+    count_split,
+    read_timer,
+    stop_timer,
+)
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
 from weft_attn.kernels.steps.epilogue import clear_unowned, epilogue
 from weft_attn.kernels.steps.keys import request_pages
-from weft_attn.kernels.steps.prefixes import Sharing, add_prefix, claim_item, gather_members, shared_epilogue
+from weft_attn.kernels.steps.prefixes import (
+    Sharing,
+    add_prefix,
+    claim_item,
+    gather_members,
+    load_prefix,
+    shared_epilogue,
+    tall_queue,
+)
 from weft_attn.kernels.steps.split_k import Partials, split_epilogue
 from weft_attn.kernels.steps.tma import Descriptors, describe_tiles
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -28,6 +45,7 @@ from weft_attn.kernels.tiles.items import (
     item_rows,
     load_item,
     owned_span,
+    used_rows,
 )
 
 
@@ -57,11 +75,18 @@ def _attend_own(
     """Take an item and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
     while busy:
+        if CONFIG.rows < TILING.rows:  # the plan is that of a kernel with taller tiles
+            for first_row in range(CONFIG.rows, used_rows(item, TILING), CONFIG.rows):
+                lower = item_rows(item, first_row + tl.arange(0, CONFIG.rows), TILING)
+                its_pages = request_pages(page_table, table_stride, item.request)
+                epilogue(problem.result, lower, forward(problem, its_pages, tma, item, lower, CONFIG))
         rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
         pages = request_pages(page_table, table_stride, item.request)
+        if sharing is not None:  # a tile's first split takes the prefix
+            prefix = load_prefix(sharing, item, item.slot == item.first_slot)
         softmax = forward(problem, pages, tma, item, rows, CONFIG)
         if sharing is not None:
-            softmax = add_prefix(softmax, sharing, goal, item, rows, TILING)
+            softmax, goal = add_prefix(softmax, sharing, prefix, goal, rows, TILING)
         if partials is None or item.splits == 1:
             epilogue(problem.result, rows, softmax)
         else:
@@ -91,8 +116,9 @@ def _attend(
         item, busy = load_item(queue.items, program), program < tl.load(queue.header + BUSY_PROGRAMS)
         owned_begin, owned_end = owned_span(queue)
         shared_items, cost = tl.load(queue.header + SHARED_ITEMS), planned_cost(queue, problem.rates)
+    prefixes_done = False if sharing is None else (beside != 0) & (tl.load(sharing.tall_header + BUSY_PROGRAMS) > 0)
     if CONFIG.dependent_launch:
-        if beside == 0:
+        if (beside == 0) | prefixes_done:
             cuda.gdc_wait()
         cuda.gdc_launch_dependents()
     now = clock()
@@ -106,7 +132,9 @@ def _attend(
     alone = busy if sharing is None else busy & (shared_items == 0)  # its own copy: a prefix costs the loop registers
     _attend_own(problem, queue, partials, None, None, timer, item, alone, page_table, table_stride, tma, tokens, CONFIG)
     if sharing is not None and shared_items != 0:
-        goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
+        goal = tl.full([], 0, tl.int64)
+        if not prefixes_done:
+            goal = _attend_shared(problem, sharing, shared_items, page_table, table_stride, SHARED)
         if timer is not None and program == 0:
             count_saved(timer, saved_bytes(queue, problem.rates))
         _attend_own(
@@ -114,6 +142,9 @@ def _attend(
         )
 
     if timer is not None and program == 0:
+        if sharing is not None and not prefixes_done:
+            tall = planned_cost(tall_queue(sharing), problem.rates)
+            cost = Cost(cost.bytes + tall.bytes, cost.flops + tall.flops)
         count_launch(timer, reading, now, busy, cost)
     if CLEARS_UNOWNED:
         clear_unowned(problem.result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
@@ -126,7 +157,7 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         num_warps=config.warps, num_stages=config.stages, dependent=config.dependent_launch,
         enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two sums over segments differently
     )  # fmt: skip
-    merge = prepare_merge(config.tiling, timer)
+    merge = prepare_merge(problem, config.tiling, sms, timer)
     if config.uses_tma:
         describe_k, describe_v = (describe_tiles(view, config.tiling.keys) for view in problem.cache[:2])
 

@@ -97,7 +97,7 @@ class Launcher:
         except (OSError, MemoryError):  # of the machine, such as a full disk
             raise
         except Exception as error:
-            raise CompileError(repr(error)) from error
+            raise CompileError(_root_cause(error)) from error
 
     def _meet(self, compiled: Any, seconds: float) -> None:
         if compiled not in self._met:
@@ -132,6 +132,11 @@ def dry_run() -> Iterator[None]:
 
 def in_dry_run() -> bool:
     return _wanted.get() is not None
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error in another for each function that it was compiling, which holds only the source."""
+    return _root_cause(error.__cause__) if error.__cause__ else getattr(error, "error_message", None) or repr(error)
 
 
 def _awaited(kernel: Any) -> Any:

@@ -47,9 +47,9 @@ def count_work(request: Request, band: Band) -> Counts:
 
 
 @triton.jit
-def store_counts(queue: Queue, counts: Counts) -> None:
+def store_counts(header: tl.tensor, counts: Counts) -> None:
     for field in tl.static_range(3):
-        tl.store(queue.header + COUNTS + field, tl.cast(counts[field], tl.int32, bitcast=True))
+        tl.store(header + COUNTS + field, tl.cast(counts[field], tl.int32, bitcast=True))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Shared prefixes, as a decode launch sees them.
 
-Requests whose leading pages are equal form a group. A shared item is a tile of the group's rows, gathered from all its
-members, against one split of those keys. It leaves a partial result for each row, which the row's own item merges.
+The leading pages that requests have in common form a tree. A shared item is a tile of the rows below one of its nodes,
+against one split of that node's keys. It leaves a partial result for each row, which the row's own item merges.
 """
 
 from typing import Any, NamedTuple
@@ -11,16 +11,18 @@ import triton.language as tl
 
 from weft_attn.kernels.steps.softmax import Softmax, add_partial, as_partial, empty_softmax
 from weft_attn.kernels.steps.split_k import merge_partials, store_partials
-from weft_attn.kernels.tiles.items import Item, Rows, item_rows, load_records
+from weft_attn.kernels.tiles.items import Item, Queue, Rows, item_rows, load_records
 
 
 class Sharing(NamedTuple):
     items: Any  # int32 [capacity, ITEM_SIZE]; their `first_row` and `tokens` index `members`
-    members: Any  # a Member for each query token of each group
+    members: Any  # a Member for each query token that shares
     prefixes: Any  # a Prefix for each request
     progress: Any  # int64 [2], counted over all launches of a step
     outputs: Any  # float32 [slots, heads, padded width], normalised
     lses: Any  # as in `Partials`, by [slots, heads]
+    tall_header: Any  # these two are a `Queue` of the same work in taller tiles, for a launch before the decode.
+    tall_items: Any  # It is empty unless that is the faster way
 
 
 class Member(NamedTuple):
@@ -29,10 +31,11 @@ class Member(NamedTuple):
     token: tl.tensor
     queries: tl.tensor
     keys: tl.tensor
+    first_slot: tl.tensor
 
 
 class Prefix(NamedTuple):
-    """Each token of a request has a slot for each split, and then one in which its own keys' result may wait."""
+    """Each token of a request has a slot for each split above it, and one in which its own keys' result may wait."""
 
     splits: tl.tensor  # 0 if it shares nothing
     first_slot: tl.tensor
@@ -40,6 +43,11 @@ class Prefix(NamedTuple):
 
 CLAIMED, FINISHED = map(tl.constexpr, range(2))
 MEMBER_SIZE, PREFIX_SIZE = tl.constexpr(len(Member._fields)), tl.constexpr(len(Prefix._fields))
+
+
+@triton.jit
+def tall_queue(sharing: Sharing) -> Queue:
+    return Queue(sharing.tall_header, sharing.tall_items)
 
 
 @triton.jit
@@ -67,14 +75,14 @@ def claim_item(sharing: Sharing, count: tl.tensor) -> tuple[tl.tensor, tl.tensor
 def gather_members(sharing: Sharing, item: Item, row: tl.tensor, TILING: tl.constexpr) -> tuple[Item, Rows, tl.tensor]:
     """A shared item with a request for each row, its rows, and their offsets among the partial results."""
     tile = item_rows(item, row, TILING)
-    request, first_row, token, queries, keys = load_records(
+    request, first_row, token, queries, keys, first_slot = load_records(
         sharing.members, item.first_row + tile.token, tile.live, MEMBER_SIZE
     )
     gathered = Item(
         request, first_row, queries, queries, item.first_key, keys, item.token, item.head, item.begin, item.end,
         item.splits, item.first_slot, item.slot, item.successor,
     )  # fmt: skip
-    offset = prefix_offsets(Prefix(item.splits, item.slot), tile, TILING.kv_heads * TILING.group)
+    offset = (first_slot + item.slot) * (TILING.kv_heads * TILING.group) + tile.head
     return gathered, Rows(request, first_row, token, tile.head, tile.live), offset
 
 
@@ -86,18 +94,17 @@ def shared_epilogue(sharing: Sharing, offset: tl.tensor, rows: Rows, softmax: So
 
 @triton.jit
 def add_prefix(
-    softmax: Softmax, sharing: Sharing, goal: tl.tensor, item: Item, rows: Rows, TILING: tl.constexpr
-) -> Softmax:
-    """Merge the shared items' results for these rows, if this is the first split of their own keys.
+    softmax: Softmax, sharing: Sharing, prefix: Prefix, goal: tl.tensor, rows: Rows, TILING: tl.constexpr
+) -> tuple[Softmax, tl.tensor]:
+    """Merge the shared items' results for these rows. Returns the goal too, which is 0 once it has been reached.
 
     The wait cannot deadlock: this program has missed a claim, so every shared item is with a program that is running.
     """
     HEADS: tl.constexpr = TILING.kv_heads * TILING.group
-    prefix = load_prefix(sharing, item, item.slot == item.first_slot)
     if prefix.splits > 0:
-        while tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal:
-            pass
+        while goal > 0:
+            goal = tl.where(tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal, goal, 0)
         shared, offset = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_offsets(prefix, rows, HEADS)
         shared = merge_partials(shared, sharing, offset, rows.live, prefix.splits, HEADS, TILING.keeps_row_sums)
         softmax = add_partial(softmax, as_partial(shared, TILING.keeps_row_sums))
-    return softmax
+    return softmax, goal

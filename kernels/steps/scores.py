@@ -64,6 +64,19 @@ def score(products: tl.tensor, scoring: Scoring, band: Band, item: Item, rows: R
 
 
 @triton.jit
+def head_scales(
+    scoring: Scoring, k_scale: Table | None, head: tl.tensor, live: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    """For each row, the product of those scales of q and k that come in tensors by head."""
+    scales = (head * 0 + 1).to(tl.float32)
+    if scoring.q_scale is not None:
+        scales *= load_head_scale(scoring.q_scale, head, live)
+    if k_scale is not None:
+        scales *= load_head_scale(k_scale, head // GROUP, live)
+    return scales
+
+
+@triton.jit
 def softcap_slope(products: tl.tensor, scoring: Scoring) -> tl.tensor:
     """The softcap's derivative."""
     capped = _tanh(products * (scoring.scale / scoring.softcap))  # type: ignore[operator]

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from weft_attn.kernels.steps.epilogue import Result, epilogue
 from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partial, add_partials, as_partial, empty_softmax
-from weft_attn.kernels.tiles.items import Item, Rows, item_rows
+from weft_attn.kernels.tiles.items import Item, Rows, item_rows, used_rows
 
 _MERGE_ROWS = tl.constexpr(4)
 _MERGE_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
@@ -20,6 +20,12 @@ class Partials(NamedTuple):
     outputs: Any  # [slots, rows, padded width], normalised
     lses: Any  # float32, base 2: [slots, rows], or with row sums [slots, rows, 2]. There is room for either
     arrivals: Any  # int32 [slots], counted at a tile's first slot; zero between launches
+
+
+@triton.jit
+def needs_no_merge(partials: Partials, item: Item) -> tl.tensor:
+    """A pointer to a flag that the first split has taken all keys after all. The tile's second counter is free."""
+    return partials.arrivals + item.first_slot + 1
 
 
 @triton.jit
@@ -41,42 +47,37 @@ def store_partials(
 
 @triton.jit
 def _load_partials(
-    partials: Partials,
-    offset: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    WIDTH: tl.constexpr,
-    KEEPS_ROW_SUMS: tl.constexpr,
-) -> Partial:
-    """Loads go past L1, which another program cannot write."""
-    pointers = partials.outputs + offset.expand_dims(-1) * WIDTH + column
-    out = tl.load(pointers, live.expand_dims(-1), 0.0, cache_modifier=".cg").to(tl.float32)
+    partials: Partials, offset: tl.tensor, live: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr,
+    KEEPS_ROW_SUMS: tl.constexpr, KEPT: tl.constexpr = False,
+) -> Partial:  # fmt: skip
+    """Loads go past L1, which another program cannot write. Those of an earlier launch may have been KEPT in L2."""
+    pointers, wanted = partials.outputs + offset.expand_dims(-1) * WIDTH + column, live.expand_dims(-1)
+    out = tl.load(
+        pointers, wanted, 0.0, cache_modifier="" if KEPT else ".cg", eviction_policy="evict_first" if KEPT else ""
+    )
     entry = partials.lses + (2 * offset if KEEPS_ROW_SUMS else offset)
     lse = tl.load(entry, live, -float("inf"), cache_modifier=".cg")
-    return Partial(out, lse, tl.load(entry + 1, live, 0.0, cache_modifier=".cg") if KEEPS_ROW_SUMS else 1.0)
+    row_sum = tl.load(entry + 1, live, 0.0, cache_modifier=".cg") if KEEPS_ROW_SUMS else 1.0
+    return Partial(out.to(tl.float32), lse, row_sum)
 
 
 @triton.jit
 def merge_partials(
-    softmax: Softmax, partials: Partials, offset: tl.tensor, live: tl.tensor, splits: tl.tensor,
-    PITCH: tl.constexpr, KEEPS_ROW_SUMS: tl.constexpr = False,
+    softmax: Softmax, partials: Partials, offset: tl.tensor, live: tl.tensor, splits: tl.tensor, PITCH: tl.constexpr,
+    KEEPS_ROW_SUMS: tl.constexpr = False, KEPT: tl.constexpr = False, first_column: tl.tensor = 0,
+    WIDTH: tl.constexpr = None,
 ) -> Softmax:  # fmt: skip
-    """The rows at `offset` have a partial result every PITCH rows."""
-    WIDTH: tl.constexpr = softmax.acc.shape[1]
-    return merge_columns(softmax, partials, offset, live, splits, tl.arange(0, WIDTH), WIDTH, PITCH, KEEPS_ROW_SUMS)
-
-
-@triton.jit
-def merge_columns(
-    softmax: Softmax, partials: Partials, offset: tl.tensor, live: tl.tensor, splits: tl.tensor, column: tl.tensor,
-    WIDTH: tl.constexpr, PITCH: tl.constexpr, KEEPS_ROW_SUMS: tl.constexpr,
-) -> Softmax:  # fmt: skip
+    """The rows at `offset` have a partial result every PITCH rows. `softmax` may hold only some of WIDTH columns."""
+    COLUMNS: tl.constexpr = softmax.acc.shape[1]
     SPLITS: tl.constexpr = max(_MERGE_ELEMENTS // softmax.acc.numel, 1)
     for first_split in range(0, splits, SPLITS):
-        split = first_split + tl.arange(0, SPLITS)
+        split, column = first_split + tl.arange(0, SPLITS), first_column + tl.arange(0, COLUMNS)
         offsets = offset.to(tl.int64)[None, :] + split[:, None] * PITCH
         wanted = live[None, :] & (split < splits)[:, None]
-        softmax = add_partials(softmax, _load_partials(partials, offsets, wanted, column, WIDTH, KEEPS_ROW_SUMS))
+        loaded = _load_partials(
+            partials, offsets, wanted, column, COLUMNS if WIDTH is None else WIDTH, KEEPS_ROW_SUMS, KEPT
+        )
+        softmax = add_partials(softmax, loaded)
     return softmax
 
 
@@ -99,8 +100,7 @@ def _merge_in_order(
 @triton.jit
 def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexpr) -> None:
     """Splits are taken in their own order, so the bits do not depend on which came last."""
-    used_rows = tl.minimum(item.tokens - item.token, TILING.tokens) * TILING.heads
-    for first_row in range(0, used_rows, _MERGE_ROWS):
+    for first_row in range(0, used_rows(item, TILING), _MERGE_ROWS):
         row = first_row + tl.arange(0, _MERGE_ROWS)
         rows, offset = item_rows(item, row, TILING), item.first_slot.to(tl.int64) * TILING.rows + row
         softmax = empty_softmax(_MERGE_ROWS, result.out.padded)

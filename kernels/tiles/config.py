@@ -20,6 +20,7 @@ class Tiling:
     heads: int
     keys: int
     aligned: bool = False  # shift the tiles so that the causal diagonal crosses one key tile of each
+    packed_heads: int = 0  # in place of `heads`, for a request whose rows then take fewer tiles
     segment: int = 0  # for batch invariance: keys are summed in segments of this many, and split only between them
     keeps_row_sums: bool = False  # under a bias: partial results hold the row max and row sum, not a log-sum-exp
 
@@ -34,6 +35,10 @@ class Tiling:
     @cached_property
     def head_blocks(self) -> int:
         return self.kv_heads * self.blocks_per_group
+
+    @cached_property
+    def packed(self) -> "Tiling":
+        return replace(self, heads=self.packed_heads or self.heads, packed_heads=0, aligned=False)
 
     def max_tiles(self, requests: int, tokens: int) -> int:
         """An upper bound on the row tiles of `tokens` queries, however the requests divide them."""
@@ -54,11 +59,11 @@ class LaunchConfig:
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
     uses_tma: bool = False  # in the forward pass, TMA fetches the tiles that need no mask
     merge_tokens: int = 0  # a batch of up to so many leaves the combine to a launch of its own
-    min_rows: int = 0  # multiply tiles of at least so many rows, whatever the plan's have
+    product_rows: int = 0  # multiply tiles of so many rows, whatever the plan's have. If fewer, it has no splits
 
     @property
     def rows(self) -> int:
-        return max(self.tiling.rows, self.min_rows)
+        return self.product_rows or self.tiling.rows
 
     @property
     def all_masked(self) -> "LaunchConfig":

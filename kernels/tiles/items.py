@@ -50,6 +50,12 @@ class Rows(NamedTuple):
     live: tl.tensor  # false for a tile's padding
 
 
+class TileShape(NamedTuple):
+    tokens: tl.tensor
+    heads: tl.tensor
+    blocks_per_group: tl.tensor
+
+
 class Lengths(NamedTuple):
     """The true lengths of requests that are padded within their rows; None if they fill them."""
 
@@ -73,10 +79,12 @@ TICKET = tl.constexpr(2)  # a counter for dynamic scheduling
 OWNED_BEGIN, OWNED_END = tl.constexpr(3), tl.constexpr(4)  # the span of rows that requests own
 REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests, if a batch does not fit the queues
 SHARED_ITEMS, SAVED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
-COUNTS = tl.constexpr(7)  # the fields of a `Counts`
+SPLIT_ITEMS = tl.constexpr(7)  # every split of a tile but the first is among so many first items
+COUNTS = tl.constexpr(8)  # the fields of a `Counts`
 HEADER_SIZE = tl.constexpr(16)
 ITEM_SIZE = tl.constexpr(len(Item._fields))
 
+_PACKING_COST = tl.constexpr(8)  # a tile of packed heads takes one part in so many longer
 _SECTION_KEYS = tl.constexpr(32768)  # this many keys and values stay in L2 while several tiles read them
 
 
@@ -121,12 +129,42 @@ def with_keys(item: Item, begin: tl.tensor, end: tl.tensor, slot: tl.tensor) -> 
 
 
 @triton.jit
+def packs_heads(request: Request | Item, TILING: tl.constexpr) -> tl.tensor:
+    if TILING.packed_heads:
+        plain = tl.cdiv(request.queries, TILING.tokens) * TILING.blocks_per_group
+        packed = tl.cdiv(request.queries, TILING.packed.tokens) * TILING.packed.blocks_per_group
+        return packed + packed // _PACKING_COST < plain
+    else:
+        return False
+
+
+@triton.jit
+def tile_shape(request: Request | Item, TILING: tl.constexpr) -> TileShape:
+    PACKED: tl.constexpr = TILING.packed
+    tokens, heads, blocks = TILING.tokens, TILING.heads, TILING.blocks_per_group
+    if TILING.packed_heads:
+        packs = packs_heads(request, TILING)
+        tokens, heads = tl.where(packs, PACKED.tokens, tokens), tl.where(packs, PACKED.heads, heads)
+        blocks = tl.where(packs, PACKED.blocks_per_group, blocks)
+    return TileShape(tokens, heads, blocks)
+
+
+@triton.jit
+def used_rows(item: Item, TILING: tl.constexpr) -> tl.tensor:
+    """No row of the tile from here on is live."""
+    shape = tile_shape(item, TILING)
+    return tl.minimum(item.tokens - item.token, shape.tokens) * shape.heads
+
+
+@triton.jit
 def item_rows(item: Item, row: tl.tensor, TILING: tl.constexpr) -> Rows:
     """Name the given rows of an item's tile."""
-    token = item.token + row // TILING.heads
-    head = item.head + row % TILING.heads
-    live = (row < TILING.tokens * TILING.heads) & (token >= 0) & (token < item.tokens)
-    if TILING.group % TILING.heads != 0:
+    shape, offset = tile_shape(item, TILING), row // TILING.heads
+    if TILING.packed_heads:
+        offset = tl.where(packs_heads(item, TILING), row // TILING.packed_heads, offset)
+    token, head = item.token + offset, item.head + row - offset * shape.heads
+    live = (offset < shape.tokens) & (token >= 0) & (token < item.tokens)
+    if TILING.group % TILING.heads != 0 or TILING.group % TILING.packed.heads != 0:
         live &= head // TILING.group == item.head // TILING.group
     return Rows(item.request, item.first_row, token, head, live)
 
@@ -163,11 +201,18 @@ def first_head(head_block: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def token_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The token at which a request's tiles start, and how many cover its rows."""
+    """The token at which a request's tiles start, and how many cover its rows.
+
+    Aligning them spares a key tile for every key tile's worth of tokens, but may add a row tile over all the context.
+    """
     origin = request.queries * 0
     if TILING.aligned and band.right is not None:
-        origin -= (diagonal(band, origin, request.queries, request.keys) + band.right) & (TILING.tokens - 1)
-    return origin, tl.where(request.tokens > 0, (request.tokens - origin + TILING.tokens - 1) // TILING.tokens, 0)
+        context = diagonal(band, origin, request.queries, request.keys) + band.right
+        lead, spare = context & (TILING.tokens - 1), -request.tokens & (TILING.tokens - 1)
+        pays = (lead <= spare) | (request.tokens > context + TILING.rows)
+        origin -= tl.where(packs_heads(request, TILING), 0, tl.where(pays, lead, 0))
+    tokens = tile_shape(request, TILING).tokens
+    return origin, tl.where(request.tokens > 0, (request.tokens - origin + tokens - 1) // tokens, 0)
 
 
 @triton.jit
@@ -202,24 +247,27 @@ def leading_splits(band: Band) -> tl.tensor:
 
 @triton.jit
 def tiled_item(
-    request: Request, ordinal: tl.tensor, slot: tl.tensor, successor: tl.tensor, splits: tl.tensor, band: Band,
+    request: Request, ordinal: tl.tensor, first_slot: tl.tensor, successor: tl.tensor, splits: tl.tensor, band: Band,
     TILING: tl.constexpr,
 ) -> Item:  # fmt: skip
     """A request's `ordinal`-th item, when each row tile's keys are cut into `splits` equal splits, or segments.
 
-    Heads come in sections whose keys fit in L2. Within a section the last tokens come first: under a causal mask
-    they take longest, and a launch that ends on short items keeps every program busy to the end.
+    Heads come in sections whose keys fit in L2, and tiles that read the same split of those follow each other. Among
+    them the last tokens come first: under a causal mask they take longest, and a launch that ends on short items keeps
+    every program busy to the end.
     """
     origin, tiles = token_tiles(request, band, TILING)
+    tokens, heads, blocks_per_group = tile_shape(request, TILING)
     kv_heads = tl.minimum(tl.maximum(_SECTION_KEYS.value // tl.maximum(request.keys, 1), 1), TILING.kv_heads)
-    section = kv_heads * TILING.blocks_per_group
-    split, position = ordinal % splits, ordinal // splits
-    first_block, position = position // (section * tiles) * section, position % (section * tiles)
-    blocks = tl.maximum(tl.minimum(section, TILING.head_blocks - first_block), 1)
-    token = origin + (tiles - 1 - position // blocks) * TILING.tokens
-    head = first_head(first_block + position % blocks, TILING)
+    section = kv_heads * blocks_per_group
+    first_block, position = ordinal // (section * tiles * splits) * section, ordinal % (section * tiles * splits)
+    blocks = tl.maximum(tl.minimum(section, TILING.kv_heads * blocks_per_group - first_block), 1)
+    split, position = position // (blocks * tiles), position % (blocks * tiles)
+    token, block = origin + (tiles - 1 - position // blocks) * tokens, first_block + position % blocks
+    head = block // blocks_per_group * TILING.group + block % blocks_per_group * heads
+    first_slot += (first_block * tiles + position) * splits
 
-    begin, end = key_range(request, band, token, token + TILING.tokens - 1)
+    begin, end = key_range(request, band, token, token + tokens - 1)
     zero = ordinal * 0
     if TILING.segment:
         segment = split - leading_splits(band)
@@ -228,7 +276,7 @@ def tiled_item(
     else:
         split_size = (key_tiles(begin, end, TILING.keys) + splits - 1) // splits
         begin, end = slice_keys(begin, end, split * split_size, (split + 1) * split_size, TILING.keys)
-    return Item(*request, token, head, begin, end, zero + splits, slot - split, slot, successor)
+    return Item(*request, token, head, begin, end, zero + splits, first_slot, first_slot + split, successor)
 
 
 @triton.jit
@@ -241,12 +289,13 @@ def dense_item(
     _, tiles = token_tiles(Request(zero, zero, tokens, tokens, zero, keys), band, TILING)
     items = tiles * TILING.head_blocks * splits
     request = trim_padding(Request(index // items, zero, tokens, tokens, zero, keys), lengths, True)
-    return tiled_item(request, index % items, index, zero, splits, band, TILING)
+    return tiled_item(request, index % items, index - index % items, zero, splits, band, TILING)
 
 
 def dense_item_count(batch: int, queries: int, keys: int, band: Band, tiling: Tiling) -> int:
     """The host's count of the row tiles that `dense_item` numbers."""
     lead = 0
     if tiling.aligned and band.right is not None:
-        lead = (band.right + (0 if band.top_left else keys - queries)) % tiling.tokens
+        context = band.right + (0 if band.top_left else keys - queries)
+        lead = context % tiling.tokens if queries > context + tiling.rows else 0  # any other adds no tile
     return batch * tiling.head_blocks * -(-(queries + lead) // tiling.tokens)

@@ -22,7 +22,7 @@ from weft_attn._dispatch.prepared import PreparedCall
 from weft_attn._heuristics.chooser import Choice, Fallback, refine
 from weft_attn._heuristics.config import forced_launch
 from weft_attn._heuristics.constraints import Constraints
-from weft_attn.kernels.problem import Launch, Operands, Problem, Work
+from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.buffers import addresses
 from weft_attn.kernels.runtime.launch import CompileError
 from weft_attn.kernels.steps.split_k import Partials
@@ -61,27 +61,30 @@ class Kernel:
     def __init__(self, choice: Choice, shape: Shape, chip: Chip, constraints: Constraints) -> None:
         self._choice, self._shape, self._chip, self._constraints = choice, shape, chip, constraints
         self.launch: Launch | None = None  # of every call after the first
+        self.runs = 1  # 0 if the next launch does its work
 
-    def first_launch(self, operands: Operands, options: Options, work: Work) -> None:
+    def first_launch(self, operands: Operands, options: Options, work: Work) -> Merge | None:
         """Only a failure to import or compile turns a Hopper kernel off. Any other error is the caller's."""
         shape, chip, name = self._shape, self._chip, (self._choice.kernel.module, self._shape)
         problem = problems.attention(operands, shape, chip, options)
         kernel, config, fallback = refine(self._choice, shape, chip, self._constraints, problem, _failures.get(name))
         timer = addresses(_recorder.timer(problem.q.base.device, kernel.phase, kernel.tier))
         try:
+            self.runs = int(not (fallback and self._choice.kernel.optional))
             launch = _load(kernel.module)(problem, config, chip.processors, timer)
             if fallback:
                 launch = functools.partial(self._fall_back, fallback, launch)
-            launch(problem, operands, work)
-            self.launch = launch
+            merge, self.launch = launch(problem, operands, work), launch
+            return merge
         except (CompileError, OutOfResources) as error:
             if kernel.tier == "portable":
                 raise
             _failures[name] = str(error)
-            self.first_launch(operands, options, work)
+            return self.first_launch(operands, options, work)
 
     def _fall_back(self, fallback: Fallback, launch: Launch, *arguments: Any) -> None:
-        launch(*arguments)
+        if self.runs:
+            launch(*arguments)
         if _recorder.count_fallback(fallback.reason) == 1:
             message = "Weft runs a %s on its slower portable kernel, because the Hopper kernel %s"
             _log.warning(message, self._choice.kernel.phase, fallback.why)

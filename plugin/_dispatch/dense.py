@@ -46,5 +46,9 @@ class DenseCall(AttentionCall):
         kernel, lengths = self._kernels[splits > 1], problems.lengths(options) if self._tensors else UNPADDED
         work = Work(self._tiles * splits, self._queries, keys, partials, splits, lengths)
         if kernel.launch:
-            return kernel.launch(bound, operands, work)
-        kernel.first_launch((q.transpose(1, axis), k.transpose(1, axis), v.transpose(1, axis), out, lse), options, work)
+            merge = kernel.launch(bound, operands, work)
+        else:
+            operands = q.transpose(1, axis), k.transpose(1, axis), v.transpose(1, axis), out, lse
+            merge = kernel.first_launch(operands, options, work)
+        if merge:
+            merge()

@@ -1,4 +1,4 @@
-"""Ragged and paged batches: the planner fills buffers with work items, and one or two launches run them."""
+"""Ragged and paged batches: the planner fills buffers with work items, and a few launches run them."""
 
 import functools
 from typing import Any, NamedTuple, cast
@@ -9,18 +9,20 @@ from torch import Tensor
 from weft_attn._arguments.options import Options, features
 from weft_attn._base import settings
 from weft_attn._base.chip import Chip
+from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._dispatch import problems
 from weft_attn._dispatch.attention import AttentionCall, Kernel, constraints_of, make_partials
 from weft_attn._dispatch.keys import ANY_BATCH
 from weft_attn._dispatch.prepared import PreparedCall
 from weft_attn._heuristics.chooser import select
-from weft_attn._heuristics.schedules import min_saved_keys
+from weft_attn._heuristics.schedules import has_many_rows, min_saved_keys
 from weft_attn.kernels.planner import find_prefixes, kernel
-from weft_attn.kernels.planner.find_prefixes import GROUP_SIZE, MATCH_SIZE, SHORTEST
+from weft_attn.kernels.planner.find_prefixes import MATCH_SIZE, NODE_SIZE, SHORTEST
 from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
 from weft_attn.kernels.problem import Operands, Problem, Work
 from weft_attn.kernels.runtime.buffers import Workspace, addresses
+from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
 from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, UNPADDED, Lengths, Queue
 from weft_attn.telemetry import _recorder
@@ -46,9 +48,12 @@ def _unit_stride(page_table: Tensor) -> Tensor:
 
 
 def _programs(schedules: tuple[Schedule, ...], capacity: Capacity, tokens: int) -> list[int]:
-    """The first sub-batch is always launched, since it clears the rows that no request owns."""
+    """Of each sub-batch, and then of the launch for shared prefixes.
+
+    The first sub-batch is always launched, since it clears the rows that no request owns.
+    """
     first, *others = (schedule.programs(capacity._replace(tokens=tokens)) for schedule in schedules)
-    return [max(first, 1), *others]
+    return [max(first, 1), *others, schedules[0].tall_wave if tokens >= schedules[0].tall_tokens else 0]
 
 
 class Buffers(NamedTuple):
@@ -63,9 +68,11 @@ class Launches:
     def __init__(self, shape: Shape, chip: Chip, options: Options, capacity: Capacity) -> None:
         self.shape, self.chip, self.band = shape, chip, problems.band(options)
         constraints, shares = constraints_of(shape, chip, options), _may_share(shape, chip, capacity, options)
-        self._constraints = constraints._replace(features=constraints.features & _SHAPE_THE_PLAN, shares=shares)
-        self._choices, self.schedules = zip(*select(shape, chip, self._constraints), strict=True)
-        sub_batches = []
+        self._constraints = constraints._replace(
+            features=constraints.features & _SHAPE_THE_PLAN, shares=shares, many_rows=has_many_rows(shape, capacity)
+        )
+        self._choices, self.schedules, (self._prefixes, *_) = zip(*select(shape, chip, self._constraints), strict=True)
+        self.may_split, sub_batches = self.schedules[-1].may_split(capacity), []
         for choice, schedule in zip(self._choices, self.schedules, strict=True):
             queue, partials = Queue(_empty(HEADER_SIZE.value), _empty(schedule.items(capacity), ITEM_SIZE.value)), None
             if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
@@ -79,13 +86,15 @@ class Launches:
         requests, heads, width = capacity.requests, self.shape.heads, self.shape.value_columns
         members = max(1, min(schedule.members(capacity), _MEMBER_SCRATCH // (heads * width * 4)))
         slots = schedule.shared_slots(members)
-        return Findings(_empty(requests, MATCH_SIZE.value), _empty(requests, GROUP_SIZE.value)), Sharing(
+        return Findings(_empty(requests, MATCH_SIZE.value), _empty(requests, NODE_SIZE.value)), Sharing(
             items=_empty(schedule.shared_items(requests, members), ITEM_SIZE.value),
             members=_empty(members, MEMBER_SIZE.value),
             prefixes=_empty(requests, PREFIX_SIZE.value),
             progress=_empty(2, dtype=torch.int64),
             outputs=_empty(slots, heads, width, dtype=torch.float32),
             lses=_empty(slots, heads, 2, dtype=torch.float32),
+            tall_header=_empty(HEADER_SIZE.value),
+            tall_items=_empty(schedule.shared_items(requests, members) if schedule.tall else 0, ITEM_SIZE.value),
         )
 
     def allocate(self, like: Tensor, capacity: Capacity) -> Buffers:
@@ -93,10 +102,10 @@ class Launches:
         return Buffers(capacity, self.workspace.addresses(memory), memory)
 
     def kernels(self, options: Options) -> list[tuple[int, Kernel]]:
-        """By the number of their sub-batch. A prefill starts first and takes its share of the SMs."""
+        """By their place in `programs`. The decode starts last, on the SMs that the others leave it."""
         constraints = self._constraints._replace(features=self._constraints.features | features(options))
-        kernels = (Kernel(choice, self.shape, self.chip, constraints) for choice in self._choices)
-        return [*enumerate(kernels)][::-1]
+        choices = reversed([*enumerate((*self._choices, self._prefixes))])
+        return [(index, Kernel(choice, self.shape, self.chip, constraints)) for index, choice in choices if choice]
 
 
 class Planning(PreparedCall):
@@ -129,6 +138,8 @@ class PlannedCall(AttentionCall):
         super().__init__(problem, launches.shape, options)
         self._launches, self._buffers, self._kernels = launches, cast(Buffers, buffers), launches.kernels(options)
         self._planning = None if buffers else Planning(self.device, launches)
+        self._is_dry = in_dry_run()  # then a small batch stands for all, and makes every launch
+        self._merges = launches.may_split or self._is_dry
 
     def run(self, bound: tuple[Any, ...], operands: Operands, options: Options, layout: tuple[Tensor, ...]) -> None:
         offsets, keys, tokens, buffers, beside = layout[0], layout[1], operands[0].shape[0], self._buffers, 0
@@ -137,17 +148,20 @@ class PlannedCall(AttentionCall):
         if self._planning:
             buffers = self._launches.allocate(offsets, capacity_of(operands[0], operands[1], offsets, table))
             self._planning.launch(buffers, offsets, keys, table, problems.lengths(options))
-        grids, views = self._launches.programs(buffers.capacity, tokens), self._launches.workspace.views
+        grids, merge = self._launches.programs(buffers.capacity, MAX_LENGTH if self._is_dry else tokens), None
         for index, attend in self._kernels:
             if programs := grids[index]:
-                queue, partials, _, sharing = (buffers.sub_batches if attend.launch else views(buffers.memory))[index]
+                sub_batches = buffers.sub_batches if attend.launch else self._launches.workspace.views(buffers.memory)
+                queue, partials, _, sharing = sub_batches[index % len(sub_batches)]
                 pages, clears = table.data_ptr() if attend.launch and table is not None else table, index == 0
                 work = Work(programs, tokens, 0, partials, 1, UNPADDED, queue, pages, stride, sharing, clears, beside)
                 if attend.launch:
-                    attend.launch(bound, operands, work)
+                    merge = attend.launch(bound, operands, work) or merge
                 else:
-                    attend.first_launch(operands, options, work)
-                beside = 1
+                    merge = attend.first_launch(operands, options, work) or merge
+                beside = attend.runs
+        if merge and self._merges:
+            merge()
 
 
 def capacity_of(q: Tensor, k: Tensor, offsets: Tensor, table: Tensor | None) -> Capacity:

@@ -11,7 +11,15 @@ from weft_attn._heuristics import portable, schedules
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.hopper_prefill import takes_drafts
 from weft_attn._heuristics.portable import DECODE_QUERIES
-from weft_attn._heuristics.registry import HOPPER_DRAFTS, HOPPER_PREFILL, KERNELS, PORTABLE, KernelSpec, Phase
+from weft_attn._heuristics.registry import (
+    HOPPER_DRAFTS,
+    HOPPER_PREFILL,
+    HOPPER_PREFIXES,
+    KERNELS,
+    PORTABLE,
+    KernelSpec,
+    Phase,
+)
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -36,6 +44,7 @@ class Choice(NamedTuple):
 class SubBatchChoice(NamedTuple):
     choice: Choice
     schedule: Schedule
+    prefixes: Choice | None = None  # a launch before it, for the prefixes that many rows share
 
 
 def refusal(kernel: KernelSpec, shape: Shape, features: frozenset[str], problem: Problem | None) -> Fallback | None:
@@ -81,9 +90,9 @@ def select_dense(
 def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatchChoice, ...]:
     """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""
 
-    def scheduled(choice: Choice, **sizes: int) -> SubBatchChoice:
+    def scheduled(choice: Choice, **sizes: int) -> tuple[Choice, Schedule]:
         config, schedule = choice.kernel.schedule(choice.config, shape, chip, constraints)
-        return SubBatchChoice(choice._replace(config=config), replace(schedule, **sizes))  # type: ignore[arg-type]
+        return choice._replace(config=config), replace(schedule, **sizes)  # type: ignore[arg-type]
 
     longest, forced = constraints.max_query_length or MAX_LENGTH, constraints.forced
     decode = _choose("decode", shape, chip, constraints, longest)
@@ -92,9 +101,13 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
         decode = Choice(HOPPER_DRAFTS, HOPPER_DRAFTS.configure(shape, chip, longest), None)
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
     if longest <= decode.kernel.max_queries or is_decode_config:
-        return (scheduled(decode),)
+        decode, stream = scheduled(decode)
+        if constraints.many_rows and stream.shared and prefill.kernel is HOPPER_PREFILL:
+            prefixes = Choice(HOPPER_PREFIXES, HOPPER_PREFIXES.configure(shape, chip, longest), None)
+            return (SubBatchChoice(decode, schedules.with_tall(stream, prefixes.config, chip), prefixes),)
+        return (SubBatchChoice(decode, stream),)
     if constraints.batch_invariant or forced:
-        return (scheduled(prefill),)
+        return (SubBatchChoice(*scheduled(prefill)),)
 
     persistent = prefill.kernel is HOPPER_PREFILL  # it takes some of the SMs, and the decode runs beside it
     if persistent:  # on fewer SMs, the decode needs more loads in flight to fill the memory bus

@@ -62,7 +62,9 @@ def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> t
     constraints = Constraints(work.queries, work.num_splits, work.batch_invariant, forced, features=features)
     if work.page_size is None:
         return select_dense(_shape_of(work), chip, constraints, work.queries), None
-    return next(each for each in select(_shape_of(work), chip, constraints) if work.queries <= each.schedule.max_tokens)
+    return next(
+        each[:2] for each in select(_shape_of(work), chip, constraints) if work.queries <= each.schedule.max_tokens
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ class Constraints(NamedTuple):
     portable: bool = False  # by a setting
     features: frozenset[str] = frozenset()  # those of the call that are known when its tiles are chosen
     shares: bool = False  # requests may have leading pages in common
+    many_rows: bool = False  # and so many may, that tall tiles could pay for a launch
 
 
 def check_invariance(batch_invariant: bool, num_splits: int | None) -> None:

@@ -1,14 +1,15 @@
 """Which shapes and layouts the Hopper prefill for heads of 512 takes, and in what tiles."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import hopper_prefill
+from weft_attn._heuristics import hopper_prefill, portable
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
+from weft_attn.kernels.tiles.config import LaunchConfig
 
 NEEDS = {
     "dtype": "q and the cache both in float16 or both in bfloat16, and an output of more than 8 bits",
@@ -24,8 +25,10 @@ def tile(shape: Shape) -> tuple[int, int, int]:
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    tiling = Tiling(shape.kv_heads, shape.group, _ROWS, math.gcd(shape.group, 16), _KEYS)
-    return LaunchConfig(tiling, warps=8, stages=1, peels_masked_tiles=True, dependent_launch=True)
+    """The portable kernel runs the same plan in its own, lower tiles."""
+    config = portable.prefill(shape, chip, queries)
+    tiling = replace(config.tiling, rows=_ROWS, heads=math.gcd(shape.group, 16))
+    return replace(config, tiling=tiling, product_rows=config.rows)
 
 
 def shape_reason(shape: Shape) -> str | None:

@@ -23,6 +23,7 @@ NEEDS = {
     "page_size": "pages of a multiple of 16 tokens",
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
+_MAX_HEADS = 32  # of a tile
 _DECODE_ROWS = 32  # of a request and a KV head: up to so many, the portable decode is as fast
 
 
@@ -33,8 +34,14 @@ def tile(shape: Shape) -> tuple[int, int, int]:
 
 @functools.lru_cache(maxsize=256)
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    """This kernel's row tiles, with what the portable kernel needs to run the same plan."""
-    tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads=math.gcd(shape.group, 4), keys=64, aligned=True)
+    """This kernel's row tiles, with what the portable kernel needs to run the same plan.
+
+    The more of a group's heads a tile holds, the fewer tiles of a short request read its context. TMA moves the rows
+    of a power of two of heads, and a paged request packs more where that is worth doing without it.
+    """
+    heads = math.gcd(shape.group, _MAX_HEADS)
+    packed = -(-shape.group // -(-shape.group // _MAX_HEADS)) if shape.page_size else 0
+    tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads, 64, aligned=True, packed_heads=packed * (packed > heads))
     stages = 3 if sum(shape.key_columns) + shape.value_columns <= 384 else 2
     config = LaunchConfig(tiling, warps=8, stages=stages, peels_masked_tiles=True, dependent_launch=True)
     return look_ahead(config, shape, chip)
@@ -46,9 +53,16 @@ def takes_drafts(shape: Shape, queries: int) -> bool:
 
 
 def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    """A tile holds all heads of a group, padded to a power of two, so each key is read once."""
-    tiling = Tiling(shape.kv_heads, shape.group, ROWS, padded_width(shape.group, 1), tile(shape)[1])
+    """A tile holds all heads of a group, so that as few as possible read each key. Padding lets TMA load them."""
+    padded = padded_width(shape.group, 1)
+    tiling = Tiling(
+        shape.kv_heads, shape.group, ROWS, padded if queries * padded <= ROWS else shape.group, tile(shape)[1]
+    )
     return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False, merge_tokens=MAX_LENGTH)
+
+
+def configure_prefixes(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
+    return replace(configure_drafts(shape, chip, MAX_LENGTH), merge_tokens=0, shared_rows=ROWS)
 
 
 def takes_head_size(dim: int, kv_dtype: torch.dtype) -> bool:

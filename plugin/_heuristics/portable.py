@@ -114,7 +114,12 @@ def invariant(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
     rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
-    config = fit(make_config(shape, chip, rows, _stream_keys(shape), 3, peels_masked_tiles=False), shape, chip)
+    is_narrow = chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128
+    config = fit(
+        make_config(shape, chip, rows, 128 if is_narrow else _stream_keys(shape), 3, peels_masked_tiles=False),
+        shape,
+        chip,
+    )
     return look_ahead(config, shape, chip) if shape.format.bits < 16 else config  # a tile is half the bytes
 
 
@@ -149,7 +154,7 @@ def for_call(config: LaunchConfig, shape: Shape, chip: Chip, problem: Problem, f
         return config
     if config.tiling.segment:  # beside a mask, Triton sums a low tile in another order
         tall = invariant(shape, chip, DECODE_QUERIES + 1)
-        config = replace(config, min_rows=tall.rows, warps=tall.warps)
+        config = replace(config, product_rows=max(tall.rows, config.rows), warps=tall.warps)
     return fit(replace(config, stages=min(config.stages, 3)), shape, chip, table_bytes(problem))
 
 
@@ -164,10 +169,16 @@ def decode_wave(config: LaunchConfig, chip: Chip) -> int:
 
 
 def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
-    """Of a tile that reads a shared prefix in the same launch; 0 if none fits."""
+    """Of a tile that reads a shared prefix in the same launch; 0 if none fits.
+
+    It is lower where that keeps two programs an SM.
+    """
     held = replace(config, stages=config.stages // 2 + 1)  # the stages that look up pages hold no keys
     tried = (replace(held, shared_rows=rows) for rows in (64, 32, 16) if rows <= _max_rows(shape, chip))
-    return next((each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory), 0)
+    fitting = [each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory]
+    room = chip.shared_memory // 2 - held.stages * config.tiling.keys * shape.key_bytes()
+    paired = [rows for rows in fitting if 2 * shape.group <= rows <= room // tile_row_bytes(shape)[0]]
+    return next(iter(paired + fitting), 0)
 
 
 def dense_splitter(

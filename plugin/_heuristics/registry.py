@@ -30,6 +30,7 @@ class KernelSpec(NamedTuple):
     reason_prefix: str = ""  # in the labels of weft_fallbacks_total
     fixed_tile: Callable[[Shape], tuple[int, int, int]] | None = None  # rows, keys and bytes of shared memory
     splits_keys: bool = True
+    optional: bool = False  # if it does not run, the next launch does its work
 
 
 def _scales(form: str, names: str = "q k v out") -> set[str]:
@@ -70,6 +71,7 @@ HOPPER_DRAFTS = HOPPER_PREFILL._replace(
     configure=hopper_prefill.configure_drafts,
     schedule=schedules.persistent_stream_k,
 )
+HOPPER_PREFIXES = HOPPER_DRAFTS._replace(configure=hopper_prefill.configure_prefixes, optional=True)
 HOPPER_HEAD_512 = KernelSpec(
     tier="hopper",
     phase="prefill",
@@ -89,7 +91,7 @@ HOPPER_MLA = KernelSpec(
     tier="hopper",
     phase="decode",
     module="hopper.mla.kernel",
-    features=COMMON | _scales(" by head", "out"),
+    features=COMMON | _scales(" by head"),
     configure=hopper_mla.configure,
     schedule=hopper_mla.schedule,
     applies=lambda shape, chip: chip.capability == 90 and shape.is_latent,

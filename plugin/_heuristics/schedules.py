@@ -8,19 +8,22 @@ from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics import portable
 from weft_attn._heuristics.constraints import Constraints
-from weft_attn.kernels.planner.schedule import Schedule
+from weft_attn.kernels.planner.schedule import Capacity, Schedule
 from weft_attn.kernels.tiles.config import LaunchConfig
 
 Scheduled = tuple[LaunchConfig, Schedule]
 
 _MIN_SAVED_BYTES = 128 << 10  # for each SM: reading them takes as long as sharing does
+# Shared prefixes get a launch of their own only where a KV head may have so many rows, and all so many pairs of a row
+# and a key. The portable kernel scores fewer in about the time that a launch adds.
+_TALL_ROWS, _TALL_PAIRS = 256, 8 << 20
 _MANY_SPLITS = 4
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
-_WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 4, 40 << 20
+_WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 
 # What one SM of an H100 does in a nanosecond, while the memory bus has room.
-_DECODE_BYTES = 45
-_PREFILL_FLOPS = 5000
+_DECODE_BYTES, _DECODE_BYTES_IN_SMALL_PAGES = 45, 35
+_PREFILL_FLOPS = 5300
 _WAVES_BESIDE_A_PREFILL = 4
 
 
@@ -67,20 +70,30 @@ def sharing(config: LaunchConfig, schedule: Schedule, shape: Shape, chip: Chip, 
     return config, replace(schedule, shared=config.shared.tiling, min_saved_keys=min_saved_keys(shape, chip))
 
 
+def has_many_rows(shape: Shape, capacity: Capacity) -> bool:
+    return capacity.tokens * shape.group >= _TALL_ROWS and capacity.tokens * shape.heads * capacity.keys >= _TALL_PAIRS
+
+
+def with_tall(schedule: Schedule, config: LaunchConfig, chip: Chip) -> Schedule:
+    tokens = -(-_TALL_ROWS // config.tiling.group)
+    return replace(schedule, tall=config.tiling, tall_wave=chip.processors, tall_tokens=tokens)
+
+
 def min_saved_keys(shape: Shape, chip: Chip) -> int:
     """The reads that sharing has to save, to be worth its latency."""
     return _MIN_SAVED_BYTES * chip.processors // (shape.kv_heads * shape.key_bytes(shape.is_latent))
 
 
 def splitting_chunks(tiles: Schedule, config: LaunchConfig, shape: Shape, chip: Chip) -> Schedule:
-    """Let the planner split the keys of short chunks of long contexts."""
+    """Let the planner split the keys of long row tiles."""
     slots = min(_WAVES_OF_CHUNK_SPLITS * chip.processors, _CHUNK_SCRATCH // portable.slot_bytes(config, shape))
     return replace(tiles, wave=chip.processors, chunk_slots=slots)
 
 
 def side_by_side(stream: Schedule, tiles: Schedule, shape: Shape) -> tuple[Schedule, Schedule]:
     """Say how long a key tile takes the decode and the prefill, so that the planner can divide the SMs between them."""
-    reading = stream.tiling.keys * shape.key_bytes() // _DECODE_BYTES + 1
+    rate = _DECODE_BYTES_IN_SMALL_PAGES if (shape.page_size or 0) % stream.tiling.keys else _DECODE_BYTES
+    reading = stream.tiling.keys * shape.key_bytes() // rate + 1
     multiplying = tiles.tiling.keys * (shape.head_dim + shape.value_dim) * 2 * tiles.tiling.rows // _PREFILL_FLOPS + 1
     stream = replace(stream, tile_nanoseconds=reading, stream_programs=_WAVES_BESIDE_A_PREFILL * stream.wave)
     return stream, replace(tiles, tile_nanoseconds=multiplying)

@@ -78,6 +78,14 @@ def paged(dim, dtype=torch.bfloat16, value_dim=None, kv_dtype=None, heads=8, kv_
     weft_attn.paged_attention(torch.zeros(queries, heads, dim, dtype=dtype), k, v, *layout, causal=True, **options)
 
 
+def many_decodes():
+    k, layout = (
+        torch.zeros(2, 16, 2, 128).half(),
+        (torch.arange(129), torch.ones(128).long(), torch.zeros(128, 2**10).long()),
+    )
+    weft_attn.paged_attention(torch.zeros(128, 8, 128).half(), k, k.clone(), *layout, max_query_length=1)
+
+
 def dense(queries, dim, dtype=torch.float16, **options):
     kv = torch.zeros(1, 512, 2, dim, dtype=dtype)
     weft_attn.attention(torch.zeros(1, queries, 8, dim, dtype=dtype), kv, kv.clone(), return_lse=True, **options)
@@ -119,6 +127,10 @@ CASES = {
     "mla_prefill": partial(paged, 192, value_dim=128),
     "fp8_products": partial(paged, 128, FP8, out_dtype=torch.bfloat16),
     "mla": partial(paged, 576, value_dim=512, heads=16, kv_heads=1, max_query_length=1),
+    "odd_group": partial(paged, 80, heads=14),
+    "drafts": partial(paged, 128, heads=24, max_query_length=16),
+    "many_decodes": many_decodes,
+    "widest_softcap": partial(paged, 512, softcap=9.0),
     "widest": partial(paged, 512),
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
@@ -148,11 +160,12 @@ def too_large(chip, cases, hashes):
 
     def launch_and_compare(self, *arguments):
         first = len(kernels)
-        first_launch(self, *arguments)
+        merge = first_launch(self, *arguments)
         (kernel, config, _), problem = chosen[-1]
         bound = kernel.fixed_tile(self._shape)[2] if kernel.fixed_tile else portable.shared_memory(config, self._shape)
         if not problem.masking.has_tables and kernels[first].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
+        return merge
 
     attention.Kernel.first_launch = launch_and_compare
     attention.refine = lambda *arguments: chosen.append((refine(*arguments), arguments[4])) or chosen[-1][0]
@@ -160,7 +173,7 @@ def too_large(chip, cases, hashes):
         kernels.clear()
         CASES[case]()
         assert kernels
-        assert not attention._failures, attention._failures
+        assert all("needs Triton 3.8" in why for why in attention._failures.values()), attention._failures
         print(chip, case, *(f"{k.name}={code_hash(k) if hashes else k.metadata.shared}" for k in kernels), flush=True)
         if any(kernel.metadata.shared > CHIPS[chip][1].shared_memory for kernel in kernels):
             found.append(f"{case} on {chip}")

@@ -32,5 +32,5 @@ def test_compiles_and_fits(chip):
 
 
 def test_the_hopper_kernels_compile():
-    kernels = compile_for("sm_90", ["fp8_products", "mla"])
-    assert "_prefill=" in kernels and "_latent_decode=" in kernels
+    kernels = compile_for("sm_90", ["fp8_products", "mla_fp8", "mla", "drafts", "widest"])
+    assert "_prefill=" in kernels and "_latent_decode=" in kernels and "_merge=" in kernels

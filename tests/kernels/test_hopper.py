@@ -149,6 +149,40 @@ def test_short_chunks_split_by_themselves(layout, lengths, options):
     assert parts() > before
 
 
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"heads": 14}, {"causal": True}),
+        ({"heads": 6, "dim": 64, "dtype": torch.bfloat16}, {"window": (700, 0)}),
+        ({"heads": 10, "dim": 192, "value_dim": 128}, {"causal": True, "num_splits": 3}),
+        ({"heads": 24, "dim": 80}, {}),
+        ({"heads": 12, "dim": 256}, {"causal": True}),
+        ({"heads": 71, "kv_heads": 1, "dim": 64}, {"causal": True}),
+        ({"heads": 32}, {"causal": True}),
+        ({"heads": 2, "dim": 256}, {"causal": True}),
+    ],
+)
+def test_short_turns_pack_their_heads_beside_long_chunks(settings, options):
+    lengths = [(17, 5003), (47, 9000), (1024, 1500), (21, 140), (130, 2111), (9, 9), (64, 1100)]
+    batch = Batch("paged", lengths, **{"dim": 128, "padding": 2} | settings)
+    batch.check(sinks=torch.randn(batch.heads, device=DEVICE), **options)
+
+
+def test_packed_heads_in_fp8():
+    batch = Batch("paged", [(19, 3000), (50, 777), (512, 600)], heads=10, dim=128)
+    batch.check(causal=True, **batch.quantise(FP8, "head", q_too=True))
+
+
+@pytest.mark.parametrize("heads", [4, 14])
+def test_split_tiles_with_and_without_a_gap_between_their_spans(heads):
+    batch = Batch("paged", [(70, 6000)], heads=heads, dim=128)
+    plan = weft_attn.plan_attention(*batch.arguments)
+    for gap in 40, 0, 5:
+        starts = torch.where(torch.arange(70, device=DEVICE) < gap, 100, 3000).int()
+        spans = {"key_spans": (starts, starts + 2500)}
+        batch.check(batch.run(plan=plan, **spans), **spans)
+
+
 def test_a_plan_with_split_keys_runs_again():
     batch = make_batch("paged")
     options = {"causal": True, "sinks": torch.randn(4, device=DEVICE)}

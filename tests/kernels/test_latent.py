@@ -135,14 +135,14 @@ def test_a_compile_error_falls_back(monkeypatch, caplog):
 
 @pytest.mark.parametrize("q_too", [False, True])
 @pytest.mark.parametrize(
-    ("heads", "page_size", "dtype", "lengths"),
+    ("heads", "page_size", "dtype", "lengths", "by"),
     [
-        (16, 64, torch.bfloat16, RAGGED),
-        (128, 16, torch.float16, RAGGED),
-        (21, 48, torch.bfloat16, RAGGED),
-        (16, 64, torch.bfloat16, SPECULATIVE),
+        (16, 64, torch.bfloat16, RAGGED, "tensor"),
+        (128, 16, torch.float16, RAGGED, "head"),
+        (21, 48, torch.bfloat16, RAGGED, "number"),
+        (16, 64, torch.bfloat16, SPECULATIVE, "head"),
     ],
 )
-def test_an_fp8_cache(heads, page_size, dtype, lengths, q_too):
+def test_an_fp8_cache(heads, page_size, dtype, lengths, by, q_too):
     batch = latent(lengths, heads=heads, page_size=page_size, dtype=dtype, padding=3)
-    check(batch, causal=True, **batch.quantise(torch.float8_e4m3fn, q_too=q_too))
+    check(batch, causal=True, **batch.quantise(torch.float8_e4m3fn, by, q_too=q_too))

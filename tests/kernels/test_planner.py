@@ -13,7 +13,7 @@ from weft_attn.kernels.planner import kernel
 from weft_attn.kernels.planner.schedule import Capacity, Schedule, SubBatch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, Item, Lengths, Queue
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, SPLIT_ITEMS, Item, Lengths, Queue
 
 TILING = Tiling(kv_heads=2, group=4, rows=16, heads=4, keys=64)
 
@@ -38,6 +38,8 @@ def programs_of(lengths, schedule, left=None, beside=None):
     for program in programs:
         while program[-1].successor:
             program.append(table[program[-1].successor])
+    first_items = table[: int(queue.header[SPLIT_ITEMS.value])]
+    assert all(item in first_items for program in programs for item in program if item.slot > item.first_slot)
     slots = [item.slot for program in programs for item in program if item.splits > 1]
     assert len(set(slots)) == len(slots)
     assert all(0 <= slot < schedule.slots(capacity) for slot in slots)
@@ -88,6 +90,12 @@ def test_tiles_cover_every_key_once(splits, aligned):
     assert_covers(programs_of(lengths, Schedule(tiling, 1, 300, splits)), lengths, tiling)
 
 
+@pytest.mark.parametrize(("queries", "tiles"), [(18, 1), (47, 3), (300, 17), (1000, 56), (1024, 56)])
+def test_a_request_packs_an_odd_group_where_that_takes_fewer_tiles(queries, tiles):
+    tiling = Tiling(kv_heads=1, group=7, rows=128, heads=1, keys=64, aligned=True, packed_heads=7)
+    assert len(programs_of([(queries, 4096 + queries)], Schedule(tiling, 1, 9999))) == tiles
+
+
 @pytest.mark.parametrize("programs", [0, 264])
 def test_more_requests_than_one_scan_holds(programs):
     lengths = draw_lengths(1, 270, [0, 0, 0, 1])
@@ -116,15 +124,16 @@ def test_stream_k_evens_out_a_skewed_batch():
 @pytest.mark.parametrize(
     ("lengths", "splits"),
     [
-        ([(64, 32768)], [13]),
-        ([(64, 32768), (32, 40), (20, 8192)], [13, 1, 4]),
+        ([(64, 32768)], [32]),
+        ([(64, 32768), (32, 40), (20, 8192)], [26, 1, 7]),
         ([(2560, 32768)], [3]),  # 160 tiles would take two waves
         ([(2048, 32768)], [1]),
+        ([(256, 2400)], [7]),
         ([(64, 512)], [1]),
         ([(512, 512)], [1]),
     ],
 )
-def test_short_chunks_split_their_keys_if_the_chip_has_room(lengths, splits):
+def test_long_row_tiles_split_their_keys_if_the_chip_has_room(lengths, splits):
     tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=64, aligned=True)
     schedule = Schedule(tiling, 17, 9999, wave=132, chunk_slots=528)
     programs = programs_of(lengths, schedule, beside=Schedule(TILING, 1, 16))

@@ -1,6 +1,7 @@
 """Requests with leading pages in common read them once, and get the results that they would get alone."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -61,17 +62,21 @@ def test_a_group_of_more_rows_than_a_tile_beside_a_prefill(tier):
     assert check(batch, causal=True) == 12 * 320
 
 
-def test_nested_prefixes_go_to_the_group_that_spares_most():
-    deep = paged([(1, 800)] * 5, (256, [0, 1, 2, 3, 4]), (768, [1, 3]))
-    assert check(deep, **DECODE) == 2 * 256 + 768
-    barely_deeper = paged([(1, 400)] * 6, (320, [0, 1, 2, 3, 4, 5]), (384, [1, 3]))
-    assert check(barely_deeper, **DECODE) == 5 * 320
+def test_nested_prefixes_are_shared_at_every_level():
+    lengths = [(1 + n % 3, 800 + n) for n in range(9)]
+    tree = (256, [0, 1, 2, 3, 4, 6, 7, 8]), (448, [1, 3, 6, 8]), (768, [3, 8]), (576, [1, 6]), (384, [2, 7])
+    assert check(paged(lengths, *tree), **DECODE) == 7 * 256 + 3 * 192 + 320 + 128 + 128
 
 
 @pytest.mark.parametrize("page_size", [16, 48])
-def test_a_group_shares_what_all_its_members_do_in_whole_tiles(page_size):
+def test_prefixes_are_shared_in_whole_tiles(page_size):
     batch = paged([(1, 500)] * 3, (480, [0, 1]), (432, [0, 2]), page_size=page_size)
-    assert check(batch, **DECODE) == 2 * 384
+    assert check(batch, **DECODE) == 448 + 384
+
+
+def test_a_tree_of_more_levels_than_there_is_room_for_loses_its_short_nodes():
+    steps = [(256 + 64 * n, list(range(n, 11))) for n in range(10)]
+    assert check(paged([(1, 840)] * 11, *steps), **DECODE) == sum(keys // 128 * 128 for keys, _ in steps)
 
 
 def test_equal_pages_after_an_unequal_one_are_no_prefix():
@@ -152,6 +157,55 @@ def test_the_setting_turns_it_off_and_the_metric_counts_bytes(monkeypatch):
     assert after - before == 2 * 256 * batch.kv_heads * 2 * batch.dim * 2
     monkeypatch.setenv("WEFT_SHARED_PREFIX", "0")
     assert saved() == after
+
+
+def random_tree(draw, requests, depth, deepest):
+    """Groups for `paged`, parents first."""
+    if len(requests) < 2 or depth >= deepest:
+        return []
+    depth, (cut,) = draw.randrange(max(depth + 16, 256), deepest + 16, 16), draw.sample(range(len(requests)), 1)
+    parts = requests[:cut], requests[cut:]
+    return [(depth, requests), *(group for part in parts for group in random_tree(draw, part, depth, deepest))]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_random_trees(seed):
+    draw = random.Random(seed)
+    count = draw.choice([5, 40, 130, 300])
+    order, lengths = draw.sample(range(count), count), [(draw.randrange(5), 4100 + n) for n in range(count)]
+    groups = [group for n in range(3) for group in random_tree(draw, order[n::3], 0, draw.choice([512, 4096]))]
+    check(paged(lengths, *groups, padding=2), **DECODE)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("settings", "fp8", "options"),
+    [
+        ({"heads": 16}, False, {"softcap": 20.0}),
+        ({"heads": 14, "dim": 64, "page_size": 64}, False, {"window": (9000, 0)}),
+        ({"heads": 8}, True, {}),
+        ({"heads": 12, "dim": 256}, False, {}),
+    ],
+)
+def test_prefixes_of_many_rows_run_on_the_hopper_kernel(settings, fp8, options):
+    lengths = [(1 + n % 2 * (n < 9), 4200 + 3 * n) for n in range(300)]
+    tree = (1024, list(range(250))), (4096, list(range(0, 250, 2))), (2048, [1, 5, 249]), (512, [260, 299])
+    batch, before = paged(lengths, *tree, padding=3, **settings), launches("decode", "hopper")
+    scales = batch.quantise(torch.float8_e4m3fn, "head", q_too=True) if fp8 else {}
+    options = {"causal": True, "max_query_length": 2, "sinks": torch.randn(batch.heads, device=DEVICE), **options}
+    assert check(batch, **options, **scales) == 249 * 1024 + 124 * 3072 + 2 * 1024 + 512
+    assert launches("decode", "hopper") == before + 2
+
+
+@pytest.mark.hopper
+def test_the_decode_takes_the_prefixes_of_a_call_that_the_hopper_kernel_refuses():
+    batch = paged([(1, 4200)] * 300, (4096, list(range(200))))
+    plan, slopes = weft_attn.plan_attention(*batch.arguments, **DECODE), torch.rand(8, device=DEVICE) / 500
+    before = launches("decode", "hopper"), telemetry.snapshot().fallbacks.get("options", 0)
+    for options in {"alibi_slopes": slopes}, {}, {"alibi_slopes": slopes}:
+        batch.check(batch.run(plan=plan, **options), **DECODE, **options)
+    assert (launches("decode", "hopper"), telemetry.snapshot().fallbacks["options"]) == (before[0] + 1, before[1] + 2)
 
 
 @pytest.mark.gpu

@@ -39,7 +39,7 @@ def test_mla_decode_has_a_hopper_kernel():
 
 def test_a_shape_that_no_hopper_kernel_takes_is_refused():
     with pytest.raises(ValueError, match="head sizes up to 256"):
-        replace(choose_config(replace(PREFILL, head_dim=512), H100), tier="hopper")
+        replace(choose_config(replace(PREFILL, head_dim=320), H100), tier="hopper")
 
 
 def test_workspace_is_for_split_keys_alone():
@@ -67,7 +67,7 @@ def config_for(batch, **changes):
 def test_an_override_is_what_runs(layout, queries, monkeypatch):
     batch, seen, attend = Batch(layout, [(queries, 500)]), [], Kernel.first_launch
     config = config_for(batch, rows=32, keys=16, warps=2, stages=1, partial_dtype=torch.float16)
-    monkeypatch.setattr(Kernel, "first_launch", lambda *arguments: (seen.append(arguments), attend(*arguments)))
+    monkeypatch.setattr(Kernel, "first_launch", lambda *arguments: seen.append(arguments) or attend(*arguments))
     batch.check(causal=True, config=config)
     ((kernel, *_, work),) = seen
     launch = kernel._choice.config

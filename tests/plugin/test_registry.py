@@ -13,14 +13,18 @@ from weft_attn._arguments.options import Options, features
 from weft_attn._base import chip
 from weft_attn._dispatch.attention import Kernel
 from weft_attn._heuristics import chooser, registry
-from weft_attn._heuristics.registry import BACKWARD, COMMON, HOPPER_MLA, HOPPER_PREFILL, PORTABLE
+from weft_attn._heuristics.registry import BACKWARD, COMMON, HOPPER_HEAD_512, HOPPER_MLA, HOPPER_PREFILL, PORTABLE
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.telemetry import _recorder
 
 H100 = Chip("cuda", 90, 132, 232448)
 PAGE = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text(encoding="utf-8")
 ONE = torch.ones(1)
-HOPPER = [(HOPPER_PREFILL, "_prefill", (32, 64, 64)), (HOPPER_MLA, "_latent_decode", (1, 576, 512))]
+HOPPER = [
+    (HOPPER_PREFILL, "_prefill", (32, 64, 64)),
+    (HOPPER_HEAD_512, "_prefill_512", (32, 512, 512)),
+    (HOPPER_MLA, "_latent_decode", (1, 576, 512)),
+]
 EXAMPLES = {
     "scale <= 0": {"scale": -1.0},
     "softcap": {"softcap": 9.0},
@@ -62,10 +66,7 @@ def test_there_is_an_example_of_each_feature():
 
 
 @pytest.mark.parametrize("feature", EXAMPLES)
-@pytest.mark.parametrize(
-    ("kernel", "name", "sizes"),
-    [(HOPPER_PREFILL, "_prefill", (32, 64, 64)), (HOPPER_MLA, "_latent_decode", (1, 576, 512))],
-)
+@pytest.mark.parametrize(("kernel", "name", "sizes"), HOPPER)
 def test_a_hopper_kernel_gets_only_what_it_claims(kernel, name, sizes, feature, launched, caplog):
     paged(*sizes, **EXAMPLES[feature])
     reason = kernel.reason_prefix + ("num_splits" if feature == "num_splits" else "options")
@@ -96,7 +97,7 @@ def test_an_option_that_no_kernel_claims_is_refused(layout, monkeypatch):
 )
 def test_choose_config_tells_what_a_call_runs(queries, dim, value_dim, dtype, launched, monkeypatch):
     seen, launch = [], Kernel.first_launch
-    monkeypatch.setattr(Kernel, "first_launch", lambda self, *rest: (seen.append(self._choice), launch(self, *rest)))
+    monkeypatch.setattr(Kernel, "first_launch", lambda self, *rest: seen.append(self._choice) or launch(self, *rest))
     paged(queries, dim, value_dim, dtype)
     sizes = {"queries": queries, "head_dim": dim, "value_dim": value_dim, "dtype": dtype}
     config = choose_config(Workload(batch=1, keys=32, heads=16, kv_heads=1, page_size=16, **sizes), H100)
@@ -112,7 +113,7 @@ def rows(heading):
 
 
 def test_the_docs_table_is_the_registrys():
-    columns = PORTABLE["prefill"].features, HOPPER_PREFILL.features, HOPPER_MLA.features, BACKWARD
+    columns = PORTABLE["prefill"].features, *(kernel.features for kernel, *_ in HOPPER), BACKWARD
     listed = {feature: marks for names, *marks in rows("Options") for feature in re.findall(r"`([^`]+)`", names)}
     assert listed == {feature: ["yes" * (feature in column) for column in columns] for feature in columns[0]}
 
@@ -121,5 +122,6 @@ def test_the_docs_give_each_fallback_reason_in_the_registrys_words():
     listed = {reason.strip("`"): needs for reason, needs in rows("Fallback reasons")}
     needs = {each.reason_prefix + reason: text for each in registry.KERNELS for reason, text in each.needs.items()}
     others = {"options", "compile_error", "mla_options", "mla_num_splits", "mla_compile_error"}
+    others |= {"head512_options", "head512_num_splits", "head512_compile_error"}
     assert listed.keys() == needs.keys() | others
     assert all(listed[reason].replace("`", "").lower().startswith(text.lower()) for reason, text in needs.items())

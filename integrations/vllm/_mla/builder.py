@@ -55,7 +55,6 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         _startup.start_builder(layer_names, vllm_config, device)
         self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
         group = self._router.group
-        self._captured_scales: list[dict[str, float]] = []
         never_expands = any(layer.impl.never_expands for layer in group.layers)
         self._may_prefill_in_one_pass = all(layer.impl.may_prefill_in_one_pass(layer) for layer in group.layers)
         self.reorder_batch_threshold = group.max_tokens if never_expands else MAX_MQA_QUERIES
@@ -85,8 +84,6 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
     ) -> WeftMLAMetadata:
         _contract.check_step(common_attn_metadata)
         warm_up.before_step()
-        if any(self._captured_scales) and self._scales() != self._captured_scales:
-            refuse(refusal("reloading an MLA model's FP8 cache scales under full CUDA graphs", "FLASHMLA"))
         common = common_attn_metadata
         metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)
         if context := metadata.prefill and metadata.prefill.chunked_context:
@@ -107,12 +104,8 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         metadata: WeftMLAMetadata = super().build_for_cudagraph_capture(common_attn_metadata)
         assert metadata.mqa is not None
         self._router.capture(metadata.mqa, common_attn_metadata.max_query_len)
-        self._captured_scales = self._scales()
         return metadata
 
     def update_draft_decode_metadata(self, metadata: WeftMLAMetadata) -> None:
         assert metadata.mqa is not None
         self._router.update(metadata.mqa)
-
-    def _scales(self) -> list[dict[str, float]]:
-        return [layer.impl.scales(layer) for layer in self._router.group.layers]

@@ -185,11 +185,6 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
     def may_be_non_causal(self, layer: Layer) -> bool:
         return getattr(layer, "non_causal_multi_token_decode", False)
 
-    def scales(self, layer: Layer) -> dict[str, Any]:
-        """As numbers, since the Hopper kernel takes no tensors for them."""
-        scales = {} if self._element is None else dict.fromkeys(("k_scale", "v_scale"), layer._k_scale_float)
-        return {**scales, "q_scale": layer._q_scale_float} if self.supports_quant_query_input else scales
-
     def _gains_by_fp8_queries(self) -> bool:
         """The Hopper kernel multiplies them with the cache as it is. Anywhere else they would only lose precision."""
         suits = self._element is not None and self._dtype.itemsize == 2 and not self.never_expands
@@ -200,10 +195,11 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
     def _attend(self, layer: Layer, q: Tensor, kv_cache: Tensor, step: WeftMetadata) -> tuple[Tensor, Tensor | None]:
         assert step.route is not None
         plan, spans = step.route.select(layer, q)
-        pages = self._pages(kv_cache)
+        pages, scale = self._pages(kv_cache), None if self._element is None else layer._k_scale
         result: Any = weft_attn.paged_attention(
             q, pages, pages[..., : self.kv_lora_rank], step.query_start_loc, step.key_lengths, step.block_table, plan,
-            scale=self.scale, key_spans=spans, out_dtype=self._dtype, return_lse=step.sharded, **self.scales(layer),
+            scale=self.scale, key_spans=spans, k_scale=scale, v_scale=scale, out_dtype=self._dtype,
+            q_scale=layer._q_scale if self.supports_quant_query_input else None, return_lse=step.sharded,
         )  # fmt: skip
         return result if step.sharded else (result, None)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys
-from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
+from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, require_triton_3_8, tma
 from weft_attn.kernels.hopper.head512.accumulator import accumulate
 from weft_attn.kernels.hopper.head512.items import ItemIterator
 from weft_attn.kernels.hopper.head512.loader import load_keys
@@ -59,6 +59,7 @@ def _prefill_512(
 
 
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
+    require_triton_3_8()
     k, v, tiling = problem.cache.k.base, problem.cache.v.base, config.tiling
     ctas, page_size = tiling.rows // 64, None if problem.cache.page_size is None else k.shape[1]
     (keys, k_runs), (values, v_runs) = (describe_keys(x, page_size, KEYS.value, ctas=ctas) for x in (k, v))

@@ -1,10 +1,9 @@
 """The warps that copy key tiles to the shared memory of both CTAs: one loads K, and one loads V."""
 
-from weft_attn.kernels.hopper.descriptors import Runs, run_coords
+from weft_attn.kernels.hopper.descriptors import Runs, locate_runs, look_up, run_coords
 from weft_attn.kernels.hopper.gluon import as_boxes, gl, jit, mbarrier, tma, tma_load
 from weft_attn.kernels.hopper.head512.items import ItemIterator, for_each_item
 from weft_attn.kernels.hopper.head512.pipeline import KEYS, WIDTH, KVPipeline, across, locate, producer_acquire
-from weft_attn.kernels.steps.keys import request_pages
 from weft_attn.kernels.tiles.items import Item
 
 
@@ -18,16 +17,13 @@ def _load_item(
     BOX: gl.constexpr = keys.block_shape[4]
     RUNS: gl.constexpr = KEYS // RUN
     COLUMNS: gl.constexpr = pipe.parts.shape[2]
-    lane, head = (
-        gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0], across(gl.num_ctas(), 0))),
-        item.head // TILING.group,
-    )
+    lane = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0], across(gl.num_ctas(), 0)))
+    key = first + lane % RUNS * RUN
+    pages = look_up(page_table, table_stride, item, key, PAGE_SIZE)
     for tile in range(tiles):
-        start = first + tile * KEYS
-        if page_table is not None:  # looked up by one lane a run, while the stage is still in use
-            key = start + lane % RUNS * RUN
-            entries = request_pages(page_table, table_stride, item.request) + key // PAGE_SIZE
-            page = gl.load(entries, key < item.end, 0).to(gl.int32)
+        located = locate_runs(runs, item, pages, key, RUN, PAGE_SIZE, True)
+        key += KEYS
+        pages = look_up(page_table, table_stride, item, key, PAGE_SIZE)  # a tile ahead
         for part in range(WIDTH // COLUMNS):
             number = (n + tile) * (WIDTH // COLUMNS) + part
             stage, phase = locate(pipe, number)
@@ -38,14 +34,9 @@ def _load_item(
                 mbarrier.wait(pipe.both_empty.index(stage), phase)
             boxes = as_boxes(pipe.parts.index(stage), COLUMNS // BOX * RUNS, keys)
             for run in range(runs.per_tile if RUNS > 1 else 1):
-                token = start + run * RUN
-                skipped, rows = gl.minimum(item.begin - token, RUN), gl.minimum(gl.maximum(item.end - token, 0), RUN)
-                if page_table is None:
-                    outer, token = item.request, item.first_key + token
-                else:
-                    outer, token = gl.max(gl.where(lane == run, page, 0), 0), token % PAGE_SIZE
+                row = run_coords(located, lane == run, item.head // TILING.group, True)
                 for box in gl.static_range(COLUMNS // BOX):
-                    coords = run_coords(runs, outer, token, skipped, rows, head, part * COLUMNS + box * BOX)
+                    coords = row + (part * COLUMNS + box * BOX,)
                     target = boxes.index(box * RUNS + run)
                     tma_load(keys, coords, pipe.full.index(stage), target, multicast=gl.num_ctas() > 1)
 

@@ -4,7 +4,9 @@ from weft_attn.kernels.hopper.gluon import gl, jit, warpgroup_mma, warpgroup_mma
 from weft_attn.kernels.hopper.mla.fp8 import add_values, interleave, sums_layout
 from weft_attn.kernels.hopper.mla.items import ItemIterator, for_each_item, tile_span
 from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, LATENT, ROWS, Pipeline, arrive_stage, stage, wait_stage
+from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
+from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members, load_prefix, prefix_offsets
 from weft_attn.kernels.steps.softmax import Softmax, normalise
@@ -89,17 +91,18 @@ def _store_unsplit(result: Result, item: Item, halves: gl.tuple, TILING: gl.cons
 
 @jit
 def _store_partial(partials: Partials | Sharing, offset: gl.tensor, live: gl.tensor, halves: gl.tuple) -> None:
+    """L2 keeps it for the merge, while keys stream past."""
     starts = partials.outputs + offset.to(gl.int64)[:, None] * LATENT
     pointers = starts + gl.arange(0, HALF, gl.SliceLayout(0, halves[0].acc.type.layout))[None, :]
     for half in gl.static_range(2):
         out, lse = normalise(halves[half])
-        gl.store(pointers + half * HALF, out, live[:, None])
+        gl.store(pointers + half * HALF, out, live[:, None], eviction_policy="evict_last")
     gl.store(partials.lses + offset, lse, live)
 
 
 @jit
 def _accumulate_item(
-    pipe: Pipeline, queue: Queue, partials: Partials, timer: Timer | None, result: Result, item: Item, n: gl.tensor,
+    pipe: Pipeline, queue: Queue, partials: Partials, timer: Timer | None, problem: Problem, item: Item, n: gl.tensor,
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     if sharing is not None and not SHARED:
@@ -108,6 +111,7 @@ def _accumulate_item(
         halves, n = _sum_converted_values(pipe, item, n, TILING.rows)
     else:
         halves, n = _sum_values(pipe, item, n)
+    halves = [Softmax(half.row_max, half.row_sum, scale_values(problem.cache, half.acc, n * 0)) for half in halves]
     row = gl.arange(0, halves[0].acc.shape[0], halves[0].row_max.type.layout)
     rows = item_rows(item, row, TILING)
     if sharing is not None and SHARED:
@@ -120,12 +124,12 @@ def _accumulate_item(
         last_offset = prefix_offsets(prefix, rows, TILING.group) + prefix.splits * TILING.group
         _store_partial(sharing, last_offset, rows.live, halves)
     else:
-        _store_unsplit(result, item, halves, TILING)
+        _store_unsplit(problem.result, item, halves, TILING)
     return n
 
 
 @jit
 def accumulate(
-    pipe: Pipeline, items: ItemIterator, result: Result, partials: Partials, timer: Timer | None, CONFIG: gl.constexpr
+    pipe: Pipeline, items: ItemIterator, problem: Problem, partials: Partials, timer: Timer | None, CONFIG: gl.constexpr
 ) -> None:
-    for_each_item(_accumulate_item, (pipe, items.queue, partials, timer, result), items, CONFIG)
+    for_each_item(_accumulate_item, (pipe, items.queue, partials, timer, problem), items, CONFIG)

@@ -94,6 +94,7 @@ def multiply_converted(query: Query, pipe: Pipeline, n: gl.tensor, ROWS: gl.cons
         pipe.latent.index(stage(pipe, n, 1)),
         pipe.rotary.index(stage(pipe, n)),
     )
+    held: gl.tensor = None  # the keys of the product under way
     for i in gl.static_range(3):
         if i < 2:
             wait_stage(pipe, pipe.full, n, i)
@@ -102,7 +103,7 @@ def multiply_converted(query: Query, pipe: Pipeline, n: gl.tensor, ROWS: gl.cons
             q = _as_float16(queries[i]).slice(0, ROWS).slice(column, ROTARY, 1).permute((1, 0))
             products = warpgroup_mma(keys, q, products, use_acc=i + column > 0, is_async=True)
             if i + column > 0:
-                warpgroup_mma_wait(1, deps=[held])  # noqa: F821
+                warpgroup_mma_wait(1, deps=[held])
             held = keys
     return warpgroup_mma_wait(0, deps=[products, held])[0]
 

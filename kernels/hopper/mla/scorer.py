@@ -26,8 +26,10 @@ from weft_attn.kernels.hopper.mla.pipeline import (
     stage,
     wait_stage,
 )
+from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import within
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
+from weft_attn.kernels.steps.scores import head_scales
 from weft_attn.kernels.steps.softmax import exponentiate
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows
@@ -87,7 +89,7 @@ def _apply_mask(products: gl.tensor, band: Band, item: Item, start: gl.tensor, T
 
 @jit
 def _score_item(
-    pipe: Pipeline, query: Query, unit: gl.tensor, band: Band, q: View, item: Item, n: gl.tensor,
+    pipe: Pipeline, query: Query, problem: Problem, item: Item, n: gl.tensor,
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """A shared item has whole key tiles, which all its rows see."""
@@ -97,7 +99,11 @@ def _score_item(
     SCORES: gl.constexpr = _scores_layout(HEIGHT, Q_BITS, CONVERTS)
     row = gl.arange(0, ROWS, gl.SliceLayout(1, _copies(Q_BITS)))
     rows = gather_members(sharing, item, row, TILING)[1] if SHARED else item_rows(item, row, TILING)
-    _load_query(query, q, rows, _copies(Q_BITS))
+    _load_query(query, problem.q, rows, _copies(Q_BITS))
+    scored = item_rows(item, gl.arange(0, HEIGHT, gl.SliceLayout(1, SCORES)), TILING)
+    unit = problem.scoring.unit * head_scales(
+        problem.scoring, problem.cache.k_scale, scored.head, scored.live, TILING.group
+    )
     if CONVERTS:
         unit = gl.maximum(unit * gl.convert_layout(adapt_query(query, HEIGHT), gl.SliceLayout(1, SCORES)), 2.0**-126)
         fence_async_shared()
@@ -111,7 +117,7 @@ def _score_item(
         else:
             products = _multiply(query, pipe, n, SCORES)
         if not SHARED:
-            products = _apply_mask(products, band, item, start, TILING)
+            products = _apply_mask(products, problem.masking.band, item, start, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         sync_warps()  # all have read the rotary columns
@@ -127,7 +133,5 @@ def _score_item(
 
 
 @jit
-def score_keys(
-    pipe: Pipeline, query: Query, items: ItemIterator, q: View, unit: gl.tensor, band: Band, CONFIG: gl.constexpr
-) -> None:
-    for_each_item(_score_item, (pipe, query, unit, band, q), items, CONFIG)
+def score_keys(pipe: Pipeline, query: Query, items: ItemIterator, problem: Problem, CONFIG: gl.constexpr) -> None:
+    for_each_item(_score_item, (pipe, query, problem), items, CONFIG)

@@ -1,7 +1,9 @@
 """A consumer warpgroup: 64 rows of each item, from q to the sums of weighted values."""
 
 from weft_attn.kernels.hopper.gluon import (
+    as_words,
     fast_tanh,
+    from_words,
     gl,
     hold_barriers,
     jit,
@@ -18,6 +20,7 @@ from weft_attn.kernels.hopper.gluon import (
 )
 from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams, item_epilogue
 from weft_attn.kernels.hopper.prefill.pipeline import (
+    TURNS,
     WG_ROWS,
     ItemPipeline,
     KeyRange,
@@ -29,12 +32,10 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     read_key_range,
 )
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.cache import Cache
 from weft_attn.kernels.steps.masks import row_spans
-from weft_attn.kernels.steps.scores import Scoring
+from weft_attn.kernels.steps.scores import Scoring, head_scales
 from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate
-from weft_attn.kernels.tiles.items import Item, Rows, item_rows
-from weft_attn.kernels.tiles.views import load_head_scale
+from weft_attn.kernels.tiles.items import item_rows, used_rows
 
 
 @jit
@@ -52,7 +53,7 @@ def _for_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
 def _ping_pong(SIGNAL: gl.constexpr, WG: gl.constexpr, VARIANT: gl.constexpr) -> None:
     """Wait for WG's turn at the tensor cores, or give it. Left alone, the consumers may both do a softmax at once."""
     if not VARIANT.geometry.dequantises_v:  # which gains nothing by it, and needs these barriers
-        SIGNAL(gl.to_tensor(12 + WG), gl.to_tensor(256))
+        SIGNAL(gl.to_tensor(TURNS + WG), gl.to_tensor(256))
 
 
 @jit
@@ -95,16 +96,6 @@ def _concatenate(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _row_scales(scoring: Scoring, cache: Cache, item: Item, rows: Rows, TILING: gl.constexpr) -> gl.tensor:
-    scales = gl.full_like(rows.head, scoring.scale, dtype=gl.float32)
-    if scoring.q_scale is not None:
-        scales *= load_head_scale(scoring.q_scale, rows.head, rows.live)
-    if cache.k_scale is not None:
-        scales *= load_head_scale(cache.k_scale, item.head // TILING.group, True)
-    return scales
-
-
-@jit
 def _cap(products: gl.tensor, scales: gl.tensor, scoring: Scoring) -> tuple[gl.tensor, gl.tensor]:
     """Base-2 scores, as a tile and each row's positive factor, which the exponent's multiply-add applies for free."""
     if scoring.softcap is not None:
@@ -122,16 +113,38 @@ def _before(limit: gl.tensor, scores: gl.tensor) -> gl.tensor:
 
 @jit
 def _apply_mask(
-    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, key_range: KeyRange, tile: gl.tensor,
-    LAST: gl.constexpr, VARIANT: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    """Keep each row's keys [lo, hi), counted from the range's origin, in a tile that may be the item's LAST."""
-    start = tile * VARIANT.geometry.keys
-    if VARIANT.masks_any_tile and tile < key_range.unmasked_first:
+    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, key_range: KeyRange, tile: gl.tensor, VARIANT: gl.constexpr
+) -> gl.tensor:
+    """Keep each row's keys [lo, hi)."""
+    start = key_range.origin + tile * VARIANT.geometry.keys
+    if VARIANT.starts_late and tile < key_range.unmasked_first:
         scores = gl.where(_before(lo - start, scores), -float("inf"), scores)
-    if LAST or (VARIANT.masks_any_tile and tile >= key_range.unmasked_stop):
-        scores = gl.where(_before(hi - start, scores), scores, -float("inf"))
-    return scores
+    return gl.where(_before(hi - start, scores), scores, -float("inf"))
+
+
+@jit
+def _overlap(rescale: gl.tensor, sums: gl.tensor, scoring: Scoring, VARIANT: gl.constexpr) -> None:
+    """Find the row maxes before the wait for PV, and as many exponents as there is time for while it runs."""
+    ROWS: gl.constexpr = VARIANT.geometry.overlapped_rows if scoring.softcap is None else 0
+    factors = _for_rows_of(rescale, sums)[:, None].broadcast_to(sums.shape)
+    hold_barriers(-sums if ROWS == 2 else factors, -sums if ROWS >= 1 else factors)
+
+
+@jit
+def _idle(k_pipe: KVPipeline, v_pipe: KVPipeline, step: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr) -> None:
+    """The barriers of a step, which leaves the tensor cores to the other consumer."""
+    _ping_pong(named_wait, WG, VARIANT)
+    _ping_pong(named_arrive, 1 - WG, VARIANT)
+    consumer_wait(k_pipe, step, True)
+    consumer_release(k_pipe, step)
+    consumer_wait(v_pipe, step - 1, True)
+    consumer_release(v_pipe, step - 1)
+    sync_warps()
+
+
+@jit
+def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
+    return [part * _for_rows_of(rescale, part)[:, None] for part in acc]
 
 
 @jit
@@ -141,14 +154,15 @@ def consume(
 ) -> None:  # fmt: skip
     """Step n starts QK of key tile n and PV of tile n - 1, and computes a softmax while the second runs.
 
-    The steps run on across items, so an item's first step ends the item before it. Key tiles come last first, and
-    the row tiles are aligned, so that step meets the diagonal or the request's end. `KeyRange` says what else to mask.
+    The outer loop takes one masked step, and then the unmasked ones that follow it, which thus have no branch. Key
+    tiles come last first, so an item opens on a masked step, and that step also ends the item before it.
     """
     TILING: gl.constexpr = VARIANT.tiling
     DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
     KEYS: gl.constexpr = VARIANT.geometry.keys
     Q_BITS: gl.constexpr = 8 * VARIANT.geometry.q_bytes
     SCORES: gl.constexpr = product_layout(KEYS, Q_BITS)
+    HELD: gl.constexpr = gl.DotOperandLayout(0, SCORES, 32 // Q_BITS)
     WIDTH: gl.constexpr = VARIANT.geometry.values
     REST: gl.constexpr = VARIANT.geometry.value_rest
     # With a fourth warpgroup a thread starts with 128 registers, and ptxas refuses any instruction that names more.
@@ -158,62 +172,73 @@ def consume(
     acc: gl.tuple = (gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT),)
     if REST:
         acc += (gl.zeros([WG_ROWS, REST], gl.float32, product_layout(REST)),)
-    packed, sums = pack(blank, DTYPE), _thread_sums(blank)
+    packed, sums, held = pack(blank, DTYPE), _thread_sums(blank), as_words(items.q[0].index(WG).load(HELD))
     row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-    ordinal, step, count = 0, 0, 1
+    ordinal, step, opened, left = -1, 0, 0, 0  # the item's first step, and its key tiles that are still to come
+    live = step == 0
     if WG == 1:
         _ping_pong(named_arrive, 0, VARIANT)
-    while count > 0:
-        summed = count > 1
-        mbarrier.wait(items.q_full, ordinal & 1)
-        key_range = read_key_range(items, ordinal)
-        count = key_range.tiles
-        q: gl.tuple = (items.q[0].index(WG).load(gl.DotOperandLayout(0, SCORES, 32 // Q_BITS)),)
+    while live:
+        opens, summed = left == 0, step > opened + 1
+        if opens:
+            ordinal, opened = ordinal + 1, step
+            mbarrier.wait(items.q_full, ordinal & 1)
+            left, held = read_key_range(items, ordinal).tiles, as_words(items.q[0].index(WG).load(HELD))
+            mbarrier.arrive(items.empty)
+        live, left = left > 0, left - 1
+        q: gl.tuple = (from_words(held, items.q[0].dtype),)
         if len(items.q) == 2:
             q += (items.q[1].index(q_stage(ordinal, WG, 1)),)
-        mbarrier.arrive(items.empty)
 
         # Before the first item and after the last, one of these products runs on stale memory and is dropped.
         p = unpack(packed, DTYPE, OUTPUT)
-        qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, count > 0, ordinal > 0, summed, WG, VARIANT)
-        item = read_item(items, ordinal)
+        qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, live, step > 0, summed, WG, VARIANT)
+        item, key_range = read_item(items, ordinal), read_key_range(items, ordinal)
         rows = item_rows(item, row, TILING)
-        scales = _row_scales(problem.scoring, problem.cache, item, rows, TILING)
-        lo, hi = row_spans(problem.masking, item, rows)
-        lo, hi = lo - key_range.origin, hi - key_range.origin
+        scales = problem.scoring.scale * head_scales(
+            problem.scoring, problem.cache.k_scale, rows.head, rows.live, TILING.group
+        )
+        if not VARIANT.shared:
+            lo, hi = row_spans(problem.masking, item, rows)
+        unmasked = gl.where(left <= key_range.unmasked_stop, gl.maximum(left - key_range.unmasked_first, 0), 0)
+        busy_steps = unmasked if WG == 0 else gl.where(used_rows(item, TILING) > WG_ROWS, unmasked, 0)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
-        if count > 0:
+        if live:
             consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring)
-        scores = _apply_mask(scores, lo, hi, key_range, count - 1, True, VARIANT)
-        first_max, weights, _ = exponentiate(gl.full_like(row_max, -float("inf")), scores, factor)
+        if not VARIANT.shared:
+            scores = _apply_mask(scores, lo, hi, key_range, left, VARIANT)
+        new_max, weights, rescale = exponentiate(gl.where(opens, -float("inf"), row_max), scores, factor)
+        new_sums = gl.where(opens, 0.0, sums * _for_rows_of(rescale, sums)[:, None]) + _thread_sums(weights)
+        _overlap(rescale, new_sums, problem.scoring, VARIANT)
         acc = _finish(pv, p)
-        packed, first_sums = pack(weights, DTYPE), _thread_sums(weights)
-        if ordinal > 0:
+        packed = pack(weights, DTYPE)
+        if step > 0:
             consumer_release(v_pipe, step - 1)
+        if not opens:
+            acc = _rescale(acc, rescale)
+        elif step > 0:
             out = _concatenate(acc[0], acc[1]) if REST else acc[0]
             softmax = Softmax(_for_rows_of(row_max, out), _for_rows_of(gl.sum(sums, 1), out), out)
             item_epilogue(params, problem, read_item(items, ordinal - 1), softmax, WG, VARIANT)
-        row_max, sums = first_max, first_sums
-        step += 1
+        row_max, sums, step = new_max, new_sums, step + 1
 
-        for done in range(1, count):
+        if WG == 1:
+            for n in range(step, step + unmasked - busy_steps):
+                _idle(k_pipe, v_pipe, n, WG, VARIANT)
+        for n in range(step, step + busy_steps):
             p = unpack(packed, DTYPE, OUTPUT)
-            qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, True, True, done > 1, WG, VARIANT)
+            qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, True, n > opened + 1, WG, VARIANT)
             products = warpgroup_mma_wait(len(pv), deps=[qk])
-            consumer_release(k_pipe, step)
-            scores, factor = _cap(products, scales, problem.scoring)
-            scores = _apply_mask(scores, lo, hi, key_range, count - 1 - done, False, VARIANT)
-            row_max, weights, rescale = exponentiate(row_max, scores, factor)
+            consumer_release(k_pipe, n)
+            row_max, weights, rescale = exponentiate(row_max, *_cap(products, scales, problem.scoring))
             sums = sums * _for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
-            hold_barriers(sums)  # or the wait may come first, and no exponent overlaps the product
+            _overlap(rescale, sums, problem.scoring, VARIANT)
             acc = _finish(pv, p)
-            consumer_release(v_pipe, step - 1)
+            consumer_release(v_pipe, n - 1)
             packed = pack(weights, DTYPE)
-            # Any earlier, and ptxas serialises the two products.
-            acc = [part * _for_rows_of(rescale, part)[:, None] for part in acc]
-            step += 1
-        ordinal += 1
+            acc = _rescale(acc, rescale)  # any earlier, and ptxas serialises the two products
+        step, left = step + unmasked, left - unmasked
     if WG == 0:  # leave no arrival pending
         _ping_pong(named_wait, 0, VARIANT)
     tma.store_wait(0)

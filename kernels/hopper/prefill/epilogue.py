@@ -1,4 +1,4 @@
-"""A consumer's epilogue: it merges the tile's other splits, if any, and stores its rows."""
+"""A consumer's epilogue: it stores its rows of the output, or of a partial result."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from weft_attn.kernels.hopper.gluon import (
     fence_async_shared,
     gl,
     jit,
-    sync_warps,
     tma,
     tma_store,
 )
@@ -17,10 +16,11 @@ from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
-from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partial, normalise
+from weft_attn.kernels.steps.prefixes import Sharing, gather_members
+from weft_attn.kernels.steps.softmax import Softmax, normalise
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.formats import PLAIN
-from weft_attn.kernels.tiles.items import Item, item_rows
+from weft_attn.kernels.tiles.items import Item, item_rows, packs_heads
 
 
 class EpilogueParams(NamedTuple):
@@ -28,7 +28,7 @@ class EpilogueParams(NamedTuple):
 
     descriptor: tma.tensor_descriptor | None
     staging: Shared | None
-    partials: Partials | None
+    partials: Partials | Sharing | None
 
 
 @jit
@@ -57,44 +57,19 @@ def _store_rows(result: Result, item: Item, out: gl.tensor, WG: gl.constexpr, TI
 
 
 @jit
-def _combine(partials: Partials, result: Result, item: Item, WG: gl.constexpr, TILING: gl.constexpr) -> None:
-    """Splits are taken in their own order, so the bits do not depend on which came last."""
-    WIDTH: gl.constexpr = result.out.padded
-    ROWS: gl.constexpr = 32 if WIDTH <= 128 else 8  # the next item has begun, and holds most registers
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
-    for first_row in range(WG * WG_ROWS, (WG + 1) * WG_ROWS, ROWS):
-        row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)) + first_row
-        rows = item_rows(item, row, TILING)
-        acc, row_sum = gl.zeros([ROWS, WIDTH], gl.float32, LAYOUT), gl.zeros_like(row, dtype=gl.float32)
-        softmax = Softmax(row_sum - float("inf"), row_sum, acc)
-        for slot in range(item.first_slot, item.first_slot + item.splits):
-            offset = gl.cast(slot, gl.int64) * TILING.rows + row
-            outputs = partials.outputs + offset[:, None] * WIDTH + _columns(acc)[None, :]
-            lse = gl.load(partials.lses + offset, rows.live, -float("inf"), cache_modifier=".cg")
-            out = gl.load(outputs, rows.live[:, None], 0.0, cache_modifier=".cg")
-            softmax = add_partial(softmax, Partial(out, lse, 1.0))
-        store_output(result, rows, _columns(acc), finalise(result, rows, softmax))
-
-
-@jit
-def _split_epilogue(
-    partials: Partials, result: Result, item: Item, row: gl.tensor, softmax: Softmax,
-    WG: gl.constexpr, VARIANT: gl.constexpr,
+def _store_partial(
+    partials: Partials | Sharing, offset: gl.tensor, live: gl.tensor, softmax: Softmax, WIDTH: gl.constexpr,
+    KEPT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Each warpgroup counts the arrivals of its own rows, at one of the tile's first two slots."""
-    TILING: gl.constexpr = VARIANT.tiling
-    WIDTH: gl.constexpr = result.out.padded
+    """If it is KEPT, L2 holds it while keys stream past, until the merge lets it go."""
     out, lse = normalise(softmax)
-    offset, column = item.slot.to(gl.int64) * TILING.rows + row, _columns(out)[None, :]
-    live = item_rows(item, row, TILING).live
-    gl.store(partials.outputs + offset[:, None] * WIDTH + column, out, live[:, None] & (column < WIDTH))
+    column = _columns(out)[None, :]
+    pointers, wanted = (
+        partials.outputs + offset.to(gl.int64)[:, None] * WIDTH + column,
+        live[:, None] & (column < WIDTH),
+    )
+    gl.store(pointers, out, wanted, eviction_policy="evict_last" if KEPT else "")
     gl.store(partials.lses + offset, lse, live)
-    if not VARIANT.stream_k:
-        sync_warps()  # one thread announces the arrival, after every thread's stores
-        arrivals = partials.arrivals + item.first_slot + WG
-        if gl.atomic_add(arrivals, 1, sem="acq_rel") == item.splits - 1:
-            gl.store(arrivals, 0)
-            _combine(partials, result, item, WG, TILING)
 
 
 @jit
@@ -106,7 +81,7 @@ def _unsplit_epilogue(
     TOKENS: gl.constexpr = TILING.tokens // 2
     rows, token = item_rows(item, row, TILING), item.token + WG * TOKENS
     out = finalise(result, rows, softmax)
-    if params.staging is not None and (token >= 0) & (token + TOKENS <= item.tokens):
+    if params.staging is not None and (token >= 0) & (token + TOKENS <= item.tokens) & ~packs_heads(item, TILING):
         tma.store_wait(0)
         params.staging.store(out.to(params.staging.dtype))
         fence_async_shared()
@@ -124,7 +99,12 @@ def item_epilogue(
     row = gl.arange(0, WG_ROWS, softmax.row_max.type.layout) + WG * WG_ROWS
     acc = scale_values(problem.cache, softmax.acc, item.head // TILING.group)
     softmax = Softmax(softmax.row_max, softmax.row_sum, acc)
-    if params.partials is None or item.splits == 1:
+    WIDTH: gl.constexpr = problem.result.out.padded
+    if VARIANT.shared:
+        _, rows, offset = gather_members(params.partials, item, row, TILING)
+        _store_partial(params.partials, offset, rows.live, softmax, WIDTH, KEPT=False)
+    elif params.partials is None or item.splits == 1:
         _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     else:
-        _split_epilogue(params.partials, problem.result, item, row, softmax, WG, VARIANT)
+        offset = item.slot.to(gl.int64) * TILING.rows + row
+        _store_partial(params.partials, offset, item_rows(item, row, TILING).live, softmax, WIDTH, KEPT=True)

@@ -43,6 +43,11 @@ class Geometry:
         return self.cache_bytes < 2
 
     @property
+    def overlapped_rows(self) -> int:
+        """Of a thread's two, those whose exponents take no longer than PV. A dequantiser competes with them."""
+        return 0 if self.dequantises_v else self.values // 128
+
+    @property
     def shared_memory(self) -> int:
         """The rest of q is in use while the next item's arrives, so it has two stages, as all tiles of keys do."""
         row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.out_columns * self.staged
@@ -60,8 +65,14 @@ class Variant:
     geometry: Geometry
     page_size: int | None
     dense: bool
-    stream_k: bool  # each program follows its own items, and a second launch merges the splits
-    masks_any_tile: bool  # an item's keys may start anywhere, and any of its key tiles may need a mask
+    starts_late: bool  # an item's keys may start anywhere
+    stream_k: bool  # each program follows its own items
+    shared: bool  # the items are those of shared prefixes
+
+    @property
+    def boxes_rows(self) -> bool:
+        """Whether a warpgroup's rows of q and out are a box for TMA, whose sides Triton wants in powers of two."""
+        return not self.shared and ROWS // 2 % self.tiling.heads == 0
 
     @property
     def run(self) -> int:

@@ -1,5 +1,6 @@
 """Prefill on Hopper: one persistent program per SM, made of two consumer warpgroups and the warps that feed them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,13 +12,23 @@ from weft_attn.kernels.hopper.prefill.dequantise import dequantise
 from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams
 from weft_attn.kernels.hopper.prefill.geometry import Variant, choose_geometry
 from weft_attn.kernels.hopper.prefill.loader import load_keys
-from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, allocate_tiles, make_item_pipeline, make_pipeline
+from weft_attn.kernels.hopper.prefill.pipeline import (
+    K_EMPTY,
+    RAW_K_EMPTY,
+    RAW_V_EMPTY,
+    V_EMPTY,
+    WG_ROWS,
+    allocate_tiles,
+    make_item_pipeline,
+    make_pipeline,
+)
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
 from weft_attn.kernels.merge import prepare_merge
-from weft_attn.kernels.problem import Launch, Operands, Problem, Work
+from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost
+from weft_attn.kernels.steps.prefixes import Sharing, tall_queue
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
@@ -26,11 +37,11 @@ from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
 @Launcher
 @jit(do_not_specialize=["page_table", "table_stride", "dense_items", "queries", "keys", "splits"])
 def _prefill(
-    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, out: tma.tensor_descriptor | None,
-    q_rest: tma.tensor_descriptor | None, k_rest: tma.tensor_descriptor | None, v_rest: tma.tensor_descriptor | None,
-    k_runs: Runs, v_runs: Runs, problem: Problem, queue: Queue, partials: Partials | None, timer: Timer | None,
-    page_table: gl.tensor | None, table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor,
-    splits: gl.tensor, VARIANT: gl.constexpr,
+    k: tma.tensor_descriptor, v: tma.tensor_descriptor, q: tma.tensor_descriptor | None,
+    out: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, k_rest: tma.tensor_descriptor | None,
+    v_rest: tma.tensor_descriptor | None, k_runs: Runs, v_runs: Runs, problem: Problem, queue: Queue,
+    partials: Partials | Sharing | None, timer: Timer | None, page_table: gl.tensor | None, table_stride: gl.tensor,
+    dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Loaders fill the raw pipelines. Those are the consumers' own, unless tiles are dequantised on the way.
 
@@ -39,18 +50,20 @@ def _prefill(
     TILES: gl.constexpr = VARIANT.geometry
     KEYS: gl.constexpr = TILES.keys
     WORKERS: gl.constexpr = 5 if TILES.dequantises_v else 4
-    QK: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else q.dtype
+    QK: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else problem.q.base.dtype.element_ty
     PV: gl.constexpr = gl.float16 if TILES.dequantises_v else v.dtype
     items = make_item_pipeline(QK, TILES.held, TILES.rest, READERS=WORKERS)
-    k_pipe = make_pipeline(QK, KEYS, TILES.held, TILES.rest, EMPTY=8, WARPS=12 if TILES.dequantises_k else 9)
-    v_pipe = make_pipeline(PV, KEYS, TILES.values, TILES.value_rest, EMPTY=10, WARPS=12 if TILES.dequantises_v else 9)
-    k_raw = make_pipeline(k.dtype, KEYS, TILES.held, TILES.rest, EMPTY=12, WARPS=5) if TILES.dequantises_k else k_pipe
-    v_raw = make_pipeline(v.dtype, KEYS, TILES.values, 0, EMPTY=14, WARPS=5) if TILES.dequantises_v else v_pipe
+    k_pipe = make_pipeline(QK, KEYS, TILES.held, TILES.rest, K_EMPTY, WARPS=12 if TILES.dequantises_k else 9)
+    v_pipe = make_pipeline(PV, KEYS, TILES.values, TILES.value_rest, V_EMPTY, WARPS=12 if TILES.dequantises_v else 9)
+    k_raw = make_pipeline(k.dtype, KEYS, TILES.held, TILES.rest, RAW_K_EMPTY, 5) if TILES.dequantises_k else k_pipe
+    v_raw = make_pipeline(v.dtype, KEYS, TILES.values, 0, RAW_V_EMPTY, 5) if TILES.dequantises_v else v_pipe
     staging0 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     staging1 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     fence_async_shared()
 
     now = begin_launch(True)
+    if VARIANT.shared:
+        queue = tall_queue(partials)
     count, programs = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
         count = gl.load(queue.header + BUSY_PROGRAMS)
@@ -63,7 +76,7 @@ def _prefill(
             start_timer(timer, now, busy, planned_cost(queue, problem.rates))
     if not busy:
         return
-    params = SchedulerParams(queue, count, programs, queries, keys, splits)
+    params = SchedulerParams(queue, partials, count, programs, queries, keys, splits)
     gl.warp_specialize(
         [
             (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging0, partials), 0, VARIANT)),
@@ -80,33 +93,36 @@ def _prefill(
 
 
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
-    """Its items have 128 rows."""
+    """Its items have 128 rows. A config with `shared_rows` runs the shared prefixes of a decode."""
     q, k, v, out = problem.q.base, problem.cache.k.base, problem.cache.v.base, problem.result.out.base
     tiling, geometry = config.tiling, choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
     dense, page_size = q.ndim == 4, None if problem.cache.page_size is None else k.shape[1]
-    starts_late = problem.masking.band.left is not None or problem.masking.span_starts is not None
-    straddles = tiling.tokens > geometry.keys or not tiling.aligned  # the diagonal may cross two key tiles
-    variant = Variant(tiling, geometry, page_size, dense, config.merge_tokens > 0, starts_late or straddles)
-    rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling)
+    has_spans = problem.masking.span_starts is not None
+    starts_late = has_spans or problem.masking.band.left is not None
+    variant = Variant(tiling, geometry, page_size, dense, starts_late, config.merge_tokens > 0, config.shared_rows > 0)
+    rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
     keys, k_runs = describe_keys(k, page_size, geometry.keys, min(geometry.held, 128 // k.itemsize))
     values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values, 128 // v.itemsize))
     staged = geometry.staged and out.itemsize == 2 and tiling.group % tiling.heads == 0
-    outputs = describe_rows(out, geometry.out_columns, tiling) if staged else None
-    row_rests = describe_rows(q, geometry.rest, tiling) if 0 < geometry.rest < 64 else None
-    key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if row_rests else None
+    outputs = describe_rows(out, geometry.out_columns, tiling) if rows and staged else None
+    key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < 64 else None
+    row_rests = describe_rows(q, geometry.rest, tiling) if rows and key_rests else None
     value_rests = describe_keys(v, page_size, geometry.keys, geometry.value_rest)[0] if geometry.value_rest else None
-    prefill, merge = _prefill.prepare(num_warps=4, dependent=True), prepare_merge(tiling, timer)
+    prefill, merge = (
+        _prefill.prepare(num_warps=4, dependent=True),
+        prepare_merge(problem, tiling, sms, timer, has_spans),
+    )
 
-    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
         q, k, v, out, _ = operands
         queue = work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None)
+        partials = work.sharing if variant.shared else work.partials
         prefill(
-            min(work.programs, sms), rows(q), keys(k), values(v), outputs and outputs(out),
+            min(work.programs, sms), keys(k), values(v), rows and rows(q), outputs and outputs(out),
             row_rests and row_rests(q), key_rests and key_rests(k), value_rests and value_rests(v), k_runs, v_runs,
-            problem, queue, work.partials, timer, work.page_table, work.table_stride, work.programs, work.tokens,
-            work.keys, work.splits, variant,
+            problem, queue, partials, timer, work.page_table, work.table_stride, work.programs, work.tokens, work.keys,
+            work.splits, variant,
         )  # fmt: skip
-        if variant.stream_k:
-            merge(problem[2], work)
+        return None if variant.shared or partials is None else functools.partial(merge, problem[2], work)
 
     return launch

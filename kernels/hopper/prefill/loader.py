@@ -1,6 +1,6 @@
 """The warps that copy key tiles to shared memory: one loads K, and one loads V."""
 
-from weft_attn.kernels.hopper.descriptors import Runs, run_coords
+from weft_attn.kernels.hopper.descriptors import Runs, locate_runs, look_up, run_coords
 from weft_attn.kernels.hopper.gluon import ONE_WARP, as_boxes, gl, jit, mbarrier, tma, tma_load
 from weft_attn.kernels.hopper.prefill.pipeline import (
     ItemPipeline,
@@ -10,7 +10,6 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     read_item,
     read_key_range,
 )
-from weft_attn.kernels.steps.keys import request_pages
 
 
 @jit
@@ -31,29 +30,24 @@ def load_keys(
         item, key_range = read_item(items, ordinal), read_key_range(items, ordinal)
         count, head = key_range.tiles, item.head // VARIANT.tiling.group
         mbarrier.arrive(items.empty)
-        for done in range(count):
-            start = key_range.origin + (count - 1 - done) * KEYS
-            if page_table is not None:  # looked up by one lane a run, while the stage is still in use
-                key = start + lane % RUNS * RUN
-                entries = request_pages(page_table, table_stride, item.request) + key // VARIANT.page_size
-                page = gl.load(entries, key < item.end, 0).to(gl.int32)
+        first = key_range.origin + (count - 1) * KEYS + lane % RUNS * RUN
+        pages = look_up(page_table, table_stride, item, first, VARIANT.page_size)
+        for _ in range(count):
+            located = locate_runs(runs, item, pages, first, RUN, VARIANT.page_size, VARIANT.starts_late)
+            first -= KEYS
+            pages = look_up(page_table, table_stride, item, first, VARIANT.page_size)  # a tile ahead
             producer_acquire(pipe, loaded)
             full = pipe.full.index(loaded & 1)
             mbarrier.expect(full, KEYS * WIDTH * VARIANT.geometry.cache_bytes)
             for run in range(runs.per_tile):
-                first = start + run * RUN
-                skipped = gl.minimum(item.begin - first, RUN) if VARIANT.masks_any_tile else 0
-                rows = gl.minimum(gl.maximum(item.end - first, 0), RUN)
-                if page_table is None:
-                    outer, token = item.request, item.first_key + first
-                else:
-                    outer, token = gl.max(gl.where(lane == run, page, 0), 0), first % VARIANT.page_size
+                coords = run_coords(located, lane == run, head, VARIANT.starts_late)
                 for i in gl.static_range(len(pipe.tiles)):
                     tile, source = pipe.tiles[i].index(loaded & 1), keys if i == 0 or rest is None else rest
                     boxes = as_boxes(tile, tile.shape[1] // source.block_shape[4] * RUNS, source)
                     for box in gl.static_range(gl.constexpr(boxes.shape[0]) // RUNS):
-                        coords = run_coords(runs, outer, token, skipped, rows, head, i * FIRST + box * boxes.shape[-1])
-                        tma_load(source, coords, full, boxes.index(box * RUNS + run))
+                        tma_load(
+                            source, coords + (i * FIRST + box * boxes.shape[-1],), full, boxes.index(box * RUNS + run)
+                        )
             loaded += 1
         ordinal += 1
     producer_tail(pipe, loaded)

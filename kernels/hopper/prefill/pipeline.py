@@ -6,6 +6,8 @@ from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, 
 from weft_attn.kernels.tiles.items import ITEM_SIZE, Item
 
 WG_ROWS = gl.constexpr(64)  # each of two warpgroups computes this many rows of a tile
+# Named barriers, in pairs; Triton's own stay below 8. Consumers take turns only where no raw pipeline needs them.
+K_EMPTY, V_EMPTY, RAW_K_EMPTY, RAW_V_EMPTY, TURNS = map(gl.constexpr, (8, 10, 12, 14, 12))
 
 _STAGES = gl.constexpr(4)  # of the item pipeline: item t - 1 is still read while item t + 1 is pushed
 _RECORD_SIZE = gl.constexpr(32)
@@ -38,7 +40,7 @@ class KVPipeline(NamedTuple):
 
     tiles: gl.tuple  # one or two column tiles, each [2, keys, width]
     full: Shared
-    empty: gl.tensor  # the first of two named barriers; Triton's own stay below 8
+    empty: gl.tensor  # the first of two named barriers
     threads: gl.tensor  # that fill or read it
 
 
@@ -70,9 +72,9 @@ def make_pipeline(
 
 
 @jit
-def q_stage(ordinal: gl.tensor, WG: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+def q_stage(ordinal: gl.tensor, warpgroup: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     """Where in `items.q[TILE]` a warpgroup finds its rows."""
-    return (ordinal & TILE) * 2 + WG
+    return (ordinal & TILE) * 2 + warpgroup
 
 
 @jit

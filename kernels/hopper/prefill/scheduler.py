@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
-from weft_attn.kernels.hopper.gluon import ONE_WARP, as_boxes, gl, jit, mbarrier, tma, tma_load
-from weft_attn.kernels.hopper.prefill.pipeline import ItemPipeline, KeyRange, push_item, q_stage
+from weft_attn.kernels.hopper.gluon import ONE_WARP, gl, jit, mbarrier, tma
+from weft_attn.kernels.hopper.prefill.pipeline import ItemPipeline, KeyRange, push_item
+from weft_attn.kernels.hopper.prefill.queries import gather_q, load_q
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.masks import Masking, row_spans
+from weft_attn.kernels.steps.prefixes import Sharing
+from weft_attn.kernels.steps.split_k import Partials, needs_no_merge
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import (
     TICKET,
@@ -19,6 +22,8 @@ from weft_attn.kernels.tiles.items import (
     item_rows,
     key_tiles,
     load_item,
+    packs_heads,
+    tile_shape,
     whole_item,
     with_keys,
 )
@@ -28,6 +33,7 @@ class SchedulerParams(NamedTuple):
     """Where items come from: a planned queue, or the shape of a dense batch."""
 
     queue: Queue
+    partials: Partials | Sharing | None
     count: gl.tensor
     programs: gl.tensor  # that take them
     queries: gl.tensor
@@ -38,7 +44,7 @@ class SchedulerParams(NamedTuple):
 @jit
 def _token_rows(item: Item, first: gl.tensor, TILING: gl.constexpr) -> Rows:
     """A row of each of the tile's 32 tokens from `first` on."""
-    return item_rows(item, (gl.arange(0, 32, ONE_WARP) + first) * TILING.heads, TILING)
+    return item_rows(item, (gl.arange(0, 32, ONE_WARP) + first) * tile_shape(item, TILING).heads, TILING)
 
 
 @jit
@@ -63,14 +69,21 @@ def _first_gap(item: Item, masking: Masking, TILING: gl.constexpr) -> gl.tensor:
 
 
 @jit
-def _cut_at_gap(item: Item, resume: gl.tensor, masking: Masking, TILING: gl.constexpr) -> tuple[Item, gl.tensor]:
+def _cut_at_gap(
+    item: Item, resume: gl.tensor, masking: Masking, partials: Partials | None, TILING: gl.constexpr
+) -> tuple[Item, gl.tensor]:
     """The item's tokens from `resume` up to a gap between their spans, and the token to resume at, or 0.
 
     The keys in a gap may hold NaN, so they are not loaded. A tile with a gap leaves all its keys to its first split.
     """
-    token, tokens = gl.where(resume > 0, resume, item.token), gl.minimum(item.token + TILING.tokens, item.tokens)
+    token, tokens = (
+        gl.where(resume > 0, resume, item.token),
+        gl.minimum(item.token + tile_shape(item, TILING).tokens, item.tokens),
+    )
     gap = _first_gap(_unsplit(item, token, tokens), masking, TILING)
     leads = item.slot == item.first_slot
+    if partials is not None and leads & (item.splits > 1) & (resume == 0):
+        gl.store(needs_no_merge(partials, item), (gap < tokens).to(gl.int32))
     if (resume > 0) | (gap < tokens):
         item = _unsplit(item, token, gl.where(leads, gap, 0))
     return item, gl.where(leads & (gap < tokens), gap, 0)
@@ -101,32 +114,29 @@ def _narrow_to_spans(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tup
 @jit
 def _align(item: Item, band: Band, VARIANT: gl.constexpr) -> tuple[Item, KeyRange]:
     """Move the cuts between a tile's splits up to multiples of the key tile, so that they need no mask."""
+    TILING: gl.constexpr = VARIANT.tiling
     KEYS: gl.constexpr = VARIANT.geometry.keys
-    _, last = visible_keys(band, item.token + VARIANT.tiling.tokens - 1, item.queries, item.keys)
+    _, earliest = visible_keys(band, gl.maximum(item.token, 0), item.queries, item.keys)
+    _, last = visible_keys(band, item.token + tile_shape(item, TILING).tokens - 1, item.queries, item.keys)
     begin, end = gl.cdiv(item.begin, KEYS) * KEYS, gl.minimum(gl.cdiv(item.end, KEYS) * KEYS, last)
-    return with_keys(item, begin, end, item.slot), KeyRange(begin, key_tiles(begin, end, KEYS), 0, 0)
+    key_range = KeyRange(begin, key_tiles(begin, end, KEYS), 0, (earliest - begin) // KEYS)
+    return with_keys(item, begin, end, item.slot), key_range
 
 
 @jit
-def _load_q(
-    items: ItemPipeline, ordinal: gl.tensor, item: Item, q: tma.tensor_descriptor, rest: tma.tensor_descriptor | None,
-    VARIANT: gl.constexpr,
-) -> None:  # fmt: skip
-    TILES: gl.constexpr = VARIANT.geometry
-    mbarrier.expect(items.q_full, VARIANT.tiling.rows * TILES.columns * TILES.q_bytes)
-    for wg in gl.static_range(2):
-        request, row = item.request if VARIANT.dense else 0, item.first_row + item.token + wg * q.block_shape[1]
-        for i in gl.static_range(len(items.q)):
-            tile, source = items.q[i].index(q_stage(ordinal, wg, i)), q if i == 0 or rest is None else rest
-            boxes = as_boxes(tile, tile.shape[1] // source.block_shape[3], source)
-            for box in gl.static_range(gl.constexpr(boxes.shape[0])):
-                coords = [request, row, item.head, i * TILES.held + box * source.block_shape[3]]
-                tma_load(source, coords, items.q_full, boxes.index(box))
+def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, KeyRange]:
+    if VARIANT.shared:  # whole tiles, which all rows see
+        tiles = (item.end - item.begin) // VARIANT.geometry.keys
+        return item, KeyRange(item.begin, tiles, 0, tiles)
+    elif VARIANT.starts_late:
+        return _narrow_to_spans(item, masking, VARIANT)
+    else:
+        return _align(item, masking.band, VARIANT)
 
 
 @jit
 def schedule(
-    items: ItemPipeline, q: tma.tensor_descriptor, q_rest: tma.tensor_descriptor | None, work: SchedulerParams,
+    items: ItemPipeline, q: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, work: SchedulerParams,
     problem: Problem, timer: Timer | None, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Program p starts with item p, and then claims the next ones from an atomic counter, or follows its share."""
@@ -134,7 +144,8 @@ def schedule(
     index, ordinal, resume = gl.program_id(0), 0, 0
     live = ordinal == 0
     while live:
-        mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
+        if not VARIANT.stream_k:  # a claim waits until it is needed, lest another program be free sooner
+            mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         if not VARIANT.stream_k and (ordinal > 0) & (resume == 0):
             ticket = gl.atomic_add(work.queue.header + TICKET, 1, sem="relaxed")
             if ticket == work.count - 1:  # the launch's last: leave the counter ready for the next launch
@@ -147,15 +158,17 @@ def schedule(
         else:
             item = load_item(work.queue.items, index)
         if problem.masking.span_starts is not None:
-            item, resume = _cut_at_gap(item, resume, problem.masking, TILING)
-        if VARIANT.masks_any_tile:
-            item, key_range = _narrow_to_spans(item, problem.masking, VARIANT)
-        else:
-            item, key_range = _align(item, problem.masking.band, VARIANT)
+            item, resume = _cut_at_gap(item, resume, problem.masking, work.partials, TILING)
+        item, key_range = _find_keys(item, problem.masking, VARIANT)
         origin, tiles, unmasked_first, unmasked_stop = key_range
+        if VARIANT.stream_k:
+            mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         push_item(items, ordinal, item, KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop))
-        _load_q(items, ordinal, item, q, q_rest, VARIANT)
-        if live & (item.splits > 1):
+        if VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
+            load_q(items, ordinal, item, q, q_rest, VARIANT)
+        else:
+            gather_q(items, ordinal, item, live, problem.q, work.partials, VARIANT)
+        if not VARIANT.shared and live & (item.splits > 1):
             count_split(timer)
         if VARIANT.stream_k:
             index = item.successor

@@ -170,15 +170,10 @@ def test_adaptive_verification_may_trim_requests_on_the_device(config):
         runner.check(batch, runner.builder.build(0, batch.common))
 
 
-def set_scale(layer, name, value):
-    getattr(layer, f"_{name}_scale").fill_(value)
-    setattr(layer, f"_{name}_scale_float", value)
-
-
 def test_an_fp8_cache(config):
     config.cache_config.cache_dtype = "fp8"
     layer = make_mla_layer(config)
-    set_scale(layer, "k", 2**-5)
+    layer._k_scale.fill_(2**-5)
     context = 0 if DEVICE.type == "cpu" else 40  # vLLM gathers a prefill's FP8 context on a GPU alone
     MLARunner(config, layer).step([(1, 70), (3, 33), (20, 20 + context)])
 
@@ -190,8 +185,8 @@ def test_many_heads_take_fp8_queries_and_the_hopper_kernel_takes_the_scales(conf
     config.cache_config.cache_dtype = "fp8"
     layer = make_mla_layer(config)
     monkeypatch.setattr(quantise := layer._decode_concat_quant_fp8_op, "forward", quantise.forward_native)  # uncompiled
-    set_scale(layer, "k", 2**-5)
-    set_scale(layer, "q", 2**-3)
+    layer._k_scale.fill_(2**-5)
+    layer._q_scale.fill_(2**-3)
     runner = MLARunner(config, layer)
     batch = runner.prepare(VERIFY)
     with mock.patch.object(weft_attn, "paged_attention", wraps=weft_attn.paged_attention) as spy:
@@ -200,17 +195,6 @@ def test_many_heads_take_fp8_queries_and_the_hopper_kernel_takes_the_scales(conf
     assert features(Options(**spy.call_args.kwargs)) <= HOPPER_MLA.features
     exact = torch.cat([textbook_mla(layer, request.double()) for request in batch.requests])
     assert (output[: len(exact)] - exact).norm() < (0.05 if dtype else 0.01) * exact.norm()
-
-
-def test_a_graph_never_replays_with_the_scales_from_before_a_reload(config):
-    config.cache_config.cache_dtype = "fp8"
-    runner = MLARunner(config, layer := make_mla_layer(config))
-    runner.capture(1)
-    common = runner.prepare(DECODE).common
-    runner.builder.build(0, common)
-    set_scale(layer, "k", 0.5)
-    with pytest.raises(NotImplementedError, match="reloading an MLA model's FP8 cache scales"):
-        runner.builder.build(0, common)
 
 
 def test_layers_share_the_plan_of_a_prefill(config):
