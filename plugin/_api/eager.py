@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,6 +54,8 @@ def ragged_attention(
     layout = offsets, offsets if key_offsets is None else key_offsets
     calls = packed_calls if plan is None else plan._calls
     if call := calls.get(key := keys.ragged(q, k, v, offsets, key_offsets, given)):
+        if plan is not None:
+            cast(PlannedCall, call).buffers = plan._buffers  # its batches share their prepared calls
         return call(q, k, v, given, *layout)
     shape, options = checks.check_qkv(q, k, v, checks.PACKED), parse_options(given, with_lengths=True)
     requests = checks.check_offsets("input_row_offsets", offsets, q.device)

@@ -60,6 +60,7 @@ class Buffers(NamedTuple):
     capacity: Capacity
     sub_batches: list[Any]  # each a `SubBatch` as plain tuples of addresses in `memory`
     memory: Tensor
+    tensors: list[SubBatch] | None = None  # if some lie outside `memory`
 
 
 class Launches:
@@ -101,6 +102,10 @@ class Launches:
         memory = like.new_empty(self.workspace.nbytes, dtype=torch.uint8)
         return Buffers(capacity, self.workspace.addresses(memory), memory)
 
+    def views(self, buffers: Buffers) -> list[SubBatch]:
+        """A first launch needs tensors."""
+        return buffers.tensors or self.workspace.views(buffers.memory)
+
     def kernels(self, options: Options) -> list[tuple[int, Kernel]]:
         """By their place in `programs`. The decode starts last, on the SMs that the others leave it."""
         constraints = self._constraints._replace(features=self._constraints.features | features(options))
@@ -116,14 +121,14 @@ class Planning(PreparedCall):
         band, schedules, page_size = launches.band, launches.schedules, launches.shape.page_size
         timer, dependent = addresses(_recorder.timer(device, "plan")), launches.chip.capability >= 90
         self._plan = kernel.prepare(band, schedules, page_size is None, timer, dependent)
-        self._views, self._is_first = launches.workspace.views, True
+        self._views, self._is_first = launches.views, True
         if page_size and schedules[0].shared:
             self._search = find_prefixes.prepare(page_size, launches.members, band, schedules[0], timer, dependent)
 
     def launch(self, buffers: Buffers, offsets: Tensor, keys: Tensor, table: Any, lengths: Lengths = UNPADDED) -> None:
         """`keys` holds the offsets of packed keys, or the lengths of paged ones."""
         offsets, keys = offsets.contiguous(), keys.contiguous()
-        sub_batches = self._views(buffers.memory) if self._is_first else buffers.sub_batches
+        sub_batches = self._views(buffers) if self._is_first else buffers.sub_batches
         _, _, findings, _ = sub_batches[0]
         if findings:
             self._search(offsets, keys, _unit_stride(table), findings)
@@ -136,13 +141,13 @@ class PlannedCall(AttentionCall):
 
     def __init__(self, launches: Launches, buffers: Buffers | None, problem: Problem, options: Options) -> None:
         super().__init__(problem, launches.shape, options)
-        self._launches, self._buffers, self._kernels = launches, cast(Buffers, buffers), launches.kernels(options)
+        self._launches, self.buffers, self._kernels = launches, cast(Buffers, buffers), launches.kernels(options)
         self._planning = None if buffers else Planning(self.device, launches)
         self._is_dry = in_dry_run()  # then a small batch stands for all, and makes every launch
         self._merges = launches.may_split or self._is_dry
 
     def run(self, bound: tuple[Any, ...], operands: Operands, options: Options, layout: tuple[Tensor, ...]) -> None:
-        offsets, keys, tokens, buffers, beside = layout[0], layout[1], operands[0].shape[0], self._buffers, 0
+        offsets, keys, tokens, buffers, beside = layout[0], layout[1], operands[0].shape[0], self.buffers, 0
         table = _unit_stride(layout[2]) if len(layout) == 3 else None
         stride = 0 if table is None else table.stride()[0]
         if self._planning:
@@ -151,7 +156,7 @@ class PlannedCall(AttentionCall):
         grids, merge = self._launches.programs(buffers.capacity, MAX_LENGTH if self._is_dry else tokens), None
         for index, attend in self._kernels:
             if programs := grids[index]:
-                sub_batches = buffers.sub_batches if attend.launch else self._launches.workspace.views(buffers.memory)
+                sub_batches = buffers.sub_batches if attend.launch else self._launches.views(buffers)
                 queue, partials, _, sharing = sub_batches[index % len(sub_batches)]
                 pages, clears = table.data_ptr() if attend.launch and table is not None else table, index == 0
                 work = Work(programs, tokens, 0, partials, 1, UNPADDED, queue, pages, stride, sharing, clears, beside)

@@ -23,9 +23,11 @@ from weft_attn import Chip
 from weft_attn._api import eager
 from weft_attn._arguments import checks, contents
 from weft_attn._base import chip
+from weft_attn._base.shape import make_shape
 from weft_attn._dispatch import attention, prepared
 from weft_attn._dispatch.prepared import PreparedCalls
 from weft_attn._host.calls import attention_by_head
+from weft_attn._host.ragged_plan import RaggedPlan
 from weft_attn.kernels.runtime import launch as _launch
 from weft_attn.telemetry import _recorder
 
@@ -344,6 +346,18 @@ def paged(tokens, requests, dtype=torch.float16, pages=9):
     index = torch.zeros(requests + 1, pages, dtype=torch.int32)
     layout = torch.zeros(requests + 1, dtype=torch.int32), torch.zeros(requests, dtype=torch.int32), index[:requests]
     return torch.empty(tokens, 8, 64, dtype=torch.float16), cache[:, 0], cache[:, 1], *layout
+
+
+def test_the_batches_of_a_ragged_plan_share_a_prepared_call_but_no_queue(compare):
+    plan = RaggedPlan(make_shape(4, 4, 128, 128, torch.float16, None, None), torch.device("cpu"), 4, 512, batches=2)
+    q, offsets = torch.empty(300, 4, 128, dtype=torch.float16), torch.tensor([0, 300], dtype=torch.int32)
+    calls = [functools.partial(plan.attend, q, q, q, offsets, offsets, batch) for batch in range(2)]
+    for call in calls:
+        call()
+    first, second = (compare(call)[1] for call in calls)
+    assert len(first) == len(second) and first != second and len(plan._calls) == 1
+    (queue, (*results, arrivals), *_), other = (buffers.sub_batches[-1] for buffers in plan._batches)
+    assert list(other[1][:2]) == results and not {*queue, arrivals} & {*other[0], *other[1]}
 
 
 def make_plan(**options):

@@ -8,7 +8,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn.integrations.vllm import _contract, _startup
-from weft_attn.integrations.vllm._planning import warm_up
+from weft_attn.integrations.vllm._planning import encoders, warm_up
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._planning.router import describe
 
@@ -22,16 +22,27 @@ class WeftMetadataBuilder(AttentionMetadataBuilder[WeftMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         _startup.start_builder(layer_names, vllm_config, device)
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._router = None
-        if vllm_config.compilation_config.static_forward_context[layer_names[0]].impl.has_cache:
+        if layers[0].impl.has_cache:
             self._router = _startup.make_router(kv_cache_spec, layer_names, vllm_config, device)
+        else:
+            for layer in layers:
+                layer.impl.reservation.release()
+            self._encoder_plans = encoders.make_plans(layers, vllm_config, device)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> WeftMetadata:
         _contract.check_step(common_attn_metadata)
         warm_up.before_step()
-        return describe(common_attn_metadata) if self._router is None else self._router.plan(common_attn_metadata)
+        if self._router is not None:
+            return self._router.plan(common_attn_metadata)
+        for plan in self._encoder_plans.values():
+            plan.expire()
+        step = describe(common_attn_metadata)
+        step.encoder_plans = self._encoder_plans
+        return step
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> WeftMetadata:
         metadata = self.build(0, common_attn_metadata)

@@ -120,8 +120,8 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             refuse(refusal("output quantisation by blocks", "FLASHINFER"))
         self._output_scale = output_scale
         if attn_metadata is None:  # vLLM is measuring memory, and has no cache yet
-            if not self.has_cache:  # an empty batch compiles the kernels, and gives zeros
-                return self._encode(query, key, value, empty_step(0, query.device), output)
+            if not self.has_cache:
+                return self._profile_encoder(layer, query, key, value, output)
             if query.dtype.itemsize == 1 and not self.supports_quant_query_input:
                 refuse(refusal("the layer argument 'query_pre_quantized' with this GPU, cache and parallelism"))
             if self.reservation.due:
@@ -166,7 +166,10 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
     ) -> Tensor:
         route = step.mm_prefix_range if step.mm_prefix_range and layer.use_mm_prefix else step.route
         if route is None:
-            return self._encode(q, k, v, step, out)
+            assert step.encoder_plans is not None
+            offsets = step.query_start_loc
+            step.encoder_plans[layer.layer_name].attend(q, k, v, offsets, offsets, out=out, **self._options())
+            return out
         k_cache, v_cache, k_scale, v_scale = self._cache_views(layer, kv_cache)
         plan, spans = route.select(layer, q)
         batch = k_cache, v_cache, step.query_start_loc, step.key_lengths, step.block_table, plan
@@ -183,11 +186,14 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         partial, lse = weft_attn.paged_attention(q, *batch, return_lse=True, **options)
         return out.copy_(shards.merge_heads(partial, lse, self._config.parallel_config))
 
-    def _encode(self, q: Tensor, k: Tensor, v: Tensor, step: WeftMetadata, out: Tensor) -> Tensor:
+    def _profile_encoder(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+        """An empty batch compiles the kernels, and gives zeros."""
+        if self.reservation.due:
+            self.reservation.make_for_encoder(layer, self._config, q.device)
         window = None if self.sliding_window is None else (self.sliding_window - 1, self.sliding_window - 1)
         options = self._options()
         options.update(window=window, batch_invariant=envs.VLLM_BATCH_INVARIANT)
-        return weft_attn.ragged_attention(q, k, v, step.query_start_loc, out=out, **options)
+        return weft_attn.ragged_attention(q, k, v, empty_step(0, q.device).query_start_loc, out=out, **options)
 
     def _options(self) -> dict[str, Any]:
         """Only those that are set, since each costs host time."""

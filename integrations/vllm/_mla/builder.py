@@ -65,8 +65,8 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
             refuse(refusal("bidirectional images (is_mm_prefix_lm) with MLA"))
         if not never_expands:
             refuse(*{fp8_prefill_refusal(layer, self.q_data_type) for layer in group.layers})
-            if isinstance(self._prefill_backend, WeftMLAPrefill):
-                self._prefill_backend.plan = group.layers[0].impl.make_prefill_plan(device)
+            if isinstance(backend := self._prefill_backend, WeftMLAPrefill):
+                backend.plan, backend.context_plan = group.layers[0].impl.make_prefill_plans(device)
 
     @classmethod
     def get_varlen_cudagraph_max_query_len(cls, vllm_config: VllmConfig, kv_cache_spec: AttentionSpec) -> int:

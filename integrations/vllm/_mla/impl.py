@@ -28,6 +28,7 @@ from weft_attn.integrations.vllm._refusals import BLOCK_MULTIPLE, cache_refusal,
 _SIZES = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"
 _FP8 = torch.float8_e4m3fn
 _MAX_16_BIT_HEADS = 32  # over an FP8 cache, so few heads are as fast with queries in 16 bits
+_PLANNED_CHUNKS = 8  # of context in a step. With more, each layer plans the last of these and the rest
 
 
 class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
@@ -130,9 +131,15 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         out = output.view(-1, self.num_heads, self.v_head_dim)
         prefill.prefill_backend.plan.attend(q, k, v, prefill.query_start_loc, keys.offsets, scale=self.scale, out=out)
 
-    def make_prefill_plan(self, device: torch.device) -> RaggedPlan:
-        limits = self._config.scheduler_config
-        return RaggedPlan(self._expanded_shape(), device, limits.max_num_seqs, limits.max_num_batched_tokens)
+    def make_prefill_plans(self, device: torch.device) -> tuple[RaggedPlan, RaggedPlan]:
+        """For the new tokens, and for the chunks of their context."""
+        limits, shape = self._config.scheduler_config, self._expanded_shape()
+        requests, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
+        prefills = min(requests, 1 + tokens // MAX_MQA_QUERIES)  # queues grow with them. A chunk with more plans itself
+        return (
+            RaggedPlan(shape, device, requests, tokens, causal=True),
+            RaggedPlan(shape, device, prefills, tokens, batches=_PLANNED_CHUNKS),
+        )
 
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, and holds room for the expanded context meanwhile."""
@@ -141,7 +148,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         device, tokens = next(self.kv_b_proj.parameters()).device, self._config.scheduler_config.max_num_batched_tokens
         context = WeftMLAMetadataBuilder.determine_chunked_prefill_workspace_size(self._config)
         context_bytes = context * self.head_size * self._dtype.itemsize
-        plan_bytes = 0 if self.never_expands else self.make_prefill_plan(device).nbytes
+        plan_bytes = 0 if self.never_expands else sum(plan.nbytes for plan in self.make_prefill_plans(device))
         self.reservation.make(self, self._config, device, extra_bytes=2 * context_bytes + plan_bytes)
         if self.never_expands:  # the absorbed query, before and after it joins its rotary part, and the result
             width = self.dcp_world_size * (self.head_size + 2 * self.kv_lora_rank)

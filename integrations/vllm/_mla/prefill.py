@@ -18,7 +18,8 @@ from weft_attn.integrations.vllm._versions import NAME
 
 class WeftMLAPrefill(MLAPrefillBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = DTYPES
-    plan: RaggedPlan  # of the causal calls. The builder gives it to its own copy of this backend
+    plan: RaggedPlan  # of the causal calls. The builder gives both to its own copy of this backend
+    context_plan: RaggedPlan
 
     @staticmethod
     def get_name() -> str:
@@ -30,6 +31,7 @@ class WeftMLAPrefill(MLAPrefillBackend):
     def prepare_metadata(self, prefill_metadata: MLACommonPrefillMetadata) -> None:
         super().prepare_metadata(prefill_metadata)
         self.plan.expire()
+        self.context_plan.expire()
 
     def run_prefill_new_tokens(
         self,
@@ -57,8 +59,8 @@ class WeftMLAPrefill(MLAPrefillBackend):
         **unknown: object,
     ) -> tuple[Tensor, Tensor]:
         check_arguments(unknown)
-        layout = chunk.query_start_loc, chunk.cu_seq_lens
-        return _by_head(*weft_attn.ragged_attention(q, k, v, *layout, scale=self.scale, return_lse=True, out=out))
+        layout = chunk.query_start_loc, chunk.cu_seq_lens, chunk.index
+        return _by_head(*self.context_plan.attend(q, k, v, *layout, scale=self.scale, return_lse=True, out=out))
 
     def warm_up(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor) -> None:
         for causal, return_lse in (True, False), (True, True), (False, True):

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.v1.attention.backend import AttentionMetadata
 
 import weft_attn
+from weft_attn._host.ragged_plan import RaggedPlan
 from weft_attn.integrations.vllm._contract import Frozen
 from weft_attn.integrations.vllm._planning.group import Layer
 
@@ -31,7 +32,7 @@ class WeftMetadata(Frozen, AttentionMetadata):
     """One step. vLLM subclasses this, and reads and assigns fields by the names that its own backends use."""
 
     assignable = frozenset(
-        {"key_lengths", "sharded", "images", "route", "mm_prefix_range"}  # by the router
+        {"key_lengths", "sharded", "images", "route", "mm_prefix_range", "encoder_plans"}  # by the builder
         | {"slot_mapping", "make_virtual_batches_block_table", "logits_indices_padded", "num_logits_indices"}  # by vLLM
     )
 
@@ -45,5 +46,6 @@ class WeftMetadata(Frozen, AttentionMetadata):
     sharded: bool = False
     images: Images | None = None
     route: Route | None = None  # encoders have none
+    encoder_plans: dict[str, RaggedPlan] | None = None  # by layer
     # If set, it replaces `route` in layers with `use_mm_prefix`. vLLM 0.35's Gemma 4 opts out by clearing this name.
     mm_prefix_range: Route | None = None

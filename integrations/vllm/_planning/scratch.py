@@ -9,6 +9,7 @@ from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.ubatch_utils import get_num_ubatches
 
+from weft_attn.integrations.vllm._planning import encoders
 from weft_attn.integrations.vllm._planning.group import Group, Layer
 from weft_attn.integrations.vllm._planning.router import Router
 
@@ -35,6 +36,14 @@ class Reservation:
             group = Group(layers, config, config.cache_config.block_size, device)
             self._held = [Router(group) for _ in range(builders)]
             self._held.append(torch.empty(builders * extra_bytes, dtype=torch.uint8, device=device))
+
+    def make_for_encoder(self, layer: Layer, config: VllmConfig, device: torch.device) -> None:
+        """The first layer of each kind holds a plan for each micro-batch."""
+        everything = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+        peers = (each for each in everything if not getattr(getattr(each, "impl", None), "has_cache", True))
+        first = next((each for each in peers if encoders.kind(each) == encoders.kind(layer)), None)
+        builders = get_num_ubatches(config.parallel_config) if first is layer else 0
+        self._held = [encoders.make_plan(layer, config, device) for _ in range(builders)]
 
     def release(self) -> None:
         self._held = []

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from vllm.model_executor.layers.attention.encoder_only_attention import EncoderO
 from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
 from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 
+from weft_attn._dispatch.planned import Planning
 from weft_attn.integrations.vllm._planning.group import Mask
 
 from .runner import (
@@ -198,6 +200,24 @@ def test_encoders(config, options):
     batch = runner.prepare([(1, 1), (30, 30), (5, 5), (19, 19)], causal=False)
     runner.check(batch, runner.builder.build(0, batch.common.replace(causal=True)))
     assert (runner.memory == -1).all(), "an encoder wrote to the cache"
+
+
+def test_encoders_reserve_a_plan_for_each_window_and_fill_it_once_a_step(config):
+    layers = [
+        make_layer(f"layers.{index}.attn", kind=EncoderOnlyAttention, **options)
+        for index, options in enumerate([{}, {"per_layer_sliding_window": 3}, {}])
+    ]
+    q, kv = torch.randn(1, HEADS * DIM, device=DEVICE), torch.randn(1, KV_HEADS * DIM, device=DEVICE)
+    with set_forward_context(None, config):
+        for layer in layers:
+            layer(q, kv, kv)
+    assert [len(layer.impl.reservation._held) for layer in layers] == [1, 1, 0]
+    runner = Runner(config, *layers)
+    assert not any(layer.impl.reservation._held for layer in layers)
+    with mock.patch.object(Planning, "launch", autospec=True, side_effect=Planning.launch) as planning:
+        for shapes in [(9, 9)], [(4, 4), (7, 7)]:
+            runner.step(shapes, causal=False)
+    assert planning.call_count == 2 * 2
 
 
 def test_cross_attention_writes_the_encoders_keys_once(config):

@@ -199,11 +199,21 @@ def test_many_heads_take_fp8_queries_and_the_hopper_kernel_takes_the_scales(conf
 
 def test_layers_share_the_plan_of_a_prefill(config):
     runner = MLARunner(config, make_mla_layer(config))
-    for shapes in [(9, 9), (5, 5)], [(5, 20), (12, 12)]:
+    for shapes in [(9, 9), (5, 5)], [(5, 20), (12, 12)], [(5, 50), (6, 20)]:
         batch = runner.prepare(shapes)
         runner.check(batch, metadata := runner.builder.build(0, batch.common))
         with mock.patch.object(Planning, "launch", side_effect=AssertionError("a later layer planned")):
             runner.check(batch, metadata)
+
+
+def test_chunks_that_the_plan_has_no_room_for_take_turns(config, monkeypatch):
+    monkeypatch.setattr(mla_impl, "_PLANNED_CHUNKS", 2)
+    runner = MLARunner(config, make_mla_layer(config))
+    batch = runner.prepare([(5, 80)])
+    runner.check(batch, metadata := runner.builder.build(0, batch.common))
+    with mock.patch.object(Planning, "launch", autospec=True, side_effect=Planning.launch) as planning:
+        runner.check(batch, metadata)
+    assert (len(metadata.prefill.chunked_context.chunks), planning.call_count) == (3, 2)
 
 
 def test_a_model_may_attend_to_the_new_tokens_itself_in_a_step_of_one_pass(config):
@@ -256,7 +266,8 @@ def test_profiling_holds_the_builders_scratch(config):
     router, workspace = layer.impl.reservation._held
     builder = MLARunner(config, layer).builder
     assert router._routes.keys() == builder._router._routes.keys()
-    assert workspace.nbytes >= builder.chunked_prefill_workspace.nbytes + builder._prefill_backend.plan.nbytes
+    plan_bytes = builder._prefill_backend.plan.nbytes + builder._prefill_backend.context_plan.nbytes
+    assert workspace.nbytes >= builder.chunked_prefill_workspace.nbytes + plan_bytes
     assert not layer.impl.reservation._held
 
 
