@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
@@ -44,29 +44,44 @@ _GAUGES = {
     "weft_build_info": ("Always 1; the labels name the releases in use.", "version", "torch_version", "triton_version"),
 }
 _KINDS: Any = {HistogramMetricFamily: _HISTOGRAMS, CounterMetricFamily: _COUNTERS, GaugeMetricFamily: _GAUGES}
+_DEFINITIONS = {name: (kind, texts) for kind, definitions in _KINDS.items() for name, texts in definitions.items()}
 
 
 def families(snapshot: Snapshot, labels: Mapping[str, str]) -> list[Metric]:
     """The metrics that `snapshot` amounts to, with `labels` on every series."""
-    by_name = {
-        name: kind(name, help, labels=[*labels, *own])
-        for kind, definitions in _KINDS.items()
-        for name, (help, *own) in definitions.items()
-    }
-    for name, own, *value in _samples(snapshot):
-        by_name[name].add_metric([*labels.values(), *own], *value)
+    by_name = {name: _family(name, labels) for name in _DEFINITIONS}
+    for name, own, *value in samples(snapshot):
+        by_name[name].add_metric([*labels.values(), *own], *(_cumulative(*value) if name in _HISTOGRAMS else value))
     return list(by_name.values())
 
 
-def _samples(snapshot: Snapshot) -> Iterator[tuple[str, Sequence[str], *tuple[Any, ...]]]:
-    """Each has its metric's name, the values of the labels, and a number, or a histogram's buckets and sum."""
+def blank(name: str, own: Sequence[str], labels: Mapping[str, str]) -> Metric:
+    """A metric with one series, at zero."""
+    metric = _family(name, labels)
+    metric.add_metric(
+        [*labels.values(), *own], *(_cumulative(*[0] * (len(_BOUNDS) + 1)) if name in _HISTOGRAMS else [0])
+    )
+    return cast(Metric, metric)
+
+
+def _family(name: str, labels: Mapping[str, str]) -> Any:
+    kind, (help, *own) = _DEFINITIONS[name]
+    return kind(name, help, labels=[*labels, *own])
+
+
+def _cumulative(*values: float) -> tuple[list[tuple[str, float]], float]:
+    *counts, total = values
+    return list(zip(_BOUNDS, accumulate(counts), strict=True)), total
+
+
+def samples(snapshot: Snapshot) -> Iterator[tuple[Any, ...]]:
+    """Each has its metric's name, the values of the labels, and a number, or a histogram's counts and sum."""
     for series, activity in snapshot.activity.items():
         yield "weft_kernel_launches_total", series, activity.launches
         yield "weft_kernel_split_parts_total", series, activity.split_parts
         yield "weft_shared_prefix_saved_bytes_total", series, activity.saved_bytes
         for size, (latency, moved, flops) in activity.sizes.items():
-            buckets = list(zip(_BOUNDS, accumulate(latency.counts), strict=True))
-            yield "weft_kernel_duration_seconds", (*series, size), buckets, latency.seconds
+            yield "weft_kernel_duration_seconds", (*series, size), *latency.counts, latency.seconds
             yield "weft_kernel_moved_bytes_total", (*series, size), moved
             yield "weft_kernel_flops_total", (*series, size), flops
     yield "weft_dropped_samples_total", [], snapshot.dropped

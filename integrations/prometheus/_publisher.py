@@ -11,9 +11,8 @@ from pathlib import Path
 from weft_attn import telemetry
 from weft_attn._host.metrics import catch_up, contained
 from weft_attn.integrations.prometheus import _files, _folder
-from weft_attn.integrations.prometheus._families import families
 
-_PERIOD_SECONDS = 2.0  # a write takes a few milliseconds, for which the worker may have to wait on the GIL
+_PERIOD_SECONDS = 2.0  # during a write, the worker may have to wait on the GIL
 _EXIT_SECONDS = 5.0  # the last write waits for the GPU, which may hang
 
 _logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Publisher:
     def __init__(self, labels: Mapping[str, str]) -> None:
         self.labels = labels
         self._lease = _folder.Lease()
-        self._name = _folder.name_for_files()
+        self._writer = _files.Writer(_folder.name_for_files(), private=self._lease.private)
         self._published: tuple[telemetry.Snapshot, Mapping[str, str]] | None = None
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
         self._failing = False
@@ -51,7 +50,7 @@ class Publisher:
         if self._are_intact() and news == self._published:
             return
         try:
-            files = _files.write(self._lease.renew(), self._name, families(*news), private=self._lease.private)
+            files = self._writer.write(self._lease.renew(), *news)
         except OSError as error:
             if not self._failing:
                 _logger.warning("Weft cannot publish its metrics, and will keep trying: %s", error)

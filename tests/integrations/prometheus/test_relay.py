@@ -67,6 +67,15 @@ def test_every_workers_totals_arrive_unchanged(registry, tmp_path, multiprocess_
     assert values(registry.collect()) == expected
 
 
+def test_series_that_come_and_go_between_writes(registry):
+    publisher = Publisher({})
+    publisher.publish(telemetry.Snapshot())
+    publisher.publish(snapshot(1))
+    publisher.labels = {"rank": "0"}
+    publisher.publish(snapshot(1))
+    assert values(registry.collect()) == values(families(snapshot(1), publisher.labels))
+
+
 def test_a_restarted_worker_adds_to_its_predecessors_counts_and_replaces_its_gauges(registry):
     for launches in (5, 1):
         Publisher({"rank": "0"}).publish(snapshot(launches))
