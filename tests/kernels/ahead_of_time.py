@@ -127,7 +127,7 @@ CASES = {
     "mla_prefill": partial(paged, 192, value_dim=128),
     "fp8_products": partial(paged, 128, FP8, out_dtype=torch.bfloat16),
     "mla": partial(paged, 576, value_dim=512, heads=16, kv_heads=1, max_query_length=1),
-    "odd_group": partial(paged, 80, heads=14),
+    "odd_group": partial(paged, 72, heads=14),
     "drafts": partial(paged, 128, heads=24, max_query_length=16),
     "many_decodes": many_decodes,
     "widest_softcap": partial(paged, 512, softcap=9.0),

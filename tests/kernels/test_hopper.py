@@ -155,7 +155,7 @@ def test_short_chunks_split_by_themselves(layout, lengths, options):
         ({"heads": 14}, {"causal": True}),
         ({"heads": 6, "dim": 64, "dtype": torch.bfloat16}, {"window": (700, 0)}),
         ({"heads": 10, "dim": 192, "value_dim": 128}, {"causal": True, "num_splits": 3}),
-        ({"heads": 24, "dim": 80}, {}),
+        ({"heads": 24, "dim": 72}, {}),
         ({"heads": 12, "dim": 256}, {"causal": True}),
         ({"heads": 71, "kv_heads": 1, "dim": 64}, {"causal": True}),
         ({"heads": 32}, {"causal": True}),

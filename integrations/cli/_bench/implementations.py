@@ -42,7 +42,7 @@ def _weft(weft: Any, batch: Batch) -> Variants:
     def call(q: Tensor, plan: Any, layer: int) -> Tensor:
         return weft.paged_attention(q, *batch.caches[layer], *layout, plan, out=batch.out, **options)
 
-    # Over an FP8 latent, FlashMLA takes q in FP8, while vLLM hands it to Weft in 16 bits.
+    # Over an FP8 latent, FlashMLA takes q in FP8, while vLLM hands Weft few heads in 16 bits.
     for q in (batch.q, batch.q.to(batch.work.dtype)) if batch.work.fp8 and batch.work.mla else (batch.q,):
         yield functools.partial(call, q, weft.plan_attention(q, *batch.caches[0], *layout, **options))
 

@@ -17,7 +17,7 @@ from weft_attn.kernels.hopper.gluon import (
 from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, q_stage
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
 from weft_attn.kernels.tiles.items import Item, at_rows, item_rows, used_rows
-from weft_attn.kernels.tiles.views import View
+from weft_attn.kernels.tiles.views import Table, View
 
 _ROWS = gl.constexpr(32)  # at once
 
@@ -63,11 +63,13 @@ def gather_q(
 ) -> None:  # fmt: skip
     """Rows past the last token keep what they held, which reaches no other row."""
     TILING: gl.constexpr = VARIANT.tiling
-    COPIES: gl.constexpr = gl.BlockedLayout([1, 16 // VARIANT.geometry.q_bytes], [8, 4], [1, 1], [1, 0])
+    COPY: gl.constexpr = 16 // VARIANT.geometry.q_bytes
+    COPIES: gl.constexpr = gl.BlockedLayout([1, COPY], [8, 4], [1, 1], [1, 0])
+    aligned = Table(q.base, [stride // COPY * COPY for stride in q.strides])  # as they are, but now the compiler knows
     for first_row in range(0, gl.where(live, used_rows(item, TILING), 0), _ROWS):
         row = gl.arange(0, _ROWS, gl.SliceLayout(1, COPIES)) + first_row
         rows = gather_members(sharing, item, row, TILING)[1] if VARIANT.shared else item_rows(item, row, TILING)
-        starts = gl.multiple_of(at_rows(q, rows).to(gl.pointer_type(items.q[0].dtype)), [16])
+        starts = at_rows(aligned, rows).to(gl.pointer_type(items.q[0].dtype))
         for i in gl.static_range(len(items.q)):
             _copy_rows(items, ordinal, first_row, starts[:, None], rows.live[:, None], q.width, i)
     async_copy.commit_group()
