@@ -131,6 +131,8 @@ def _schedule_prefill(
     if decode_time is not None:
         time = load.length * SCHEDULE.tile_nanoseconds
         fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
+        # A full bus slows the prefill, and the decode has SMs to spare.
+        fair_sms = tl.maximum(fair_sms, tl.minimum(2 * fair_sms, SCHEDULE.wave // 3))
     split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
     items, split_items = schedule_by_tile(batch, sub_batch, band, split_size, PACKED, SCHEDULE)
     if batch.offset == 0:  # servers put prefills last, so this program has little else to do

@@ -127,7 +127,8 @@ def _overlap(rescale: gl.tensor, sums: gl.tensor, scoring: Scoring, VARIANT: gl.
     """Find the row maxes before the wait for PV, and as many exponents as there is time for while it runs."""
     ROWS: gl.constexpr = VARIANT.geometry.overlapped_rows if scoring.softcap is None else 0
     factors = _for_rows_of(rescale, sums)[:, None].broadcast_to(sums.shape)
-    hold_barriers(-sums if ROWS == 2 else factors, -sums if ROWS >= 1 else factors)
+    if VARIANT.geometry.columns > 64 or VARIANT.geometry.dequantises_v:  # or else PV is too short to matter
+        hold_barriers(-sums if ROWS == 2 else factors, -sums if ROWS >= 1 else factors)
 
 
 @jit
