@@ -101,7 +101,10 @@ def _choose_suite(mode: Mode, arguments: argparse.Namespace) -> tuple[suites.Sui
     if mode == "sweep":
         suite = suites.sweep((page_size,) if page_size else suites.SWEEP_PAGE_SIZES)
     else:
-        suite = suites.ACCURACY if mode == "accuracy" else suites.FOR_A_MODEL if model else suites.STANDARD
+        if mode == "accuracy":
+            suite = suites.ACCURACY_FOR_A_MODEL if model else suites.ACCURACY
+        else:
+            suite = suites.FOR_A_MODEL if model else suites.STANDARD
         suite = {name: replace(work, page_size=page_size or work.page_size) for name, work in suite.items()}
     if arguments.suite:
         suite = {name: work for name, work in suite.items() if suites.suite_of(name) == arguments.suite}

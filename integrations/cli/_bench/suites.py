@@ -108,7 +108,7 @@ FOR_A_MODEL: Suite = {
     )
 }
 
-ACCURACY: Suite = {
+ACCURACY_FOR_A_MODEL: Suite = {
     name + " fp8" * fp8: Workload(lengths, fp8=fp8)
     for fp8 in (False, True)
     for name, lengths in {
@@ -118,6 +118,16 @@ ACCURACY: Suite = {
         "decode ragged 32": _decodes(32, 2 * _K),
         "decode 2x128k": [(1, 128 * _K)] * 2,
     }.items()
+}
+ACCURACY: Suite = ACCURACY_FOR_A_MODEL | {
+    "prefill d72": replace(WIDE["encoder images d72"], lengths=[(2500, 2500)]),
+    "prefill d512": replace(_D512, lengths=[(2 * _K, 2 * _K)]),
+    "prefill turns gqa7": Workload([(47, 20 * _K), (130, 5 * _K)], heads=28, kv_heads=4),
+    "speculative 8x16": Workload(_drafts(8, 16, 4 * _K)),
+    "speculative 8x16 fp8": Workload(_drafts(8, 16, 4 * _K), fp8=True),
+    "shared prefix tree": Workload([(1, 5 * _K + 256)] * 96, shared_prefix=4 * _K, branches=Branches(4, _K)),
+    "mla fp8 16 heads": WIDE["mla fp8 16 heads"],
+    "mla fp8 128 heads": WIDE["mla fp8 128 heads"],
 }
 
 
