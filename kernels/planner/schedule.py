@@ -25,7 +25,7 @@ from weft_attn.kernels.tiles.items import (
 BLOCK = tl.constexpr(256)  # requests scanned at once
 ITEMS = tl.constexpr(128)  # written at once
 OVERHEAD = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
-LEVELS = tl.constexpr(4)  # of shared prefixes above a token, on average
+LEVELS = tl.constexpr(3)  # of shared prefixes above a token, on average
 SHARED_WAVES = tl.constexpr(3)  # of programs that the splits of tall tiles may fill
 SHORT_KEYS = tl.constexpr(512)  # the planner splits no row tile of up to so many
 FEW_TOKENS = tl.constexpr(16)  # a request with more has row tiles enough, and keeps its segments together

@@ -65,7 +65,8 @@ def gather_q(
     TILING: gl.constexpr = VARIANT.tiling
     COPY: gl.constexpr = 16 // VARIANT.geometry.q_bytes
     COPIES: gl.constexpr = gl.BlockedLayout([1, COPY], [8, 4], [1, 1], [1, 0])
-    aligned = Table(q.base, [stride // COPY * COPY for stride in q.strides])  # as they are, but now the compiler knows
+    # The strides stay as they are, but now the compiler knows that they are aligned.
+    aligned = Table(q.base, [stride // COPY * COPY for stride in q.strides])  # type: ignore[arg-type]
     for first_row in range(0, gl.where(live, used_rows(item, TILING), 0), _ROWS):
         row = gl.arange(0, _ROWS, gl.SliceLayout(1, COPIES)) + first_row
         rows = gather_members(sharing, item, row, TILING)[1] if VARIANT.shared else item_rows(item, row, TILING)
