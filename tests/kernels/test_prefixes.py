@@ -76,7 +76,7 @@ def test_prefixes_are_shared_in_whole_tiles(page_size):
 
 def test_a_tree_of_more_levels_than_there_is_room_for_loses_its_short_nodes():
     steps = [(256 + 64 * n, list(range(n, 11))) for n in range(10)]
-    assert check(paged([(1, 840)] * 11, *steps), **DECODE) == sum(keys // 128 * 128 for keys, _ in steps)
+    assert check(paged([(1, 840)] * 11, *steps), **DECODE) == sum(keys // 256 * 256 for keys, _ in steps)
 
 
 def test_equal_pages_after_an_unequal_one_are_no_prefix():
