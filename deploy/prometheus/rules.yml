@@ -42,7 +42,7 @@ groups:
           / (sum without (tier) (rate(weft_kernel_duration_seconds_sum{kernel="prefill"}[5m])) > 0.01)
 
       # A CUDA graph falls back once, at capture. So the counter gives the reason, and the launches say that it goes on.
-      # The mla_ reasons are a decode's. No other decode has a Hopper kernel to fall back from.
+      # The mla_ reasons are a decode's. Other decodes are mostly portable anyway, so the other reasons count prefills.
       - record: reason:weft_slow_launches:rate5m
         expr: |
           sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="prefill", tier="portable"}[5m]))

@@ -159,7 +159,7 @@ def test_each_kind_of_layer_gets_a_line(tmp_path, monkeypatch):
         ("llama", {"num_hidden_layers": 1, "dtype": "float32"}, "prefill: portable (fallback reason: dtype)"),
         ("t5", {"num_layers": 1}, "position bias\nprefill: portable (fallback reason: options)"),
         ("llama", {"num_hidden_layers": 1, "head_dim": 256}, "prefill: hopper; decode: portable"),
-        ("llama", {"num_hidden_layers": 1, "head_dim": 512}, "prefill: portable (fallback reason: head_size)"),
+        ("llama", {"num_hidden_layers": 1, "head_dim": 320}, "prefill: portable (fallback reason: head_size)"),
     ],
 )
 def test_layers_off_the_common_path(family, sizes, expected, tmp_path):

@@ -24,7 +24,7 @@ CASES = {
     "llama --block-size 8": "problem refuses to start: WEFT needs a --block-size that is a multiple of 16",
     "gpt_oss": "ok 1 layer: 64 heads of 64 on 8 KV for each GPU, window of 128",
     "deepseek_v3": "128 heads of 576 on 1 KV for each GPU, values of 512\nprefill: hopper; decode: hopper",
-    "deepseek_v3 --kv-cache-dtype fp8": "decode: portable (fallback reason: mla_dtype)",
+    "deepseek_v3 --kv-cache-dtype fp8": "decode: hopper",
     "deepseek_v32": "problem refuses to start: WEFT does not support sparse attention",
     "deepseek_v4": "problem never runs Weft: the model picks its own backends",
 }
