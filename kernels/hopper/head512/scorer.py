@@ -24,9 +24,9 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     consumer_wait,
     product_layout,
 )
-from weft_attn.kernels.steps.masks import within
+from weft_attn.kernels.hopper.masks import apply_band
 from weft_attn.kernels.steps.softmax import exponentiate
-from weft_attn.kernels.tiles.band import Band, visible_keys
+from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Item, at_rows, item_rows
 from weft_attn.kernels.tiles.views import View
 
@@ -56,19 +56,6 @@ def _load_query(stored: Shared, q: View, item: Item, SCORES: gl.constexpr, TILIN
 
 
 @jit
-def _apply_mask(products: gl.tensor, band: Band, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = products.type.layout
-    unmasked_begin, _ = visible_keys(band, item.token + TILING.tokens - 1, item.queries, item.keys)
-    _, unmasked_end = visible_keys(band, item.token, item.queries, item.keys)
-    if (start < gl.maximum(unmasked_begin, item.begin)) | (start + KEYS > gl.minimum(unmasked_end, item.end)):
-        rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, LAYOUT)), TILING)
-        lo, hi = visible_keys(band, rows.token, item.queries, item.keys)
-        lo, hi = gl.maximum(lo, item.begin) - start, gl.minimum(hi, item.end) - start
-        products = gl.where(within(gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT)), lo, hi), products, -float("inf"))
-    return products
-
-
-@jit
 def _score_item(
     k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, q: View, unit: gl.tensor, band: Band, item: Item,
     first: gl.tensor, tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
@@ -92,7 +79,7 @@ def _score_item(
                 consumer_release(k_pipe, tile * _PARTS + part - 1)
         products = warpgroup_mma_wait(0, deps=[products])
         consumer_release(k_pipe, tile * _PARTS + _PARTS - 1)
-        products = _apply_mask(products, band, item, first + (tile - n) * KEYS, TILING)
+        products = apply_band(products, band, item, item.token + TILING.tokens - 1, first + (tile - n) * KEYS, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         mbarrier.wait(pipe.empty.index(tile & 1), tile + 2 >> 1 & 1)  # a new barrier lets the first two tiles pass

@@ -12,6 +12,7 @@ from weft_attn.kernels.hopper.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from weft_attn.kernels.hopper.masks import apply_band
 from weft_attn.kernels.hopper.mla.fp8 import adapt_query, multiply_converted
 from weft_attn.kernels.hopper.mla.items import ItemIterator, for_each_item, tile_span
 from weft_attn.kernels.hopper.mla.pipeline import (
@@ -27,11 +28,9 @@ from weft_attn.kernels.hopper.mla.pipeline import (
     wait_stage,
 )
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.masks import within
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
 from weft_attn.kernels.steps.scores import head_scales
 from weft_attn.kernels.steps.softmax import exponentiate
-from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows
 from weft_attn.kernels.tiles.views import View
 
@@ -75,19 +74,6 @@ def _multiply(query: Query, pipe: Pipeline, n: gl.tensor, LAYOUT: gl.constexpr) 
 
 
 @jit
-def _apply_mask(products: gl.tensor, band: Band, item: Item, start: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = products.type.layout
-    unmasked_begin, _ = visible_keys(band, item.queries - 1, item.queries, item.keys)  # every row sees these keys
-    _, unmasked_end = visible_keys(band, item.token, item.queries, item.keys)
-    if (start < gl.maximum(unmasked_begin, item.begin)) | (start + KEYS > gl.minimum(unmasked_end, item.end)):
-        rows = item_rows(item, gl.arange(0, products.shape[0], gl.SliceLayout(1, LAYOUT)), TILING)
-        lo, hi = visible_keys(band, rows.token, item.queries, item.keys)
-        lo, hi = gl.maximum(lo, item.begin) - start, gl.minimum(hi, item.end) - start
-        products = gl.where(within(gl.arange(0, KEYS, gl.SliceLayout(0, LAYOUT)), lo, hi), products, -float("inf"))
-    return products
-
-
-@jit
 def _score_item(
     pipe: Pipeline, query: Query, problem: Problem, item: Item, n: gl.tensor,
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
@@ -117,7 +103,7 @@ def _score_item(
         else:
             products = _multiply(query, pipe, n, SCORES)
         if not SHARED:
-            products = _apply_mask(products, problem.masking.band, item, start, TILING)
+            products = apply_band(products, problem.masking.band, item, item.queries - 1, start, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         sync_warps()  # all have read the rotary columns
