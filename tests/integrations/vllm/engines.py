@@ -45,6 +45,18 @@ def generate(llm, prompts, new_tokens, score_prompts=True):
     return requests
 
 
+def replay(llm, prompts, answers):
+    """Log-probabilities as `generate` gives them, of answers that the engine is made to decode token by token."""
+    scores = [request["logprobs"][:-1] for request in generate(llm, prompts, 1)]
+    forced = {"logprobs": 0, "skip_reading_prefix_cache": True, **GREEDY}
+    samplings = [vllm.SamplingParams(max_tokens=len(each), trace_decode_token_ids=each, **forced) for each in answers]
+    requests = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], samplings, use_tqdm=False)
+    return [
+        of_prompt + logprobs(answer, request.outputs[0].logprobs)
+        for of_prompt, answer, request in zip(scores, answers, requests, strict=True)
+    ]
+
+
 def embed(llm, prompts):
     requests = llm.embed([{"prompt_token_ids": prompt} for prompt in prompts], use_tqdm=False)
     return [request.outputs.embedding for request in requests]

@@ -1,7 +1,8 @@
 """Whole engines on a GPU, under CUDA graphs and with seeded weights. Select with `-m engines`; `-s` shows figures.
 
-A built-in backend scores the tokens that Weft generated, so a near-tie cannot send the two down different paths.
-bfloat16 rounding sets the tolerance: twice the built-in's own distance from the same model in float32.
+A built-in backend is made to decode the tokens that Weft generated, so a near-tie cannot send the two down different
+paths. Rounding sets the tolerance: twice the built-in's own distance from the same model in float32. Prefill and decode
+round differently, as where only a decode's queries are FP8, so each is held to the built-in's same phase.
 """
 
 import math
@@ -98,23 +99,27 @@ def test_mla_contexts_that_outgrow_one_chunk(engines, models):
 
 
 def assert_as_close_as(built_in, engines, model, requests, arguments):
-    answers = [request["tokens"] for request in requests]
-    scored = engines.run(small(model, attention_backend=built_in, **arguments), "generate", answers, 1).output
-    model.model.cuda()
+    texts = [request["tokens"] for request in requests]
+    prompts, answers = [text[:-NEW_TOKENS] for text in texts], [text[-NEW_TOKENS:] for text in texts]
+    engine = small(model, attention_backend=built_in, enable_trace_replay=True, **arguments)
+    other = torch.cat([torch.tensor(scores) for scores in engines.run(engine, "replay", prompts, answers).output])
     weft = torch.cat([torch.tensor(request["logprobs"]) for request in requests])
-    other = torch.cat([torch.tensor(request["logprobs"][:-1]) for request in scored])
-    exact = torch.cat([model.score(tokens) for tokens in answers])
+    model.model.cuda()
+    exact = torch.cat([model.score(text) for text in texts])
     model.model.cpu()
     torch.cuda.empty_cache()
-    generated = torch.cat([torch.arange(len(tokens) - 1) >= len(tokens) - 1 - NEW_TOKENS for tokens in answers])
+    decoded = torch.cat([torch.arange(1, len(text)) > len(text) - NEW_TOKENS for text in texts])
 
-    weft_error, other_error = (weft - exact).abs(), (other - exact).abs()
-    print(f"\nmean error against float32: WEFT {weft_error.mean():.4f}, {built_in} {other_error.mean():.4f}")
+    weft_error, other_error, gap = (weft - exact).abs(), (other - exact).abs(), (weft - other).abs()
+    phases = {"prefill": ~decoded, "decode": decoded}
+    for name, phase in phases.items():
+        errors = f"WEFT {weft_error[phase].mean():.4f}, {built_in} {other_error[phase].mean():.4f}"
+        print(f"\n{name}: mean error against float32: {errors}; between them {gap[phase].mean():.4f}", end="")
     assert other_error.mean() < 0.25 * exact.std(), "the yardstick itself is off"
     assert weft_error.max() <= 2 * other_error.max()
-    for phase in generated, ~generated:
-        assert weft_error[phase].mean() <= 2 * other_error.mean()
-        assert (weft - other)[phase].abs().mean() <= 2 * other_error.mean()
+    for phase in phases.values():
+        assert weft_error[phase].mean() <= 2 * other_error[phase].mean()
+        assert gap[phase].mean() <= 2 * other_error[phase].mean()
 
 
 @pytest.mark.parametrize(("name", "built_in"), [("mistral", "FLASH_ATTN"), ("deepseek", "FLASH_ATTN_MLA")])
