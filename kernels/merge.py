@@ -62,7 +62,7 @@ def _merge_block(
 
 
 @triton.jit
-def _merge_splits(result: Result, partials: Partials, item: Item, block: tl.tensor, TILING: tl.constexpr) -> None:
+def merge_splits(result: Result, partials: Partials, item: Item, block: tl.tensor, TILING: tl.constexpr) -> None:
     """Four times the splits bring four times the programs, so each loads as much, and all of it at once."""
     if item.splits <= 4:
         _merge_block(result, partials, item, block, _BLOCK, TILING)
@@ -122,7 +122,7 @@ def _merge(
             merges &= load_prefix(sharing, item, True).splits == 0
             stop_timer(timer)
         if merges:
-            _merge_splits(result, partials, item, (item.slot - item.first_slot - 1) * BLOCKS + block, TILING)
+            merge_splits(result, partials, item, (item.slot - item.first_slot - 1) * BLOCKS + block, TILING)
             stop_timer(timer)
         index += programs
         if queue is None:
@@ -133,12 +133,17 @@ def _merge(
         clear_unowned(result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
 
 
+def merge_blocks(problem: Problem, tiling: Tiling) -> int:
+    """The programs that each split of a tile but the first brings to a merge."""
+    return max(tiling.rows * problem.result.out.padded.value // _BLOCK.value, 1)
+
+
 def prepare_merge(
     problem: Problem, tiling: Tiling, sms: int, timer: Timer | None, has_spans: bool = False
 ) -> Callable[[Result, Work], None]:
     """With `has_spans`, the launch before says of each tile whether it `needs_no_merge`."""
     merge, band = _merge.prepare(num_warps=4, dependent=True), problem.masking.band
-    blocks = max(tiling.rows * problem.result.out.padded.value // _BLOCK.value, 1)
+    blocks = merge_blocks(problem, tiling)
     most = max(sms, _PROGRAMS_AN_SM * sms // blocks)
     return lambda result, work: merge(
         min(work.programs, most) * blocks, result, work.queue, work.partials, work.sharing, timer, band,

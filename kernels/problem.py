@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     masking: Masking
     rates: Rates
     dropout: Dropout | None
+    q_rotary: View | None  # q's last columns, if they come as a tensor of their own. Only sparse kernels take that
 
 
 class Work(NamedTuple):
@@ -52,4 +53,4 @@ Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.T
 # After its first call, its `Problem` comes as plain tuples with addresses in place of the operands.
 # It may return the merge of its splits, which has to follow any launch that runs beside it.
 Merge = Callable[[], None]
-Launch = Callable[[tuple[Any, ...], Operands, Work], Merge | None]
+Launch = Callable[[tuple[Any, ...], Operands, Any], Merge | None]  # the last is its `Work` or `ListWork`

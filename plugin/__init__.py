@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         paged_attention,
         plan_attention,
         ragged_attention,
+        sparse_attention,
         write_cache,
     )
     from weft_attn._api.layouts import from_interleaved, pack_mask, to_interleaved
@@ -32,6 +33,7 @@ __all__ = [
     "paged_attention",
     "plan_attention",
     "ragged_attention",
+    "sparse_attention",
     "to_interleaved",
     "write_cache",
 ]

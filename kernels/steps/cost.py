@@ -8,6 +8,7 @@ import triton.language as tl
 from weft_attn.kernels.runtime.timer import Cost
 from weft_attn.kernels.tiles.band import Band, diagonal
 from weft_attn.kernels.tiles.items import COUNTS, SAVED_KEYS, Queue, Request, key_range
+from weft_attn.kernels.tiles.lists import Lists, list_length
 
 
 class Rates(NamedTuple):
@@ -68,6 +69,16 @@ def planned_cost(queue: Queue, rates: Rates) -> Cost:
 @triton.jit
 def saved_bytes(queue: Queue, rates: Rates) -> tl.tensor:
     return tl.load(queue.header + SAVED_KEYS).to(tl.float32, bitcast=True) * rates.key_bytes
+
+
+@triton.jit
+def listed_cost(lists: Lists, tokens: tl.tensor, lane: tl.tensor, rates: Rates) -> Cost:
+    """A row counts once for each list that holds it. `lane` numbers the tokens that are read at a time."""
+    keys = (lane * 0).to(tl.float32)
+    for first in range(0, tokens, lane.shape[0]):
+        keys += list_length(lists, first + lane, first + lane < tokens).to(tl.float32)
+    pairs = tl.sum(keys, 0)
+    return _cost(Counts(tokens.to(tl.float32), pairs, pairs), rates)
 
 
 @triton.jit

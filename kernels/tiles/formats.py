@@ -35,6 +35,27 @@ FORMATS = {
 _LARGEST = {encoding.value: each.largest for each in FORMATS.values() for encoding in (each.encoding, each.native)}
 
 
+# A row of `fp8_ds_mla` holds the latent in e4m3, a float32 scale for each block of it, and the rotary part in bfloat16.
+DS_MLA_LATENT, DS_MLA_BLOCK, DS_MLA_ROTARY = tl.constexpr(512), tl.constexpr(128), tl.constexpr(64)
+DS_MLA_ROTARY_AT, DS_MLA_BYTES = tl.constexpr(528), tl.constexpr(656)
+
+
+@triton.constexpr_function
+def is_ds_mla(width: int) -> bool:
+    """Of a cache's rows. No other may be so wide."""
+    return width == DS_MLA_BYTES.value
+
+
+@triton.jit
+def ds_mla_scales(starts: tl.tensor) -> tl.tensor:
+    return (starts + DS_MLA_LATENT).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def ds_mla_rotary(starts: tl.tensor) -> tl.tensor:
+    return (starts + DS_MLA_ROTARY_AT).to(tl.pointer_type(tl.bfloat16))
+
+
 @triton.constexpr_function
 def largest(encoding: int) -> float | None:
     return _LARGEST[encoding]

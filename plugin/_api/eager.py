@@ -12,6 +12,7 @@ from weft_attn._api.autograd import needs_gradients, refuse_backward, refuse_tra
 from weft_attn._api.plan import Plan
 from weft_attn._arguments import checks, contents, memory
 from weft_attn._arguments.options import FIXED_OPTIONS, Options, Scale, parse_options
+from weft_attn._arguments.sparse import check_sparse
 from weft_attn._arguments.tensors import check_size
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape
@@ -23,14 +24,15 @@ from weft_attn._dispatch.combine import Combine
 from weft_attn._dispatch.dense import DenseCall
 from weft_attn._dispatch.planned import Launches, PlannedCall, capacity_of
 from weft_attn._dispatch.prepared import PreparedCalls
+from weft_attn._dispatch.sparse import SparseCall
 from weft_attn._reference import attention as reference
-from weft_attn._reference import dropout, verify
+from weft_attn._reference import dropout, sparse, verify
 from weft_attn.kernels.planner.schedule import Capacity
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.telemetry import _recorder
 
-dense_calls, packed_calls, cache_writes = PreparedCalls(), PreparedCalls(), PreparedCalls()
+dense_calls, packed_calls, sparse_calls, cache_writes = (PreparedCalls() for _ in range(4))
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], with_gradients: Any = None) -> Any:
@@ -88,6 +90,21 @@ def paged_attention(tensors: tuple[Tensor, ...], plan: Plan | None, given: Mappi
     return _attend(calls, key, prepare, reference.paged_attention, tensors, shape, options)
 
 
+def sparse_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor | None, indices: Tensor, counts: Tensor | None, q_rotary: Tensor | None,
+    given: Mapping[str, Any],
+) -> Any:  # fmt: skip
+    layout = indices, counts, q_rotary
+    if call := sparse_calls.get(key := keys.sparse(q, k_cache, v_cache, *layout, given)):
+        return call(q, k_cache, k_cache if v_cache is None else v_cache, given, *layout)
+    tensors, shape, options = check_sparse(q, k_cache, v_cache, *layout, given)
+    refuse_transforms(*tensors, *options)
+    if contents.should_check(indices):
+        contents.check_lists(indices, counts)
+        contents.check_options(options, 0, 0)
+    return _attend(sparse_calls, key, SparseCall, sparse.sparse_attention, tensors, shape, options, q_rotary)
+
+
 def _prepare_planned(
     plan: Any, tensors: tuple[Tensor, ...], problem: Problem, shape: Shape, chip: Chip, options: Options
 ) -> PlannedCall:
@@ -131,22 +148,22 @@ def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
 
 def _attend(
     calls: PreparedCalls, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
-    arguments: tuple[Tensor, ...], shape: Shape, options: Options,
+    arguments: tuple[Tensor, ...], shape: Shape, options: Options, q_rotary: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """Run checked arguments through the kernels or the reference, whichever serves their device."""
     q, k, v = arguments[:3]
     size, dtype = (*q.shape[:-1], v.shape[-1]), options.output_dtype(q)
     chip = chip_for(q.device, q.dtype, k.dtype, dtype, options.partial_dtype)
     if chip is not None and 0 not in size:
-        memory.check_plain(q=q, k=k, v=v, **options._asdict())
+        memory.check_plain(q=q, k=k, v=v, q_rotary=q_rotary, **options._asdict())
         seeded = options
         if options.dropout_p and not isinstance(options.dropout_seed, Tensor):  # each such call makes its seed
             key, seeded = None, options._replace(dropout_seed=dropout.seed_tensor(options.dropout_seed, q.device))
         out = torch.empty(size, dtype=dtype, device="meta") if options.out is None else options.out
         lse = torch.empty(size[:-1], dtype=torch.float32, device="meta")
-        call = prepare(problems.attention((q, k, v, out, lse), shape, chip, seeded), shape, chip, seeded)
+        call = prepare(problems.attention((q, k, v, out, lse), shape, chip, seeded, q_rotary), shape, chip, seeded)
         result = call(q, k, v, seeded._asdict(), *arguments[3:])
-        calls.keep(key, call, q, k, v, *options)
+        calls.keep(key, call, q, k, v, q_rotary, *options)
         out, lse = result if options.return_lse else (result, lse)
         if verify.enabled() and not in_dry_run():
             verify.check(arguments, options, exact, out)
@@ -158,7 +175,7 @@ def _attend(
             real, lse = exact(*arguments, options, torch.float32)
             out.copy_(reference.stored(real, options.out_scale, dtype))
     else:
-        refuse_backward((out, lse), (q, k, v, *options))
+        refuse_backward((out, lse), (q, k, v, q_rotary, *options))
     return (out, lse) if options.return_lse else out
 
 

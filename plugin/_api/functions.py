@@ -12,6 +12,7 @@ from weft_attn._api.plan import Plan, check_agreement
 from weft_attn._arguments.autocast import autocast
 from weft_attn._arguments.checks import check_same_rows
 from weft_attn._arguments.options import Keywords, Options, Scale, lists_options
+from weft_attn._arguments.sparse import Query, split_query
 
 _Attended = Tensor | Any  # the output, or with `return_lse` the pair (output, log-sum-exp)
 _dense_op, _ragged_op = (functools.partial(ops.attend, op) for op in (ops.attention, ops.ragged_attention))
@@ -115,6 +116,29 @@ def plan_attention(
     return eager.make_plan(
         tensors, Options(**options) if is_compiling() else eager.check_paged(tensors, None, options)[1]
     )
+
+
+def sparse_attention(
+    q: Query, k_cache: Tensor, v_cache: Tensor | None, indices: Tensor, counts: Tensor | None = None, *,
+    scale: float | None = None, sinks: Tensor | None = None, k_scale: Scale = None, v_scale: Scale = None,
+    num_splits: int | None = None, return_lse: bool = False, out: Tensor | None = None,
+) -> _Attended:  # fmt: skip
+    """Attention in which each token brings its own list of keys, for all its heads.
+
+    q is [tokens, heads, dim], or a pair of tensors that hold its first and last columns. The caches are
+    [rows, kv_heads, dim]. Without `v_cache`, V is K's first 512 columns, under K's scale. A uint8 `k_cache` is
+    `fp8_ds_mla`. `indices` is [tokens, width]: each entry is a row of the caches, and any other number, such as -1,
+    is no key. With `counts`, [tokens], only so many first entries of each list are read.
+    """
+    q, q_rotary = autocast(*split_query(q), cache=k_cache)
+    v_scale = k_scale if v_cache is None and v_scale is None else v_scale
+    given: Any = {
+        "scale": scale, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale, "num_splits": num_splits,
+        "return_lse": return_lse, "out": out,
+    }  # fmt: skip
+    if is_compiling():
+        return ops.attend(ops.sparse_attention, (q, k_cache, v_cache, indices, counts, q_rotary), Options(**given))
+    return eager.sparse_attention(q, k_cache, v_cache, indices, counts, q_rotary, given)
 
 
 def write_cache(

@@ -15,6 +15,7 @@ from weft_attn._api.autograd import refuse_transforms
 from weft_attn._api.flat import FIELDS, SCHEMA, flatten, join_scale, restore
 from weft_attn._api.plan import PLANS
 from weft_attn._arguments.options import FIXED_OPTIONS, Options, parse_options
+from weft_attn._arguments.sparse import value_dim
 from weft_attn._arguments.tensors import check_size
 from weft_attn._base.shape import ELEMENTS
 from weft_attn._base.values import check_dtype
@@ -23,6 +24,7 @@ from weft_attn._reference import dropout
 
 _OPTIONS = len(FIELDS)  # they follow q, k, v and the index tensors
 _PAGING = "Tensor input_row_offsets, Tensor cached_lengths, Tensor page_table, "
+_LISTS = "Tensor indices, Tensor? counts, Tensor? q_rotary, "
 
 
 def attend(op: Any, arguments: tuple[Any, ...], options: Options) -> Any:
@@ -31,7 +33,7 @@ def attend(op: Any, arguments: tuple[Any, ...], options: Options) -> Any:
     seed = dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
     dtype = options.out_dtype
     if given is not None:  # the op never sees it
-        check_size("out", given, (*q.shape[:-1], arguments[2].shape[-1]))
+        check_size("out", given, (*q.shape[:-1], value_dim(*arguments[1:3])))
         check_dtype("out", given.dtype, ELEMENTS if dtype is None else (dtype,))
         dtype = given.dtype
     out, lse = op(*arguments, *flatten(options._replace(dropout_seed=seed, out_dtype=dtype)))
@@ -53,16 +55,16 @@ def _planned(*arguments: Any) -> Any:
     return eager.paged_attention(tuple(tensors), PLANS[plan], free)
 
 
-def _attention_op(name: str, function: Callable[..., Any], layout: str = "") -> Any:
+def _attention_op(name: str, function: Callable[..., Any], layout: str = "", v_kind: str = "Tensor") -> Any:
     def run(*values: Any) -> tuple[Tensor, Tensor]:
         out, lse = function(*values[:-_OPTIONS], restore(values[-_OPTIONS:]) | {"return_lse": True})
         return out, lse.contiguous()
 
-    def fake(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
-        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=_named(values)["out_dtype"] or q.dtype)
+    def fake(q: Tensor, k: Tensor, v: Tensor | None, *values: Any) -> tuple[Tensor, Tensor]:
+        out = q.new_empty((*q.shape[:-1], value_dim(k, v)), dtype=_named(values)["out_dtype"] or q.dtype)
         return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
-    schema = f"(Tensor q, Tensor k, Tensor v, {layout}{SCHEMA}) -> (Tensor, Tensor)"
+    schema = f"(Tensor q, Tensor k, {v_kind} v, {layout}{SCHEMA}) -> (Tensor, Tensor)"
     op = torch.library.custom_op(f"weft::_{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
     return op
@@ -73,6 +75,7 @@ ragged_attention = _attention_op("ragged_attention", eager.ragged_attention, "Te
 paged_attention = _attention_op("paged_attention", _paged, _PAGING)
 planned_attention = _attention_op("planned_attention", _planned, f"{_PAGING}SymInt plan, ")
 planned_attention.register_effect(EffectType.ORDERED)
+sparse_attention = _attention_op("sparse_attention", eager.sparse_attention, _LISTS, "Tensor?")
 
 
 @torch.library.custom_op(

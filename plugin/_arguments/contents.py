@@ -49,6 +49,15 @@ def check_pages(offsets: Tensor, key_lengths: Tensor, page_table: Tensor, cache:
     _require(~seen | ((table >= 0) & (table < pages)), table, "page_table", f"the cache has {pages} pages")
 
 
+def check_lists(indices: Tensor, counts: Tensor | None) -> None:
+    """Entries need no check: one that names no row of the cache is no key."""
+    if counts is not None:
+        width = indices.shape[1]
+        _require(
+            (counts >= 0) & (counts <= width), counts, "counts", f"a count must lie between 0 and the width, {width}"
+        )
+
+
 def check_scale(name: str, scale: Scale) -> None:
     """Scales by token go unchecked: `write_cache` fills them, and those of unused slots may hold anything."""
     if isinstance(scale, Tensor) and scale.ndim <= 1:

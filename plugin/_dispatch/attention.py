@@ -25,6 +25,7 @@ from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.buffers import addresses
 from weft_attn.kernels.runtime.launch import CompileError
+from weft_attn.kernels.sparse import ListWork
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.telemetry import _recorder
@@ -63,10 +64,12 @@ class Kernel:
         self.launch: Launch | None = None  # of every call after the first
         self.runs = 1  # 0 if the next launch does its work
 
-    def first_launch(self, operands: Operands, options: Options, work: Work) -> Merge | None:
+    def first_launch(
+        self, operands: Operands, options: Options, work: Work | ListWork, q_rotary: Tensor | None = None
+    ) -> Merge | None:
         """Only a failure to import or compile turns a Hopper kernel off. Any other error is the caller's."""
         shape, chip, name = self._shape, self._chip, (self._choice.kernel.module, self._shape)
-        problem = problems.attention(operands, shape, chip, options)
+        problem = problems.attention(operands, shape, chip, options, q_rotary)
         kernel, config, fallback = refine(self._choice, shape, chip, self._constraints, problem, _failures.get(name))
         timer = addresses(_recorder.timer(problem.q.base.device, kernel.phase, kernel.tier))
         try:
@@ -80,14 +83,14 @@ class Kernel:
             if kernel.tier == "portable":
                 raise
             _failures[name] = str(error)
-            return self.first_launch(operands, options, work)
+            return self.first_launch(operands, options, work, q_rotary)
 
     def _fall_back(self, fallback: Fallback, launch: Launch, *arguments: Any) -> None:
         if self.runs:
             launch(*arguments)
         if _recorder.count_fallback(fallback.reason) == 1:
             message = "Weft runs a %s on its slower portable kernel, because the Hopper kernel %s"
-            _log.warning(message, self._choice.kernel.phase, fallback.why)
+            _log.warning(message, self._choice.kernel.phase.replace("sparse", "sparse call"), fallback.why)
 
 
 class AttentionCall(PreparedCall):

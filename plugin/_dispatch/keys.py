@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from triton import knobs
 
 from weft_attn._arguments.options import SCALES
-from weft_attn._base.limits import MAX_LENGTH
+from weft_attn._base.limits import MAX_LENGTH, MAX_LIST, MAX_PAGES
 from weft_attn._heuristics.config import KernelConfig
 from weft_attn._heuristics.portable import DECODE_QUERIES
 from weft_attn.kernels.planner.schedule import Capacity
@@ -177,6 +177,22 @@ def unplanned(tensors: tuple[Tensor, ...], options: Mapping[str, Any]) -> Key:
     """Of a paged call that makes its own plan."""
     key = paged(tensors, ANY_BATCH, options)
     return key and (key, size_class(tensors[4].shape[0]), _setting(_SHARED_PREFIX))
+
+
+def sparse(
+    q: Tensor, k: Tensor, v: Tensor | None, indices: Tensor, counts: Tensor | None, q_rotary: Tensor | None,
+    options: Mapping[str, Any],
+) -> Key:  # fmt: skip
+    try:
+        mode, tokens, rows, (lists, width) = _mode(), q.shape[0], k.shape[0], indices.shape
+        return (
+            mode, _packed(q, tokens), q_rotary is None or _packed(q_rotary, tokens), _packed(k, rows),
+            v is None or (_packed(v, rows), k.data_ptr() == v.data_ptr()), indices.dtype, indices.get_device(),
+            lists - tokens, width > MAX_LIST, indices.stride(0) >> 31, counts is None or _index(counts, tokens),
+            size_class(tokens), rows > MAX_PAGES, _options(options, tokens, tokens, rows),
+        )  # fmt: skip
+    except _MALFORMED:
+        return None
 
 
 def cache_write(

@@ -90,7 +90,9 @@ def _dropout(options: Options, out: Tensor, shape: Shape) -> Dropout | None:
 _PARTS: tuple[Callable[..., Any], ...] = _cache_scales, _epilogue, _scoring, _masking, _dropout
 
 
-def attention(operands: Operands, shape: Shape, chip: Chip, options: Options) -> Problem:
+def attention(
+    operands: Operands, shape: Shape, chip: Chip, options: Options, q_rotary: Tensor | None = None
+) -> Problem:
     q, k, v, out, lse = operands
     (k_scale, v_scale), epilogue, scoring, masking, dropping = (make(options, out, shape) for make in _PARTS)
     narrowest = narrowest_tile(shape.head_dim, shape.value_dim)
@@ -102,10 +104,12 @@ def attention(operands: Operands, shape: Shape, chip: Chip, options: Options) ->
     result = Result(view(out, narrowest), None if lse is None else view(lse[..., None]), *epilogue)
 
     token_bytes = shape.heads * (shape.head_dim * q.itemsize + shape.value_dim * out.itemsize)
-    key_bytes = shape.kv_heads * shape.key_bytes(latent)
+    key_bytes = shape.kv_heads * k.itemsize * (k.shape[-1] + (0 if latent else shape.value_dim))
     pair_flops = 2 * shape.heads * (shape.head_dim + shape.value_dim)
     rates = Rates(*(float(rate * (len(q) if q.ndim == 4 else 1)) for rate in (token_bytes, key_bytes, pair_flops)))
-    return Problem(q_view, cache, result, scoring, masking, rates, dropping)
+    return Problem(
+        q_view, cache, result, scoring, masking, rates, dropping, None if q_rotary is None else view(q_rotary)
+    )
 
 
 def binder(problem: Problem, shape: Shape) -> Callable[..., tuple[Any, ...]]:
@@ -113,7 +117,7 @@ def binder(problem: Problem, shape: Shape) -> Callable[..., tuple[Any, ...]]:
 
     Its `axes` puts the strides of dense K and V, which vary, in the order of a view's.
     """
-    q, (k, v, k_scale, v_scale, *cache), (out, lse, *epilogue), scoring, masking, rates, dropping = problem
+    q, (k, v, k_scale, v_scale, *cache), (out, lse, *epilogue), scoring, masking, rates, dropping, _ = problem
     q_view, k_view, v_view, out_view, lse_view = (tuple(each or ())[1:] for each in (q, k, v, out, lse))
     k_constants, v_constants, constants = k_view[1:], v_view[1:], tuple(cache)
     parts = [(k_scale, v_scale), tuple(epilogue), scoring, masking, dropping]
@@ -133,7 +137,7 @@ def binder(problem: Problem, shape: Shape) -> Callable[..., tuple[Any, ...]]:
             cache = (k.data_ptr(),) + k_view, (v.data_ptr(),) + v_view
         result = (out.data_ptr(),) + out_view, None if lse is None else (lse.data_ptr(),) + lse_view
         queries = (q.data_ptr(),) + q_view
-        return queries, cache + scales + constants, result + epilogue, scoring, masking, rates, dropping
+        return queries, cache + scales + constants, result + epilogue, scoring, masking, rates, dropping, None
 
     return bind
 

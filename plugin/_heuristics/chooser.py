@@ -86,6 +86,10 @@ def select_dense(
     return _choose("decode" if queries <= DECODE_QUERIES else "prefill", shape, chip, constraints, queries, problem)
 
 
+def select_sparse(shape: Shape, chip: Chip, constraints: Constraints, problem: Problem | None = None) -> Choice:
+    return _choose("sparse", shape, chip, constraints, 1, problem)
+
+
 @functools.lru_cache(maxsize=256)
 def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatchChoice, ...]:
     """The launches of a planned batch: one for all requests, or one for decodes and then one for prefills."""

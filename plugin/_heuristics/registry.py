@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import hopper_head512, hopper_mla, hopper_prefill, portable, schedules
+from weft_attn._heuristics import hopper_head512, hopper_mla, hopper_prefill, portable, schedules, sparse
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps import scores
 from weft_attn.kernels.tiles.config import LaunchConfig
 
-Phase = Literal["prefill", "decode"]
+Phase = Literal["prefill", "decode", "sparse"]
 
 
 class KernelSpec(NamedTuple):
@@ -21,7 +21,7 @@ class KernelSpec(NamedTuple):
     module: str  # within `weft_attn.kernels`. It has `prepare`, and is imported at first use
     features: frozenset[str]  # as `options.features` names them
     configure: Callable[[Shape, Chip, int], LaunchConfig]  # for requests of up to so many queries
-    schedule: Callable[[LaunchConfig, Shape, Chip, Constraints], tuple[LaunchConfig, Schedule]]
+    schedule: Callable[[LaunchConfig, Shape, Chip, Constraints], tuple[LaunchConfig, Schedule]] = schedules.by_tile
     applies: Callable[[Shape, Chip], bool] = lambda shape, chip: True  # if not, passing it over is no fallback
     max_queries: int = portable.DECODE_QUERIES  # of a request that a decode kernel takes
     needs: Mapping[str, str] = {}  # for each reason that the next two may give
@@ -48,6 +48,10 @@ _PORTABLE = COMMON | {
     *_scales(" by head"),
     *_scales(" by token", "k v"),
 }
+_SPARSE = frozenset(
+    {"scale", "sinks", "num_splits", "return_lse", "out", "out_dtype", *_scales("", "k v"), *_scales(" by head", "k v")}
+)
+_OTHER_SCALES = {"scale <= 0", *_scales(" by token", "k v")}
 # The backward kernels list their score options themselves, since each needs a derivative.
 _DIFFERENTIATED = {"softcap", "alibi_slopes", "alibi_sqrt"}
 BACKWARD = _PORTABLE - {*scores.OPTIONS, *_scales(" by head"), *_scales(" by token")} | _DIFFERENTIATED
@@ -105,5 +109,6 @@ HOPPER_MLA = KernelSpec(
 PORTABLE: dict[Phase, KernelSpec] = {
     "prefill": KernelSpec("portable", "prefill", "portable.kernel", _PORTABLE, portable.prefill, schedules.by_tile),
     "decode": KernelSpec("portable", "decode", "portable.kernel", _PORTABLE, portable.decode, schedules.stream_k),
+    "sparse": KernelSpec("portable", "sparse", "portable.sparse", _SPARSE | _OTHER_SCALES, sparse.configure_portable),
 }
 KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, *PORTABLE.values()  # the fastest first

@@ -11,7 +11,7 @@ from weft_attn._dispatch.attention import constraints_of
 from weft_attn._heuristics import hopper_mla, hopper_prefill
 from weft_attn._heuristics.chooser import choose_kernel
 
-__all__ = ["MAX_MLA_QUERIES", "Shape", "explain", "make_shape", "runs_kernels", "takes_fp8_queries"]
+__all__ = ["MAX_MLA_QUERIES", "Shape", "explain", "explain_sparse", "make_shape", "runs_kernels", "takes_fp8_queries"]
 
 MAX_MLA_QUERIES = hopper_mla.MAX_QUERIES
 
@@ -29,6 +29,12 @@ def explain(
     if bias:
         constraints = constraints._replace(features=constraints.features | {"bias"})
     kernel, fallback = choose_kernel("decode" if decode else "prefill", shape, chip, constraints)
+    return Explanation(kernel.tier, fallback and fallback.reason)
+
+
+def explain_sparse(shape: Shape, chip: Chip) -> Explanation:
+    """The kernel of `sparse_attention`. An `fp8_ds_mla` cache counts as float8_e4m3fn."""
+    kernel, fallback = choose_kernel("sparse", shape, chip, constraints_of(shape, chip, Options()))
     return Explanation(kernel.tier, fallback and fallback.reason)
 
 

@@ -22,7 +22,7 @@ _Split = Callable[[Tensor], Iterable[Tensor]]
 _TABLE_AXES = {"mask": 4, "packed_mask": 4, "bias": 4, "alibi_slopes": 2}
 
 
-def _real(stored: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
+def real_values(stored: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
     values = stored.to(torch.promote_types(dtype, torch.float32))
     return (values if scale is None else values * (scale[..., None] if isinstance(scale, Tensor) else scale)).to(dtype)
 
@@ -79,7 +79,7 @@ def _visible(options: Options, tokens: slice, distance: Tensor) -> Tensor:
     return visible
 
 
-def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weights over the last axis, and its log-sum-exp. `sinks` broadcasts to the other axes."""
     logits = scores.to(torch.promote_types(scores.dtype, torch.float32))
     sink = logits.new_tensor(-math.inf) if sinks is None else sinks.to(logits.dtype)
@@ -113,7 +113,7 @@ def _attend_block(
     if options.bias is not None:
         scores = scores + _select(options.bias, tokens, keys).to(scores.dtype)
     sinks = None if options.sinks is None else options.sinks[:, None]
-    weights, lse = _softmax(scores.masked_fill(~visible, -math.inf), sinks)
+    weights, lse = softmax(scores.masked_fill(~visible, -math.inf), sinks)
     if seed is not None:
         kept = dropout.kept_pairs(seed, options.dropout_p, (request, head[:, None, None], token), key)
         weights = weights * kept / (1 - options.dropout_p)
@@ -122,7 +122,7 @@ def _attend_block(
 
 def _real_keys(cache: Tensor, scale: Scale, split: _Split, dtype: torch.dtype) -> Iterator[Tensor]:
     scales = split(scale) if isinstance(scale, Tensor) and scale.ndim > 1 else repeat(scale)
-    return map(_real, split(cache), scales, repeat(dtype))
+    return map(real_values, split(cache), scales, repeat(dtype))
 
 
 def _options_by_request(options: Options, offsets: list[int], rows: int) -> Iterator[Options]:
@@ -137,11 +137,11 @@ def _attend_packed(
     q: Tensor, k: Tensor, v: Tensor, offsets: list[int], split: _Split, options: Options, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     def unattended(rows: Tensor) -> tuple[Tensor, Tensor]:
-        _, lse = _softmax(rows.new_zeros((*rows.shape[:2], 0)), options.sinks)
+        _, lse = softmax(rows.new_zeros((*rows.shape[:2], 0)), options.sinks)
         return rows.new_zeros((*rows.shape[:2], v.shape[-1])), lse
 
     seed = dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
-    before, *queries, after = _by_rows(_real(q, options.q_scale, dtype), offsets)
+    before, *queries, after = _by_rows(real_values(q, options.q_scale, dtype), offsets)
     caches = _real_keys(k, options.k_scale, split, dtype), _real_keys(v, options.v_scale, split, dtype)
     requests = zip(queries, *caches, _options_by_request(options, offsets, len(q)), strict=True)
     results = [unattended(before)]
@@ -199,7 +199,7 @@ def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> Non
 
 
 def combine(outputs: Tensor, lses: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    weights, lse = _softmax(lses.to(torch.promote_types(dtype, torch.float32)).movedim(0, -1), sinks)
+    weights, lse = softmax(lses.to(torch.promote_types(dtype, torch.float32)).movedim(0, -1), sinks)
     outputs = outputs.to(dtype).masked_fill(lses.isneginf()[..., None], 0)
     return (weights.to(dtype).movedim(-1, 0)[..., None] * outputs).sum(0), lse
 

@@ -13,8 +13,11 @@ from weft_attn.telemetry._series import Launches
 from weft_attn.telemetry._totals import Series
 
 _SERIES = (
-    *(Series(kernel, "portable") for kernel in ("plan", "prefill", "decode", "backward", "combine", "write_cache")),
-    *(Series(kernel, "hopper") for kernel in ("prefill", "decode")),
+    *(
+        Series(kernel, "portable")
+        for kernel in ("plan", "prefill", "decode", "sparse", "backward", "combine", "write_cache")
+    ),
+    *(Series(kernel, "hopper") for kernel in ("prefill", "decode", "sparse")),
 )
 _SAMPLE = [timer.NANOSECONDS.value, timer.BYTES.value, timer.FLOPS.value]
 
