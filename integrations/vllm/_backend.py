@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
+from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
 from weft_attn._host.settings import MAX_VALUE_DIM
@@ -16,7 +17,9 @@ from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._dense.impl import WeftImpl
 from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
-from weft_attn.integrations.vllm._refusals import FEATURES, cache_refusal, refusal
+from weft_attn.integrations.vllm._refusals import FEATURES, SPARSE_FEATURES, cache_refusal, refusal
+from weft_attn.integrations.vllm._sparse.builder import WeftSparseMetadataBuilder
+from weft_attn.integrations.vllm._sparse.impl import WeftSparseImpl
 from weft_attn.integrations.vllm._versions import NAME
 
 _YES: Any = classmethod(lambda cls: True)  # vLLM asks for each feature by a method
@@ -37,8 +40,10 @@ class _Backend(AttentionBackend):
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
         """Our own reasons say what to do instead. vLLM's, which do not, catch the rest."""
-        reasons = [refusal(*FEATURES[flag]) for flag in FEATURES if wanted.get(flag)] + selector_refusals(wanted)
-        if reason := cache_refusal(wanted["kv_cache_dtype"], wanted["dtype"], wanted["head_size"], cls.is_mla()):
+        features = SPARSE_FEATURES if cls.is_sparse() else FEATURES
+        reasons = [refusal(*features[flag]) for flag in features if wanted.get(flag)] + selector_refusals(wanted)
+        cache = wanted["kv_cache_dtype"], wanted["dtype"], wanted["head_size"]
+        if reason := cache_refusal(*cache, cls.is_mla(), cls.is_sparse()):
             reasons.append(reason)
         if not cls.supports_block_size(wanted["block_size"]):
             reasons.append(f"WEFT needs a --block-size that is a multiple of {_refusals.BLOCK_MULTIPLE}")
@@ -95,8 +100,29 @@ class WeftMLABackend(_Backend, MLACommonBackend):
         return _refusals.MLA_HEAD_SIZES
 
 
-class _DenseOrMLA(_Backend):
-    """The name WEFT stands for two backends, so it validates each layer as the one that suits it.
+class WeftSparseBackend(_Backend, MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = _refusals.SPARSE_CACHE_DTYPES
+    is_sparse = supports_sink = _YES
+
+    @staticmethod
+    def get_impl_cls() -> type[WeftSparseImpl]:
+        return WeftSparseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[WeftSparseMetadataBuilder]:
+        return WeftSparseMetadataBuilder
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return _refusals.SPARSE_HEAD_SIZES
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        return align_blocks_to_rows(spec)
+
+
+class _ByLayer(_Backend):
+    """The name WEFT stands for three backends, so it validates each layer as the one that suits it.
 
     Straight afterwards, the CUDA platform asks this class which one to load. The others look the name up again.
     """
@@ -105,22 +131,28 @@ class _DenseOrMLA(_Backend):
 
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
-        _DenseOrMLA.validated = WeftMLABackend if wanted["use_mla"] else WeftDenseBackend
-        return _DenseOrMLA.validated.validate_configuration(**wanted)
+        latent = WeftSparseBackend if wanted["use_sparse"] else WeftMLABackend
+        _ByLayer.validated = latent if wanted["use_mla"] else WeftDenseBackend
+        return _ByLayer.validated.validate_configuration(**wanted)
 
     @classmethod
     def full_cls_name(cls) -> tuple[str, str]:
-        return _DenseOrMLA.validated.full_cls_name() if _DenseOrMLA in cls.__bases__ else super().full_cls_name()
+        return _ByLayer.validated.full_cls_name() if _ByLayer in cls.__bases__ else super().full_cls_name()
 
 
-class WeftBackend(_DenseOrMLA, WeftDenseBackend):
+class WeftBackend(_ByLayer, WeftDenseBackend):
     pass
 
 
-class WeftBackendAfterMLA(_DenseOrMLA, WeftMLABackend):
+class WeftBackendAfterMLA(_ByLayer, WeftMLABackend):
+    pass
+
+
+class WeftBackendAfterSparse(_ByLayer, WeftSparseBackend):
     pass
 
 
 def registered_class() -> type[_Backend]:
-    """What the name resolves to: the dense backend, unless the last layer to be validated was an MLA layer."""
-    return WeftBackendAfterMLA if _DenseOrMLA.validated is WeftMLABackend else WeftBackend
+    """What the name resolves to: the backend of the last layer to be validated, and at first the dense one."""
+    fronts = WeftBackend, WeftBackendAfterMLA, WeftBackendAfterSparse
+    return next(front for front in fronts if issubclass(front, _ByLayer.validated))

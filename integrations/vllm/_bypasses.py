@@ -1,39 +1,32 @@
-"""Warns of the architectures that never ask for the selected backend. No layer of Weft's exists there to do it."""
+"""Warns of the architectures that never ask for the selected backend. No layer of Weft's may exist there to do it."""
 
 from typing import Any
 
-# Each layer of these has a backend of the model's own. By architecture: what naming a backend costs.
+_NO_LAYER = "Weft serves no layer of %s, which has its own attention: omit --attention-backend."
+_NO_SPARSE_LAYER = "Weft serves none of the sparse attention layers of %s, which have a backend of the model's own."
+
 ARCHITECTURES = {
-    "DeepseekV4ForCausalLM": "",
-    "DeepseekV4ForConditionalGeneration": "",
-    "DeepseekV41ForCausalLM": " Naming any backend slows its decode on Hopper, and stops it on Ampere.",
-    "InklingForCausalLM": "",
-    "InklingForConditionalGeneration": "",
-    "Inkling2ForConditionalGeneration": "",
-    "Inkling2LoopForConditionalGeneration": "",
+    "DeepseekV4ForCausalLM": _NO_LAYER,
+    "DeepseekV4ForConditionalGeneration": _NO_LAYER,
+    "DeepseekV41ForCausalLM": f"{_NO_LAYER} Naming any backend slows its decode on Hopper, and stops it on Ampere.",
+    "Dots3NoteForCausalLM": _NO_LAYER,
+    "HYV4FlashForCausalLM": _NO_LAYER,
+    "HYV4FlashVLForConditionalGeneration": _NO_LAYER,
+    "InklingForCausalLM": _NO_LAYER,
+    "InklingForConditionalGeneration": _NO_LAYER,
+    "Inkling2ForConditionalGeneration": _NO_LAYER,
+    "Inkling2LoopForConditionalGeneration": _NO_LAYER,
+    "MiniMaxM3SparseForCausalLM": _NO_SPARSE_LAYER,
+    "MiniMaxM3SparseForConditionalGeneration": _NO_SPARSE_LAYER,
+    "Nemotron4ForConditionalGeneration": _NO_SPARSE_LAYER,
+    "Qwen4ExpForCausalLM": _NO_SPARSE_LAYER,
+    "Qwen4ExpForConditionalGeneration": _NO_SPARSE_LAYER,
+    "Step5ForCausalLM": _NO_SPARSE_LAYER,
+    "Step5ForConditionalGeneration": _NO_SPARSE_LAYER,
 }
 
 
-def warn_when_selected(backend: Any) -> None:
-    """Extend vLLM's check of each architecture's configuration, which runs before the weights load."""
+def warn(config: Any, architecture: str) -> None:
     from vllm.logger import init_logger
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
-    def extend(architecture: str, check: Any) -> type:
-        class Warns(check):
-            @staticmethod
-            def verify_and_update_config(vllm_config: Any) -> None:
-                if vllm_config.attention_config.backend is backend:
-                    init_logger("vllm.weft").warning(
-                        "Weft serves no layer of %s, which has its own attention: omit --attention-backend.%s",
-                        architecture,
-                        ARCHITECTURES[architecture],
-                    )
-                check.verify_and_update_config(vllm_config)
-
-        return Warns
-
-    for architecture in ARCHITECTURES:
-        check = MODELS_CONFIG_MAP.get(architecture, VerifyAndUpdateConfig)
-        if check.__module__ != __name__:
-            MODELS_CONFIG_MAP[architecture] = extend(architecture, check)
+    init_logger("vllm.weft").warning(ARCHITECTURES[architecture], architecture)

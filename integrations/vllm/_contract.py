@@ -88,9 +88,12 @@ def attributes(owner: object) -> set[str]:
 
 
 def check_layer(layer: Any, config: VllmConfig) -> None:
-    """Once the model is built. A model's stand-in for vLLM's layer holds projections and more, for its own use."""
+    """Once the model is built. A model's stand-in for vLLM's layer holds projections and more, for its own use.
+
+    So does a subclass that is the model's whole attention block, as DeepSeek V3.2's is.
+    """
     on_layer = attributes(layer) - LAYER_ATTRIBUTES
-    if not isinstance(layer, Attention | MLAAttention):
+    if not isinstance(layer, Attention | MLAAttention) or "o_proj" in on_layer:
         on_layer &= UNSUPPORTED.keys()
     on_impl = attributes(layer.impl) - layer.impl._attributes
     values = {name: getattr(layer, name) for name in on_layer} | {name: getattr(layer.impl, name) for name in on_impl}

@@ -11,13 +11,22 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 BLOCK_MULTIPLE = 16
 MLA_HEAD_SIZES = [320, 512, 576]  # those that vLLM's own handling of the latent takes
 MLA_CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+SPARSE_HEAD_SIZES = [512, 576]
+SPARSE_LATENT = 512  # the rest of a row is its rotary key
+SPARSE_CACHE_DTYPES = [*MLA_CACHE_DTYPES, "fp8_ds_mla"]
 
 # By the name of vLLM's flag for the feature.
-FEATURES = {
-    "use_sparse": ("sparse attention", "FLASHMLA_SPARSE"),
+FEATURES: dict[str, tuple[str, str | None]] = {
     "use_hisparse": ("HiSparse", "FLASHMLA_SPARSE"),
     "use_rswa": ("reference sliding window attention (R-SWA)", "TRITON_ATTN"),
     "use_pcp": ("prefill context parallelism", "FLASH_ATTN_MLA"),
+}
+SPARSE_FEATURES: dict[str, tuple[str, str | None]] = {
+    **FEATURES,
+    "use_pcp": ("prefill context parallelism", "FLASHMLA_SPARSE"),
+    "use_batch_invariant": ("batch invariance with sparse attention", None),
+    "use_non_causal": ("non-causal sparse attention", None),
+    "has_sliding_window": ("a sliding window with sparse attention", None),
 }
 # By the start of the cache type's name; the first match counts.
 CACHE_BACKENDS = {
@@ -36,18 +45,21 @@ def refusal(feature: str, backend: str | None = None) -> str:
     return f"WEFT does not support {feature}: {advice}"
 
 
-def cache_refusal(cache_dtype: str | None, dtype: torch.dtype, head_size: int, mla: bool) -> str | None:
+def cache_refusal(
+    cache_dtype: str | None, dtype: torch.dtype, head_size: int, mla: bool, sparse: bool = False
+) -> str | None:
     if cache_dtype is None:
         return None
-    if cache_dtype not in (MLA_CACHE_DTYPES if mla else FORMATS):
+    if cache_dtype not in (SPARSE_CACHE_DTYPES if sparse else MLA_CACHE_DTYPES if mla else FORMATS):
         backend = next((backend for name, backend in CACHE_BACKENDS.items() if cache_dtype.startswith(name)), None)
-        return refusal(f"the KV cache type {cache_dtype}{' with MLA' * mla}", backend)
+        layers = " with sparse MLA" if sparse else " with dense MLA" if mla else ""
+        return refusal(f"the KV cache type {cache_dtype}{layers}", backend)
     if cache_dtype in ("float16", "bfloat16") and getattr(torch, cache_dtype) != dtype:
         return refusal(f"a {cache_dtype} KV cache under a {dtype} model")
-    if FORMATS[cache_dtype].scaled_by_token and head_size % SCALE_BYTES:
+    if not mla and FORMATS[cache_dtype].scaled_by_token and head_size % SCALE_BYTES:
         return refusal(f"the KV cache type {cache_dtype} with head size {head_size}, which leaves its scales unaligned")
     if cache_dtype.startswith("fp8") and current_platform.is_fp8_fnuz():
-        return refusal("this GPU's FP8 format (fnuz)", "TRITON_MLA" if mla else "TRITON_ATTN")
+        return refusal("this GPU's FP8 format (fnuz)", None if sparse else "TRITON_MLA" if mla else "TRITON_ATTN")
     return None
 
 

@@ -9,7 +9,8 @@ import re
 import sys
 from typing import Any
 
-from weft_attn.integrations.vllm._bypasses import warn_when_selected
+from weft_attn.integrations.vllm import _bypasses
+from weft_attn.integrations.vllm._model_checks import when_selected
 from weft_attn.integrations.vllm._versions import NAME, refusal
 
 _SELECTING_FLAG = re.compile(rf"(^| )--attention[-_](config\.)?backend[= ]{NAME}( |$)", re.IGNORECASE)
@@ -28,7 +29,7 @@ def register() -> None:
             from weft_attn.integrations.prometheus._relay import collect_from_workers
 
             collect_from_workers()
-            warn_when_selected(member)
+            when_selected(member, _bypasses.ARCHITECTURES, _bypasses.warn)
     except Exception as error:  # other releases keep their registry elsewhere, or take no new names
         _logger.warning("%s", reason or f"Weft could not register with vLLM: {error!r}")
 

@@ -1,6 +1,8 @@
 """What a worker does as vLLM creates its builders: it checks its settings, says what it serves, and starts metrics."""
 
 from collections import Counter
+from functools import partial
+from typing import Literal
 
 import torch
 from vllm import envs
@@ -8,10 +10,11 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
-from weft_attn._host.kernels import Shape, explain, runs_kernels
+from weft_attn._host.kernels import Shape, explain, explain_sparse, runs_kernels
 from weft_attn._host.settings import check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
@@ -67,14 +70,20 @@ def report(config: VllmConfig, device: torch.device) -> None:
 
 def split_layers(config: VllmConfig) -> tuple[list[Layer], list[Layer]]:
     """The attention layers on Weft, and the others."""
-    layers = config.compilation_config.static_forward_context.values()
-    attending = [each for each in layers if isinstance(each, AttentionLayerBase) and not isinstance(each, MambaBase)]
+    attending = list(filter(_attends, config.compilation_config.static_forward_context.values()))
     ours = [layer for layer in attending if layer.get_attn_backend().get_name() == NAME]
     return ours, [layer for layer in attending if layer not in ours]
 
 
 def count_backends(layers: list[Layer]) -> Counter[str]:
     return Counter(layer.get_attn_backend().get_name() for layer in layers)
+
+
+def _attends(layer: Layer) -> bool:
+    """To vLLM, Mamba's layers and an indexer's cache are attention layers too."""
+    if not isinstance(layer, AttentionLayerBase) or isinstance(layer, MambaBase):
+        return False
+    return not issubclass(layer.get_attn_backend(), DeepseekV32IndexerBackend)
 
 
 def _tally(counts: Counter[str]) -> str:
@@ -84,18 +93,21 @@ def _tally(counts: Counter[str]) -> str:
 def _kernels(layer: Layer, device: torch.device) -> str:
     """Those of a long prompt and of a one-token decode."""
     prefill_shape, decode_shape = layer.impl.hopper_shapes(layer)
-    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_shape, device, decode=False)
-    decode = _kernel(decode_shape, device, decode=True)
+    prefill = layer.impl.other_prefill(layer) or _kernel(prefill_shape, device, "prefill")
+    if layer.impl.is_sparse:
+        sparse = f"{_kernel(decode_shape, device, 'sparse')} for sparse attention"
+        return sparse if prefill_shape is None else f"{sparse} and {prefill} for dense prefill"
+    decode = _kernel(decode_shape, device, "decode")
     if prefill == decode:
         return f"{prefill} for prefill and decode"
     return f"{prefill} for prefill and {decode} for decode"
 
 
-def _kernel(shape: Shape | None, device: torch.device, *, decode: bool) -> str:
+def _kernel(shape: Shape | None, device: torch.device, phase: Literal["prefill", "decode", "sparse"]) -> str:
     if not runs_kernels(device):
         return "the PyTorch reference"
-    invariant = envs.VLLM_BATCH_INVARIANT
-    tier = shape and explain(shape, Chip.of(device), decode=decode, batch_invariant=invariant).tier
+    dense = partial(explain, decode=phase == "decode", batch_invariant=envs.VLLM_BATCH_INVARIANT)
+    tier = shape and (explain_sparse if phase == "sparse" else dense)(shape, Chip.of(device)).tier
     return "the Hopper kernel" if tier == "hopper" else "the portable kernel"
 
 

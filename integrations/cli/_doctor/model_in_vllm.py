@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from weft_attn import Chip
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._doctor.finding import Finding
-from weft_attn.integrations.cli._doctor.model_kernels import H100, assumed_chip, name_kernel
+from weft_attn.integrations.cli._doctor.model_kernels import H100, assumed_chip, name_kernel, name_sparse_kernel
 from weft_attn.integrations.cli._isolation import run_isolated
 from weft_attn.integrations.cli._output import describe_layers, one_line
 
@@ -50,11 +51,19 @@ def examine(model: str, flags: list[str], chip: Chip, where: str) -> Iterator[Fi
     for layer, count in found.served.items():
         traits = {f"cache in {layer.cache_dtype}": layer.cache_dtype != "auto"}
         heading = describe_layers(count, layer.cache, layer.window, traits, " for each GPU")
-        prefill = name_kernel(layer.prefill, chip, decode=False, batch_invariant=found.batch_invariant)
-        decode = name_kernel(layer.decode, chip, decode=True, batch_invariant=found.batch_invariant)
-        yield Finding("ok", _SUBJECT, f"{heading}\nprefill: {layer.other_prefill or prefill}; decode: {decode}")
+        yield Finding("ok", _SUBJECT, f"{heading}\n{_kernels(layer, chip, found.batch_invariant)}")
     if others:
         yield Finding("note", _SUBJECT, f"some layers bypass Weft, by the model's choice or yours: {others}")
+
+
+def _kernels(layer: Any, chip: Chip, batch_invariant: bool) -> str:
+    prefill = layer.other_prefill or name_kernel(layer.prefill, chip, decode=False, batch_invariant=batch_invariant)
+    if layer.sparse:
+        sparse = f"sparse attention: {name_sparse_kernel(layer.decode, chip)}"
+        return sparse if layer.prefill is None else f"{sparse}; dense prefill: {prefill}"
+    return (
+        f"prefill: {prefill}; decode: {name_kernel(layer.decode, chip, decode=True, batch_invariant=batch_invariant)}"
+    )
 
 
 def _failure(error: Exception) -> Finding:

@@ -28,6 +28,7 @@ class Served(NamedTuple):
     prefill: Shape | None  # None stays off the Hopper tier whatever its shape
     decode: Shape | None
     other_prefill: str | None  # the backend that takes its prefills in Weft's place
+    sparse: bool  # then `decode` is its sparse attention, and `prefill` is None unless short prefills are dense
 
 
 class Survey(NamedTuple):
@@ -55,4 +56,5 @@ def _describe(layer: Layer, config: Any) -> Served:
     check_layer(layer, config)
     impl, (prefill, decode) = layer.impl, layer.impl.hopper_shapes(layer)
     cache = impl.cache_shape(layer)
-    return Served(cache, impl.kv_cache_dtype, impl.sliding_window, prefill, decode, impl.other_prefill(layer))
+    other_prefill = impl.other_prefill(layer)
+    return Served(cache, impl.kv_cache_dtype, impl.sliding_window, prefill, decode, other_prefill, impl.is_sparse)

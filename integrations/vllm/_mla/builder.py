@@ -9,21 +9,18 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonMetadata,
     MLACommonMetadataBuilder,
     QueryLenSupport,
-    align_mla_chunked_context_workspace_size,
 )
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata, max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from weft_attn._host.kernels import MAX_MLA_QUERIES
 from weft_attn.integrations.vllm import _contract, _startup
-from weft_attn.integrations.vllm._mla.keys import PrefillKeys, locate_keys
+from weft_attn.integrations.vllm._mla.context import plan_context, smaller_chunks
+from weft_attn.integrations.vllm._mla.keys import PrefillKeys
+from weft_attn.integrations.vllm._mla.latent import MAX_MQA_QUERIES
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._refusals import fp8_prefill_refusal, refusal, refuse
-
-# For DeepSeek's sizes, expanding the context takes more arithmetic than it saves up to about 170 queries.
-MAX_MQA_QUERIES = min(170, MAX_MLA_QUERIES)
 
 
 @dataclass
@@ -32,14 +29,6 @@ class WeftMLAMetadata(_contract.Frozen, MLACommonMetadata):
 
     mqa: WeftMetadata | None = None  # the first `num_decodes` requests
     prefill_keys: PrefillKeys | None = None  # of the others, if they have a context and can take it in one pass
-
-
-def _join_neighbours(slices: list[slice]) -> list[slice]:
-    joined: list[slice] = []
-    for rows in slices:
-        start = joined.pop().start if joined and joined[-1].stop == rows.start else rows.start
-        joined.append(slice(start, rows.stop))
-    return joined
 
 
 class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
@@ -75,9 +64,7 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
 
     @staticmethod
     def determine_chunked_prefill_workspace_size(vllm_config: VllmConfig) -> int:
-        """vLLM profiles memory with one expansion of its own size. Its loop holds up to three, so ours are smaller."""
-        profiled = MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size(vllm_config)
-        return align_mla_chunked_context_workspace_size(vllm_config, profiled // 4)
+        return smaller_chunks(MLACommonMetadataBuilder, vllm_config)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
@@ -86,12 +73,7 @@ class WeftMLAMetadataBuilder(MLACommonMetadataBuilder[WeftMLAMetadata]):
         warm_up.before_step()
         common = common_attn_metadata
         metadata: WeftMLAMetadata = super().build(common_prefix_len, common, fast_build)
-        if context := metadata.prefill and metadata.prefill.chunked_context:
-            context.empty_token_slices = _join_neighbours(context.empty_token_slices)  # each costs a layer two launches
-            fits = sum(chunk.num_context_tokens for chunk in context.chunks) <= self.chunked_prefill_workspace_size
-            if fits and self._may_prefill_in_one_pass:
-                lengths = common.seq_lens_cpu_upper_bound[metadata.num_decodes : common.num_reqs]  # exact for prefills
-                metadata.prefill_keys = locate_keys(lengths.tolist(), metadata.prefill.block_table, self.page_size)
+        metadata.prefill_keys = plan_context(self, metadata, common, one_pass=self._may_prefill_in_one_pass)
         if requests := metadata.num_decodes:
             if metadata.num_prefills:
                 longest = int(common.query_start_loc_cpu[: requests + 1].diff().max())

@@ -12,31 +12,22 @@ from vllm.v1.attention.backend import AttentionType
 
 import weft_attn
 from weft_attn._host import verify
-from weft_attn._host.compiling import in_dry_run
 from weft_attn._host.kernels import Shape, make_shape
-from weft_attn._host.ragged_plan import RaggedPlan
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
-from weft_attn.integrations.vllm._mla.builder import MAX_MQA_QUERIES, WeftMLAMetadata, WeftMLAMetadataBuilder
-from weft_attn.integrations.vllm._mla.keys import PrefillKeys, locate_keys, widest_word
-from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
+from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadata, WeftMLAMetadataBuilder
+from weft_attn.integrations.vllm._mla.latent import MAX_MQA_QUERIES, SIZES, LatentImpl
+from weft_attn.integrations.vllm._mla.prefill import select_prefill
 from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
 from weft_attn.integrations.vllm._planning.scratch import Reservation
 from weft_attn.integrations.vllm._refusals import BLOCK_MULTIPLE, cache_refusal, refusal, refuse
 
-_SIZES = "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "qk_head_dim", "v_head_dim"
 _FP8 = torch.float8_e4m3fn
 _MAX_16_BIT_HEADS = 32  # over an FP8 cache, so few heads are as fast with queries in 16 bits
-_PLANNED_CHUNKS = 8  # of context in a step. With more, each layer plans the last of these and the rest
 
 
-class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
-    supports_pcp = False
-    supports_dcp = True
-    can_return_lse_for_decode = True
-    supports_mtp_with_cp_non_trivial_interleave_size = True
-
+class WeftMLAImpl(LatentImpl, MLACommonImpl[WeftMLAMetadata]):
     def __init__(
         self,
         num_heads: int,
@@ -49,7 +40,7 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         kv_b_proj: torch.nn.Module,
         **arguments: Any,
     ) -> None:
-        sizes = {name: arguments.pop(name) for name in _SIZES}
+        sizes = {name: arguments.pop(name) for name in SIZES}
         self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
         _contract.check_arguments(arguments)
         refuse(cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=True))
@@ -72,28 +63,6 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         self._attributes = _contract.attributes(self)
         select_prefill(self._config)
 
-    def do_kv_cache_update(
-        self,
-        kv_c_normed: Tensor,
-        k_pe: Tensor,
-        kv_cache: Tensor,
-        slot_mapping: Tensor,
-        kv_cache_dtype: str,
-        k_scale: Tensor,
-        skip_scale: bool = False,  # says that k_scale is 1
-        **unknown: object,
-    ) -> None:
-        _contract.check_arguments(unknown)
-        if not kv_cache.numel():
-            return
-        slots = slot_mapping.flatten()
-        latent = kv_c_normed[: len(slots), None]
-        # The writer takes two parts: the latent and its rotary key, or else the latent's halves.
-        parts = (latent, k_pe[: len(slots)].flatten(1)[:, None]) if self.qk_rope_head_dim else latent.chunk(2, -1)
-        caches = self._pages(kv_cache).split([part.shape[-1] for part in parts], dim=-1)
-        scale = None if self._element is None else k_scale
-        weft_attn.write_cache(parts[0], parts[1], caches[0], caches[1], slots, scale, scale)
-
     def forward_mqa(
         self,
         q: Tensor | tuple[Tensor, Tensor],
@@ -108,38 +77,6 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         assert attn_metadata.mqa is not None
         with verify.layer(layer.layer_name):
             return self._attend(layer, q, kv_c_and_k_pe_cache, attn_metadata.mqa)
-
-    def forward_mha(
-        self,
-        q: Tensor,
-        kv_c_normed: Tensor,
-        k_pe: Tensor,
-        kv_c_and_k_pe_cache: Tensor,
-        attn_metadata: WeftMLAMetadata,
-        k_scale: Tensor,
-        output: Tensor,
-        output_scale: Tensor | None = None,
-        **unknown: object,
-    ) -> None:
-        """vLLM attends to the new tokens and to the context apart, and merges. One pass saves half the launches."""
-        _contract.check_arguments(unknown)
-        cache, keys = kv_c_and_k_pe_cache, attn_metadata.prefill_keys
-        if keys is None or output_scale is not None:
-            super().forward_mha(q, kv_c_normed, k_pe, cache, attn_metadata, k_scale, output, output_scale)
-            return
-        (k, v), prefill = self._expand(keys, cache), attn_metadata.prefill
-        out = output.view(-1, self.num_heads, self.v_head_dim)
-        prefill.prefill_backend.plan.attend(q, k, v, prefill.query_start_loc, keys.offsets, scale=self.scale, out=out)
-
-    def make_prefill_plans(self, device: torch.device) -> tuple[RaggedPlan, RaggedPlan]:
-        """For the new tokens, and for the chunks of their context."""
-        limits, shape = self._config.scheduler_config, self._expanded_shape()
-        requests, tokens = limits.max_num_seqs, limits.max_num_batched_tokens
-        prefills = min(requests, 1 + tokens // MAX_MQA_QUERIES)  # queues grow with them. A chunk with more plans itself
-        return (
-            RaggedPlan(shape, device, requests, tokens, causal=True),
-            RaggedPlan(shape, device, prefills, tokens, batches=_PLANNED_CHUNKS),
-        )
 
     def reserve_workspace(self) -> None:
         """vLLM calls this while it measures memory, and holds room for the expanded context meanwhile."""
@@ -157,18 +94,9 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         torch.empty(tokens, self.num_heads, width, dtype=self._dtype, device=device)
 
     def warm_up(self, layer: Layer, step: WeftMetadata) -> None:
-        def zeros(*size: int) -> Tensor:
-            return layer.kv_cache.new_zeros(step.num_actual_tokens, *size, dtype=self._dtype)
-
-        cache, k_pe = layer.kv_cache, zeros(1, self.qk_rope_head_dim)
-        latent = zeros(self.kv_lora_rank)
-        self.do_kv_cache_update(latent, k_pe, cache, step.slot_mapping, self.kv_cache_dtype, layer._k_scale)
-        self._attend(layer, zeros(self.num_heads * self.dcp_world_size, self.head_size).to(self._q_dtype), cache, step)
-        if isinstance(layer.prefill_backend, WeftMLAPrefill) and not self.never_expands:
-            q, v = zeros(self.num_heads, self.qk_head_dim), zeros(self.num_heads, self.v_head_dim)
-            layer.prefill_backend.warm_up(q, q, v, step.query_start_loc)
-            if self.may_prefill_in_one_pass(layer) and not in_dry_run():  # CUDA loads torch's kernels at first use
-                self._expand(locate_keys([cache.shape[1]], step.block_table, cache.shape[1]), cache)
+        self._warm_up_writer_and_prefill(layer, step)
+        size = step.num_actual_tokens, self.num_heads * self.dcp_world_size, self.head_size
+        self._attend(layer, layer.kv_cache.new_zeros(size, dtype=self._dtype).to(self._q_dtype), layer.kv_cache, step)
 
     def cache_shape(self, layer: Layer) -> Shape:
         sizes = self.head_size, self.kv_lora_rank
@@ -179,15 +107,6 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
         shards_a_window = self.dcp_world_size > 1 and self.sliding_window is not None
         decode_has_spans = shards_a_window or self._config.model_config.is_diffusion
         return latent if self.never_expands else expanded, None if decode_has_spans else latent
-
-    def other_prefill(self, layer: Layer) -> str | None:
-        is_ours = self.never_expands or isinstance(layer.prefill_backend, WeftMLAPrefill)
-        return None if is_ours else layer.prefill_backend.get_name()
-
-    def may_prefill_in_one_pass(self, layer: Layer) -> bool:
-        """The cache has to hold every key, unrounded. LoRA picks a row's adapter by its place among the new tokens."""
-        is_exact = self._element is None and self.dcp_world_size == 1
-        return is_exact and self._config.lora_config is None and self.other_prefill(layer) is None
 
     def may_be_non_causal(self, layer: Layer) -> bool:
         return getattr(layer, "non_causal_multi_token_decode", False)
@@ -209,24 +128,3 @@ class WeftMLAImpl(MLACommonImpl[WeftMLAMetadata]):
             q_scale=layer._q_scale if self.supports_quant_query_input else None, return_lse=step.sharded,
         )  # fmt: skip
         return result if step.sharded else (result, None)
-
-    def _expanded_shape(self) -> Shape:
-        return make_shape(self.num_heads, self.num_heads, self.qk_head_dim, self.v_head_dim, self._dtype, None, None)
-
-    def _expand(self, keys: PrefillKeys, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Each head's keys and values."""
-        latent, k_pe = keys.gather(cache).split([self.kv_lora_rank, self.qk_rope_head_dim], dim=-1)
-        expanded = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
-        k_nope, v = expanded.split([self.qk_nope_head_dim, self.v_head_dim], dim=-1)
-        return self._concat_k_nope_k_pe(k_nope, k_pe[:, None]), v
-
-    def _concat_k_nope_k_pe(self, k_nope: Tensor, k_pe: Tensor) -> Tensor:
-        """vLLM's two copies, which join each head's key to the rotary one, take half as long in words of 16 bytes."""
-        k_pe = k_pe.to(k_nope.dtype)
-        word = k_nope.dtype if self._use_flashinfer_concat_mla_k else widest_word(k_nope, k_pe)
-        keys: Tensor = super()._concat_k_nope_k_pe(k_nope.view(word), k_pe.view(word))
-        return keys.view(k_nope.dtype)
-
-    def _pages(self, kv_cache: Tensor) -> Tensor:
-        """`[pages, page_size, width]`, with its one head."""
-        return (kv_cache if self._element is None else kv_cache.view(self._element))[:, :, None]

@@ -1,7 +1,5 @@
 """Chooses each step's route, and keeps it planned, along with those that CUDA graphs hold."""
 
-from collections.abc import Iterator
-
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
@@ -9,6 +7,7 @@ from weft_attn.integrations.vllm._planning.group import Group, Mask
 from weft_attn.integrations.vllm._planning.metadata import Route, WeftMetadata
 from weft_attn.integrations.vllm._planning.routes import BandRoute, SpanRoute
 from weft_attn.integrations.vllm._planning.spans import images_in
+from weft_attn.integrations.vllm._planning.warm_up import ROWS
 from weft_attn.integrations.vllm._refusals import refusal, refuse
 
 
@@ -67,13 +66,14 @@ class Router:
             if route is not None:
                 route.update(step)
 
-    def empty_steps(self, rows: int) -> Iterator[WeftMetadata]:
+    def run_empty_steps(self) -> None:
         """A step on each route. It has no request, so it launches every kernel and touches no page."""
         for route in self._routes.values():
-            step = empty_step(rows, self.group.device)
+            step = empty_step(min(ROWS, self.group.max_tokens), self.group.device)
             step.route, step.sharded = route, self._local_lengths is not None
             route.update(step)
-            yield step
+            for layer in self.group.layers:
+                layer.impl.warm_up(layer, step)
 
     def _mask(self, common: CommonAttentionMetadata) -> Mask:
         if not isinstance(common.causal, bool):

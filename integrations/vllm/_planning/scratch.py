@@ -27,15 +27,14 @@ class Reservation:
 
     def make(self, impl: object, config: VllmConfig, device: torch.device, extra_bytes: int = 0) -> None:
         """The first layer of each kind holds a router and `extra_bytes` for each builder that is to come."""
-        self._held = []
-        everything = get_layers_from_vllm_config(config, AttentionLayerBase).values()
-        kinds = {_kind(layer) for layer in everything if getattr(layer, "impl", None) is impl}
-        layers = [layer for layer in everything if _kind(layer) in kinds]
-        if layers and layers[0].impl is impl:
-            builders = math.ceil(len(layers) / _group_size(everything)) * get_num_ubatches(config.parallel_config)
-            group = Group(layers, config, config.cache_config.block_size, device)
-            self._held = [Router(group) for _ in range(builders)]
+        layers, builders = _led_by(impl, config)
+        self._held = [Router(Group(layers, config, config.cache_config.block_size, device)) for _ in range(builders)]
+        if builders:
             self._held.append(torch.empty(builders * extra_bytes, dtype=torch.uint8, device=device))
+
+    def make_for_sparse(self, impl: object, config: VllmConfig, device: torch.device, nbytes: int) -> None:
+        """Likewise, with no router."""
+        self._held = [torch.empty(_led_by(impl, config)[1] * nbytes, dtype=torch.uint8, device=device)]
 
     def make_for_encoder(self, layer: Layer, config: VllmConfig, device: torch.device) -> None:
         """The first layer of each kind holds a plan for each micro-batch."""
@@ -47,6 +46,16 @@ class Reservation:
 
     def release(self) -> None:
         self._held = []
+
+
+def _led_by(impl: object, config: VllmConfig) -> tuple[list[Layer], int]:
+    """The layers of this one's kind. If it is their first, also the number of builders that they will have."""
+    everything = get_layers_from_vllm_config(config, AttentionLayerBase).values()
+    kinds = {_kind(layer) for layer in everything if getattr(layer, "impl", None) is impl}
+    layers = [layer for layer in everything if _kind(layer) in kinds]
+    if not layers or layers[0].impl is not impl:
+        return layers, 0
+    return layers, math.ceil(len(layers) / _group_size(everything)) * get_num_ubatches(config.parallel_config)
 
 
 def _retention(layer: Layer) -> Hashable:

@@ -27,12 +27,15 @@ class Shard(NamedTuple):
 
 
 def gather_heads(query: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Every rank's query heads. A head's sink stays with the rank that owns the head, and so is counted once."""
-    group, heads = get_dcp_group(), query.shape[1]
-    if sinks is not None:
-        before, after = group.rank_in_group, group.world_size - 1 - group.rank_in_group
-        sinks = torch.nn.functional.pad(sinks, (before * heads, after * heads), value=-math.inf)
-    return group.all_gather(query.contiguous(), dim=1), sinks
+    """Every rank's query heads, and their sinks."""
+    return get_dcp_group().all_gather(query.contiguous(), dim=1), None if sinks is None else pad_sinks(sinks)
+
+
+def pad_sinks(sinks: Tensor) -> Tensor:
+    """For every rank's heads. A head's sink stays with the rank that owns the head, and so is counted once."""
+    group, heads = get_dcp_group(), len(sinks)
+    before, after = group.rank_in_group, group.world_size - 1 - group.rank_in_group
+    return torch.nn.functional.pad(sinks, (before * heads, after * heads), value=-math.inf)
 
 
 def merge_heads(partial: Tensor, lse: Tensor, config: ParallelConfig) -> Tensor:

@@ -7,17 +7,23 @@ graph is being captured. A dry run of those batches comes first, so that their k
 
 import threading
 import time
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from vllm.utils import jit_monitor
 
 from weft_attn import telemetry
 from weft_attn._host.compiling import compile_ahead
-from weft_attn.integrations.vllm._planning.router import Router
 
 ROWS = 64  # enough for a prefill kernel to be launched
 
-_cold: WeakKeyDictionary[Router, None] = WeakKeyDictionary()  # in order, since ranks warm up their collectives together
+
+class Cold(Protocol):
+    def run_empty_steps(self) -> None:
+        """Launch every kernel that a step may need, and touch no page."""
+
+
+_cold: WeakKeyDictionary[Cold, None] = WeakKeyDictionary()  # in order, since ranks warm up their collectives together
 _pending = False
 _follows_vllm = False
 
@@ -31,8 +37,8 @@ def expect_step(*, vllm_warms_up: bool) -> None:
         threading.Thread(target=_await_monitor, name="weft-ready", daemon=True).start()
 
 
-def add(router: Router) -> None:
-    _cold[router] = None
+def add(cold: Cold) -> None:
+    _cold[cold] = None
 
 
 def before_step() -> None:
@@ -48,10 +54,8 @@ def before_step() -> None:
 
 
 def _run_empty_steps() -> None:
-    for router in _cold:
-        for step in router.empty_steps(min(ROWS, router.group.max_tokens)):
-            for layer in router.group.layers:
-                layer.impl.warm_up(layer, step)
+    for cold in _cold:
+        cold.run_empty_steps()
 
 
 def _await_monitor() -> None:

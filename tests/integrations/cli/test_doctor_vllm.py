@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "gpt_oss": "GptOssForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
     "deepseek_v32": "DeepseekV32ForCausalLM",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
     "deepseek_v4": "DeepseekV4ForCausalLM",
 }
 CASES = {
@@ -25,7 +26,9 @@ CASES = {
     "gpt_oss": "ok 1 layer: 64 heads of 64 on 8 KV for each GPU, window of 128",
     "deepseek_v3": "128 heads of 576 on 1 KV for each GPU, values of 512\nprefill: hopper; decode: hopper",
     "deepseek_v3 --kv-cache-dtype fp8": "decode: hopper",
-    "deepseek_v32": "problem refuses to start: WEFT does not support sparse attention",
+    "deepseek_v32 -tp 8": "16 heads of 576 on 1 KV for each GPU, values of 512\nsparse attention: ",
+    "deepseek_v32 --kv-cache-dtype nvfp4_ds_mla": "problem refuses to start: WEFT does not support the KV cache type",
+    "glm_moe_dsa --kv-cache-dtype fp8_ds_mla": "; dense prefill: hopper",
     "deepseek_v4": "problem never runs Weft: the model picks its own backends",
 }
 PROGRAM = """

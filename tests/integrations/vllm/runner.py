@@ -186,12 +186,13 @@ class Runner:
         self.dtype, backend = layers[0].act_dtype, layers[0].get_attn_backend()
         spec = backend.customize_spec(self.make_spec())
         self.spec = replace(spec, page_size_padded=spec.page_size_bytes + padding) if padding else spec
-        self.builder = backend.get_builder_cls()(self.spec, [layer.layer_name for layer in layers], config, DEVICE)
+        self.width, builder = math.ceil(LONGEST / page), backend.get_builder_cls()
+        table = {"block_table_width": self.width} if builder.requires_block_table_width else {}
+        self.builder = builder(self.spec, [layer.layer_name for layer in layers], config, DEVICE, **table)
         if not warm_up:
             _cold.clear()
 
         # The second of two layers' caches, in vLLM's own arrangement.
-        self.width = math.ceil(LONGEST / page)
         pages = 1 + REQUESTS * self.width
         self.memory = torch.empty(2 * pages * self.spec.page_size_bytes, dtype=torch.int8, device=DEVICE)
         layer_stride, page_stride, *_ = compute_layout_strides(self.spec, pages, 2, layout)

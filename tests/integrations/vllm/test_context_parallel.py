@@ -1,4 +1,7 @@
-"""Decode context parallelism: two processes each hold half of the keys, and merge their results over gloo."""
+"""Decode context parallelism: two processes each hold half of the keys, and merge their results over gloo.
+
+Under ShardQ they each hold all the keys, and exchange their heads for half of the tokens.
+"""
 
 import math
 
@@ -13,6 +16,7 @@ from weft_attn.integrations.vllm._planning.shards import Shard
 
 from .mla_runner import MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, DIM, LLAMA, Runner, configured, make_layer
+from .sparse_runner import SparseRunner, make_sparse_layer, sparse_deepseek
 
 RANKS = 2
 MIXED = [(1, 70), (3, 33), (10, 52), (2, 2)]
@@ -43,6 +47,12 @@ class LatentRunner(Sharded, MLARunner):
     pass
 
 
+class ShardedSparseRunner(SparseRunner):
+    def draw(self, tokens):
+        (q, *rest), stored = super().draw(tokens)
+        return (q.roll(torch.distributed.get_rank(), dims=-1), *rest), stored
+
+
 def dense(config, rank):
     sinks = torch.tensor([3.0 - rank, -math.inf if rank else 0.5])
     for turn, collective, options in [(1, "ag_rs", {"sinks": sinks}), (4, "a2a", {"per_layer_sliding_window": 9})]:
@@ -64,20 +74,48 @@ def latent(config, rank):
     runner.step(MIXED)
 
 
+def sparse(config, rank):
+    layer = make_sparse_layer(config, sinks=torch.tensor([3.0 + rank, -math.inf if rank else 4.5]))
+    ShardedSparseRunner(config, layer, shard=(rank, RANKS, 1)).step([(1, 1), (1, 70), (3, 33)])
+
+
+def sparse_with_shardq(config, rank):
+    config.attention_config.sparse_mla_shard_q_min_tokens = 8
+    layer = make_sparse_layer(config, shardq_eligible=True, sinks=torch.tensor([3.0 + rank, 5.0 - 3 * rank]))
+    runner = ShardedSparseRunner(config, layer)
+    batch = runner.prepare([(1, 70), (9, 52)])
+    batch.common = batch.common.unpadded(10, 2)
+    metadata = runner.builder.build(0, batch.common)
+    lists, ours = layer.impl.topk_indices_buffer, 1 + metadata.shardq.local_token_ids
+    assert 0 < len(ours) < 9
+    lists[1 : 1 + len(ours)] = lists[ours]  # as an indexer leaves them
+    runner.check(batch, metadata)
+
+
 def join(rank, folder, model, work):
     from .cpu_platform import weft_cpu_interpreter  # noqa: F401
 
     torch.set_num_threads(1)  # a fork lacks its parent's OpenMP threads, and would wait for them forever
     with configured(folder / str(rank), model) as config:
-        parallel = config.parallel_config
-        parallel.tensor_parallel_size = parallel.decode_context_parallel_size = parallel.world_size = RANKS
+        parallel, shards = config.parallel_config, 1 if work is sparse_with_shardq else RANKS
+        parallel.tensor_parallel_size = parallel.world_size = RANKS
+        parallel.decode_context_parallel_size = shards
         init_distributed_environment(RANKS, rank, f"file://{folder}/store", rank, "gloo")
-        initialize_model_parallel(RANKS, decode_context_model_parallel_size=RANKS)
+        initialize_model_parallel(RANKS, decode_context_model_parallel_size=shards)
         work(config, rank)
 
 
 @forks
-@pytest.mark.parametrize(("model", "work"), [(LLAMA, dense), (deepseek(rank=256), latent)], ids=["dense", "MLA"])
+@pytest.mark.parametrize(
+    ("model", "work"),
+    [
+        (LLAMA, dense),
+        (deepseek(rank=256), latent),
+        (sparse_deepseek(), sparse),
+        (sparse_deepseek(), sparse_with_shardq),
+    ],
+    ids=["dense", "MLA", "sparse", "ShardQ"],
+)
 def test_two_ranks_match_the_textbook(tmp_path, monkeypatch, model, work):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")

@@ -15,6 +15,7 @@ pytest.importorskip("vllm")
 import vllm
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, CommonAttentionMetadata, MLAAttentionImpl
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
@@ -24,6 +25,7 @@ from weft_attn.integrations.vllm._dense.impl import WeftImpl
 from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
+from weft_attn.integrations.vllm._sparse.impl import WeftSparseImpl
 
 from .mla_runner import MLARunner, deepseek, make_mla_layer
 from .runner import DECODE, DEVICE, DIM, HEADS, KV_HEADS, Runner, configured, make_layer
@@ -155,6 +157,7 @@ def parameters(function):
     [
         (AttentionImpl, WeftImpl, ["__init__", "forward"]),
         (MLAAttentionImpl, WeftMLAImpl, ["forward_mqa", "forward_mha", "do_kv_cache_update"]),
+        (SparseMLACommonImpl, WeftSparseImpl, ["_forward_mqa_kernel", "forward_mha", "do_kv_cache_update"]),
         (MLAPrefillBackend, WeftMLAPrefill, ["run_prefill_new_tokens", "run_prefill_context_chunk"]),
     ],
 )

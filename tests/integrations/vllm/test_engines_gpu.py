@@ -20,6 +20,8 @@ SIZE = {"num_hidden_layers": 2, "hidden_size": 1024, "intermediate_size": 1024, 
 GROUPED = {**SIZE, "num_attention_heads": 8, "num_key_value_heads": 2}
 WINDOWED = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"]}
 LATENT = {**SIZE, "first_k_dense_replace": 2, "q_lora_rank": 256}  # the other sizes default to DeepSeek-V3's
+EXPERTS = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 256}  # of an MTP layer
+SPARSE = {**LATENT, **EXPERTS, "hidden_size": 2048, "q_lora_rank": 1536, "num_nextn_predict_layers": 1}
 MODELS = {
     "llama": ("llama", GROUPED),
     # Llama's shape in vLLM's own code. transformers' rotary angles come from a product that invariant mode rounds.
@@ -29,6 +31,7 @@ MODELS = {
     "gemma": ("gemma2", {**GROUPED, **WINDOWED, "head_dim": 256, "attn_logit_softcapping": 5.0}),
     "deepseek": ("deepseek_v3", {**LATENT, "num_attention_heads": 16, "num_key_value_heads": 16}),
     "deepseek, 128 heads": ("deepseek_v3", {**LATENT, "num_attention_heads": 128, "num_key_value_heads": 128}),
+    "sparse": ("deepseek_v32", {**SPARSE, "num_attention_heads": 16, "num_key_value_heads": 16}),
 }
 GRAPHS = {"prefill_cudagraph_capture_token_sizes": [64, 256], "decode_cudagraph_capture_request_sizes": [1, 4, 16]}
 DEFAULTS = {"attention_backend": "WEFT", "dtype": "bfloat16", "skip_tokenizer_init": True}
@@ -43,6 +46,7 @@ SMALL = {
 PROMPTS = random_prompts(2, 15, 64, 65, 200, 511, 777, 2049, 3100)
 NEW_TOKENS = 48
 FP8 = {"kv_cache_dtype": "fp8"}
+DS_MLA = {"kv_cache_dtype": "fp8_ds_mla"}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
@@ -80,6 +84,10 @@ def small(model, **changes):
         pytest.param("deepseek", "FLASH_ATTN_MLA", {}, {"speculative_config": NGRAM}, id="deepseek n-gram"),
         pytest.param("deepseek", "FLASHMLA", FP8, {}, id="deepseek fp8"),
         pytest.param("deepseek, 128 heads", "FLASHMLA", FP8, {}, id="deepseek fp8, 128 heads"),
+        pytest.param("sparse", "FLASH_ATTN_MLA_SPARSE", {}, {}, id="sparse"),
+        pytest.param("sparse", "FLASH_ATTN_MLA_SPARSE", {}, {"speculative_config": NGRAM}, id="sparse n-gram"),
+        pytest.param("sparse", "FLASHMLA_SPARSE", FP8, {}, id="sparse fp8"),
+        pytest.param("sparse", "FLASHMLA_SPARSE", DS_MLA, {}, id="sparse fp8_ds_mla"),
     ],
 )
 def test_logprobs_match_a_built_in_backend(engines, models, name, built_in, shared, ours):
@@ -153,11 +161,22 @@ def test_sleep_and_a_reload_change_nothing(engines, models):
 
 @pytest.mark.parametrize("name", ["llama", "deepseek"])
 def test_two_thousand_requests_in_a_cache_too_small_for_them(engines, models, name):
-    result = engines.run(small(models[name], block_size=16, num_gpu_blocks_override=320), "soak", 2, 1000)
+    assert_soaked(engines.run(small(models[name], block_size=16, num_gpu_blocks_override=320), "soak", 2, 1000), 1000)
+
+
+def test_a_sparse_model_with_mtp_in_a_cache_too_small_for_its_requests(engines, models):
+    """transformers has no MTP layer, so the weights are vLLM's dummies."""
+    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "load_format": "dummy"}
+    result = engines.run(small(models["sparse"], num_gpu_blocks_override=80, **DS_MLA, **drafting), "soak", 2, 200)
+    assert result.counters["vllm:spec_decode_num_draft_tokens"] > 0
+    assert_soaked(result, 200)
+
+
+def assert_soaked(result, requests):
     first, second = result.output
     assert result.counters["vllm:num_preemptions"] > 0 and result.counters["vllm:prefix_cache_hits"] > 0
     for report in first, second:
-        assert len(report["logprobs"]) == 1000 and all(map(math.isfinite, report["logprobs"]))
+        assert len(report["logprobs"]) == requests and all(map(math.isfinite, report["logprobs"]))
         assert report["ready"] and not report["late"]
     assert second["memory"] <= first["memory"] + (1 << 20)  # vLLM keeps its last step's tensors
 

@@ -26,6 +26,7 @@ from weft_attn._dispatch.planned import Planning
 from weft_attn._heuristics.registry import HOPPER_MLA
 from weft_attn.integrations.vllm._mla import builder as mla_builder
 from weft_attn.integrations.vllm._mla import impl as mla_impl
+from weft_attn.integrations.vllm._mla import latent as mla_latent
 from weft_attn.integrations.vllm._mla.keys import locate_keys, widest_word
 from weft_attn.integrations.vllm._mla.prefill import WeftMLAPrefill, select_prefill
 from weft_attn.integrations.vllm._planning import warm_up
@@ -40,7 +41,7 @@ LONG_CONTEXTS = [(1, 70), (3, 33), (9, 90), (17, 17), (6, 20)]
 @pytest.fixture
 def config(request, tmp_path, monkeypatch):
     """Requests of over 4 tokens are prefills, and their context comes in chunks of 32."""
-    for module in mla_builder, mla_impl:
+    for module in mla_builder, mla_impl, mla_latent:
         monkeypatch.setattr(module, "MAX_MQA_QUERIES", 4)
     size = staticmethod(lambda config: 4 * 32)
     monkeypatch.setattr(mla_attention.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", size)
@@ -207,7 +208,7 @@ def test_layers_share_the_plan_of_a_prefill(config):
 
 
 def test_chunks_that_the_plan_has_no_room_for_take_turns(config, monkeypatch):
-    monkeypatch.setattr(mla_impl, "_PLANNED_CHUNKS", 2)
+    monkeypatch.setattr(mla_latent, "_PLANNED_CHUNKS", 2)
     runner = MLARunner(config, make_mla_layer(config))
     batch = runner.prepare([(5, 80)])
     runner.check(batch, metadata := runner.builder.build(0, batch.common))

@@ -13,6 +13,7 @@ pytest.importorskip("vllm")
 
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models import config as model_checks
+from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils import jit_monitor
@@ -23,13 +24,15 @@ from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 import weft_attn
 from weft_attn import telemetry
 from weft_attn.integrations.vllm import _bypasses, _contract, _refusals, _registration, _startup
-from weft_attn.integrations.vllm._backend import WeftBackend, WeftDenseBackend, WeftMLABackend
+from weft_attn.integrations.vllm._backend import WeftBackend, WeftDenseBackend, WeftMLABackend, WeftSparseBackend
 from weft_attn.integrations.vllm._planning import warm_up
 
 from .mla_runner import deepseek, make_mla_layer
 from .runner import DIM, HEADS, SCALE, Runner, configured, make_layer
+from .sparse_runner import make_sparse_layer, sparse_deepseek
 
 MLA = {"use_mla": True, "head_size": 576}
+SPARSE = {**MLA, "use_sparse": True}
 
 
 def reasons(**changes):
@@ -47,6 +50,8 @@ def reasons(**changes):
         {"kv_cache_dtype": "fp8", "use_per_head_quant_scales": True, "use_kv_connector": True},
         {"use_batch_invariant": True, "use_dcp": True, "use_adaptive_verification": True},
         {**MLA, "kv_cache_dtype": "fp8", "use_non_causal": True, "use_dcp": True, "use_batch_invariant": True},
+        {**SPARSE, "kv_cache_dtype": "fp8_ds_mla", "has_sink": True, "use_dcp": True, "use_kv_connector": True},
+        {**SPARSE, "kv_cache_dtype": "fp8", "head_size": 512, "use_adaptive_verification": True},
     ],
 )
 def test_vllm_accepts_what_we_serve(config, wanted):
@@ -58,6 +63,7 @@ def test_one_name_gives_each_layer_its_own_backend(config):
         backend = get_attn_backend(size, torch.float16, "auto", use_mla=mla)
         assert backend is (WeftMLABackend if mla else WeftDenseBackend)
         assert backend.get_name() == "WEFT"
+        assert get_attn_backend(576, torch.float16, "auto", True, use_sparse=True, num_heads=size) is WeftSparseBackend
 
 
 def test_a_platform_may_look_the_name_up_again_instead(config, monkeypatch):
@@ -74,6 +80,8 @@ def test_a_platform_may_look_the_name_up_again_instead(config, monkeypatch):
         expected = WeftMLABackend if mla else WeftDenseBackend
         assert backend.is_mla() == mla and backend.get_impl_cls() is expected.get_impl_cls()
         assert backend.get_builder_cls() is expected.get_builder_cls()
+    sparse = get_attn_backend(576, torch.float16, "auto", use_mla=True, use_sparse=True, num_heads=7)
+    assert sparse.is_sparse() and sparse.get_impl_cls() is WeftSparseBackend.get_impl_cls()
 
 
 def test_an_unknown_flag_is_refused(config):
@@ -85,9 +93,16 @@ def test_an_unknown_flag_is_refused(config):
 @pytest.mark.parametrize(
     ("wanted", "message"),
     [
-        ({**MLA, "use_sparse": True}, "sparse attention: use --attention-backend FLASHMLA_SPARSE"),
+        ({**SPARSE, "use_hisparse": True}, "HiSparse: use --attention-backend FLASHMLA_SPARSE"),
+        ({**SPARSE, "use_pcp": True}, "prefill context parallelism: use --attention-backend FLASHMLA_SPARSE"),
+        ({**SPARSE, "use_batch_invariant": True}, "batch invariance with sparse attention"),
+        ({**SPARSE, "has_sliding_window": True}, "a sliding window with sparse attention"),
+        (
+            {**SPARSE, "kv_cache_dtype": "nvfp4_ds_mla"},
+            "nvfp4_ds_mla with sparse MLA: use --attention-backend FLASHMLA",
+        ),
         ({**MLA, "use_pcp": True}, "prefill context parallelism: use --attention-backend FLASH_ATTN_MLA"),
-        ({**MLA, "kv_cache_dtype": "fp8_ds_mla"}, "fp8_ds_mla with MLA: use --attention-backend FLASHMLA_SPARSE"),
+        ({**MLA, "kv_cache_dtype": "fp8_ds_mla"}, "fp8_ds_mla with dense MLA: use --attention-backend FLASHMLA_SPARSE"),
         ({**MLA, "has_sink": True}, "attention sinks"),
         ({"use_mla": True, "head_size": 288}, "head size 288 with MLA"),
         ({"kv_cache_dtype": "int4_per_token_head"}, "int4_per_token_head: use --attention-backend TRITON_ATTN"),
@@ -251,6 +266,17 @@ def test_the_report_of_an_mla_layer(tmp_path, log, monkeypatch, case, kernels):
         if "prefill" in case:
             layer.prefill_backend = SimpleNamespace(get_name=lambda: case["prefill"])
         assert_reported(config, log, monkeypatch, kernels)
+
+
+@pytest.mark.parametrize(
+    ("options", "rest"), [({}, " and the portable kernel for dense prefill"), ({"sinks": torch.zeros(2)}, "")]
+)
+def test_the_report_of_a_sparse_layer_leaves_out_its_indexer(tmp_path, log, monkeypatch, options, rest):
+    monkeypatch.setenv("WEFT_TIER", "portable")
+    with configured(tmp_path, sparse_deepseek(), "bfloat16") as config:
+        make_sparse_layer(config, **options)
+        DeepseekV32IndexerCache(132, torch.uint8, "layers.0.indexer", config.cache_config)
+        assert_reported(config, log, monkeypatch, f"the portable kernel for sparse attention{rest}")
 
 
 def test_a_bad_setting_stops_the_start(config, log, monkeypatch):

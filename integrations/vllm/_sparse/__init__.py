@@ -1,0 +1,1 @@
+"""The builder and the impl of sparse MLA layers, whose tokens each attend to the keys that an indexer lists."""
