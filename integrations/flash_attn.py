@@ -11,7 +11,7 @@ from torch import Tensor
 
 import weft_attn
 from weft_attn.integrations._checks import DENSE, PACKED, check_index, unstack
-from weft_attn.integrations._flash import kvcache
+from weft_attn.integrations._flash import calls, kvcache
 from weft_attn.integrations._flash.options import Options, bound_queries, translate
 from weft_attn.integrations._flash.rotary import make_rotary
 
@@ -53,12 +53,11 @@ def flash_attn_varlen_func(
     """
     options = translate(softmax_scale, causal, window_size, softcap, s_aux, return_attn_probs)
     bound_queries(_extend(options, alibi_slopes, dropout_p), max_seqlen_q)
-    check_index("cu_seqlens_q", cu_seqlens_q, ("batch + 1",), q)
-    check_index("cu_seqlens_k", cu_seqlens_k, ("batch + 1",), q, cu_seqlens_q.shape[0])
     if block_table is None:
-        result = weft_attn.ragged_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
+        result = calls.ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, options)
     else:
-        result = weft_attn.paged_attention(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, **options)
+        check_index("cu_seqlens_k", cu_seqlens_k, ("batch + 1",), q)
+        result = calls.paged(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, options)
     return _with_probs(*result) if return_attn_probs else result
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 import weft_attn
-from weft_attn.integrations._checks import DENSE, PACKED, check_axes, check_index, unstack
-from weft_attn.integrations._flash import kvcache
+from weft_attn.integrations._checks import DENSE, check_axes, unstack
+from weft_attn.integrations._flash import calls, kvcache
 from weft_attn.integrations._flash.options import Descales, Options, add_descales, bound_queries, translate
 from weft_attn.integrations._flash.packing import Packing
 from weft_attn.integrations._flash.rotary import make_rotary
-from weft_attn.integrations._flash.spans import dense_spans, packed_spans
+from weft_attn.integrations._flash.spans import dense_spans, ragged_spans
 
 __all__ = [
     "flash_attn_combine",
@@ -39,8 +39,6 @@ def flash_attn_func(
 
     `return_attn_probs` gives (out, LSE). The LSE is [batch, heads, queries].
     """
-    check_axes("q", q, DENSE)
-    check_axes("k", k, DENSE)
     options = translate(softmax_scale, causal, window_size, softcap, s_aux, return_attn_probs)
     _extend(options, q, k, qv, (q_descale, k_descale, v_descale), None, lambda x: x.unsqueeze(1).expand(k.shape[:-1]))
     if num_splits > 1:
@@ -63,10 +61,6 @@ def flash_attn_varlen_func(
 
     `seqused_q` and `seqused_k` are the true lengths of requests that do not fill their rows.
     """
-    check_axes("q", q, PACKED)
-    check_axes("k", k, PACKED)
-    check_index("cu_seqlens_q", cu_seqlens_q, ("batch + 1",), q)
-    check_index("cu_seqlens_k", cu_seqlens_k, ("batch + 1",), q, ends := cu_seqlens_q.shape[0])
     options = translate(softmax_scale, causal, window_size, softcap, s_aux, return_attn_probs)
     descales = q_descale, k_descale, v_descale
     _extend(options, q, k, qv, descales, cu_seqlens_q, lambda x: Packing(cu_seqlens_k, k.shape[0]).spread(x))
@@ -74,17 +68,11 @@ def flash_attn_varlen_func(
         options["num_splits"] = num_splits
     if seqused_q is None:  # else the bound need not hold for the rows
         bound_queries(options, max_seqlen_q)
-    else:
-        check_index("seqused_q", seqused_q, ("batch",), q, ends - 1)
-    if seqused_k is not None:
-        check_index("seqused_k", seqused_k, ("batch",), q, ends - 1)
+    if seqused_q is not None or seqused_k is not None:
+        options |= {"query_lengths": seqused_q, "key_lengths": seqused_k}
     if attention_chunk:
-        queries = cu_seqlens_q.diff() if seqused_q is None else seqused_q
-        keys = cu_seqlens_k.diff() if seqused_k is None else seqused_k
-        options["key_spans"] = packed_spans(Packing(cu_seqlens_q, q.shape[0]), queries, keys, attention_chunk, None)
-    result = weft_attn.ragged_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, query_lengths=seqused_q, key_lengths=seqused_k, **options
-    )
+        options["key_spans"] = ragged_spans(q, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, attention_chunk)
+    result = calls.ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, options)
     return _heads_first(*result) if return_attn_probs else result
 
 
@@ -179,8 +167,7 @@ def _extend(
         )
     if isinstance(q, Tensor) and q.itemsize == 1:
         options["out_dtype"] = torch.bfloat16
-    q_descale, k_descale, v_descale = descales
-    if q_descale is not None or k_descale is not None or v_descale is not None:
+    if not descales[0] is descales[1] is descales[2] is None:
         batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
         add_descales(options, q, k, descales, batch, by_key)
 

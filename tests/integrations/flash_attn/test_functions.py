@@ -169,7 +169,7 @@ def test_combine():
 )
 def test_weft_is_given_only_the_options_that_matter(max_seqlen_q, num_splits, options, monkeypatch):
     """Others would cost host time, a prepared call for each longest request, or the splits that Weft would choose."""
-    monkeypatch.setattr(weft_attn, "ragged_attention", lambda *_, query_lengths, key_lengths, **given: given)
+    monkeypatch.setattr(weft_attn, "ragged_attention", lambda *_, **given: given)
     *tensors, _, longest = pack(draw([(1, 5)]))
     assert v3.flash_attn_varlen_func(*tensors, max_seqlen_q, longest, num_splits=num_splits) == options
 
@@ -188,8 +188,12 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         (TypeError, "window_size", lambda: v2.flash_attn_func(q, k, v, window_size=(None, 0))),
         (ValueError, "attention_chunk", lambda: v3.flash_attn_func(q, k, v, attention_chunk=-4)),
         (TypeError, "cu_seqlens_k must be a", lambda: v3.flash_attn_varlen_func(*packed[:4], None, 3, 5)),
-        (ValueError, "cu_seqlens_k has shape", lambda: v2.flash_attn_varlen_func(*packed[:4], ints([0, 5]), 3, 5)),
-        (TypeError, "seqused_k must have dtype", lambda: v3.flash_attn_varlen_func(*packed, seqused_k=ones[0])),
+        (
+            ValueError,
+            "FlashAttention's cu_seqlens_k",
+            lambda: v2.flash_attn_varlen_func(*packed[:4], ints([0, 5]), 3, 5),
+        ),
+        (TypeError, "FlashAttention's seqused_k", lambda: v3.flash_attn_varlen_func(*packed, seqused_k=ones[0])),
         (ValueError, r"kv must have shape \[batch, tokens, 2,", lambda: v2.flash_attn_kvpacked_func(q, k[:, :, None])),
         (ValueError, "without num_heads_q", lambda: v3.flash_attn_qkvpacked_func(q)),
         (ValueError, "num_heads_q is 3", lambda: v3.flash_attn_qkvpacked_func(q, num_heads_q=3)),

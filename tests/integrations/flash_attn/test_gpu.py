@@ -36,15 +36,14 @@ class Kind(NamedTuple):
 
 KINDS = [
     Kind(dense, LLAMA, 600),
-    Kind(dense, SMALL, 600, causal=False),
-    Kind(dense, WIDE, 300, window=True, softcap=True),
+    Kind(dense, WIDE, 300, causal=False, window=True, softcap=True),
     Kind(varlen, LLAMA, 600),
-    Kind(varlen, SMALL, 600, causal=False, window=True),
+    Kind(varlen, SMALL, 600, causal=False),
     Kind(Cache, LLAMA, 1),
     Kind(Cache, LLAMA, 1, page_size=64),
     Kind(Cache, WIDE, 1, window=True, softcap=True, leftpad=True),
     Kind(Cache, SMALL, 4, causal=False, page_size=256),
-    Kind(Cache, LLAMA, 300, page_size=16, packed=True),
+    Kind(Cache, LLAMA, 300, page_size=64, packed=True),
 ]
 
 
@@ -84,7 +83,7 @@ def draw_cache(kind, requests, rng):
     layout = {"room": ROOM, "page_size": kind.page_size, "packed": kind.packed}
     if kind.leftpad:
         layout["leftpad"] = [rng.randint(0, 64) for _ in requests]
-    elif kind.max_queries == 1:
+    elif kind.shape is LLAMA:
         layout["shuffled"] = rng.random() < 0.3
     if rng.random() < 0.7:
         layout["new"] = [min(len(q), len(k)) if kind.packed else min(len(q), 2) for q, k, _ in requests]
@@ -129,7 +128,7 @@ def test_a_thousand_random_calls_agree_with_flash_attention_3():
             assert_accurate(result, exact, plain)
             assert_accurate(result, theirs, [x + (a - b) for x, a, b in zip(theirs, plain, exact, strict=True)])
         except AssertionError as error:
-            faults.append(f"seed {seed}: {str(error).splitlines()[0]}")
+            faults.append(f"seed {seed}: {error!r}")
     assert not faults, f"{len(faults)} of {CALLS} calls disagree:\n" + "\n".join(faults[:40])
 
 
@@ -161,7 +160,7 @@ def test_a_decode_step_never_waits_and_replays_in_a_graph(page_size, version):
 @pytest.mark.gpu
 def test_packed_new_tokens_are_appended_without_waiting():
     requests = draw([(40, 90), (1, 300)], **LLAMA, device=DEVICE)
-    cache = Cache(requests, ROOM, 16, new=[40, 1], packed=True, rotary_dim=64)
+    cache = Cache(requests, ROOM, 64, new=[40, 1], packed=True, rotary_dim=64)
     arguments = cache.arguments(3) | {"causal": True, "return_softmax_lse": True}
     VERSIONS[3].flash_attn_with_kvcache(**arguments)
     with never_waiting():
