@@ -14,6 +14,7 @@ from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._output import print_error, print_json, printable
 
 _MODEL = "its name on Hugging Face, or a folder"
+_FLAGS_AFTER_DASHES = {"compare": "vLLM's", "doctor": "vLLM's", "serve": "transformers'"}
 _LARGEST_PAGE = 2048  # batch-invariant peers split the keys at multiples of it, in whole pages
 
 
@@ -35,11 +36,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
     end = words.index("--") if "--" in words else len(words)
     parser = _parser()
     arguments, unknown = parser.parse_known_args(words[:end], argparse.Namespace(json=False, flags=words[end + 1 :]))
-    takes_flags = arguments.command in ("compare", "doctor")
-    if not takes_flags:
+    whose_flags = _FLAGS_AFTER_DASHES.get(arguments.command)
+    if not whose_flags:
         unknown += arguments.flags
     if unknown:
-        hint = ". vLLM's flags go after --" if takes_flags else ""
+        hint = f". {whose_flags} flags go after --" if whose_flags else ""
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
     return arguments
 
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         ("doctor", "check the installation, and show which kernels a model would get", _define_doctor),
         ("compare", "compare Weft with another backend on your own model", _define_compare),
         ("bench", "check and time the kernels beside their peers on this GPU", _define_bench),
+        ("serve", "start transformers' server on Weft, with its metrics", _define_serve),
     ):
         define(commands.add_parser(name, help=summary, parents=[common], allow_abbrev=False))
     return parser
@@ -164,6 +166,15 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         "--page-size", metavar="N", type=_page_size, help="the tokens in a page (default: 64, and 16 too in a sweep)"
     )
     bench.add_argument("--chart", metavar="FILE", type=Path, help="draw the speed-ups in a .svg or .png file")
+
+
+def _define_serve(serve: argparse.ArgumentParser) -> None:
+    serve.usage = "%(prog)s MODEL [-- flags of transformers serve]"
+    serve.description = (
+        "Start `transformers serve` with continuous batching on Weft's kernels, and show their metrics at /metrics. "
+        "It runs until it is stopped."
+    )
+    serve.add_argument("model", metavar="MODEL", type=_text, help=f"the model to serve: {_MODEL}")
 
 
 def _text(value: str) -> str:

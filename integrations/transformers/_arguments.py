@@ -44,7 +44,6 @@ _HARMLESS = {
     """,
 }
 _OUTPUT_FLAGS = ("output_", "return_")
-_CONTINUOUS_BATCHING = ("block_table", "read_index", "write_index", "k_cache", "v_cache")
 # What eager attention may read of its layer: its mode, and sizes that the tensors have too.
 _PLAIN_ATTRIBUTES = {"training", "is_causal", "layer_idx", "head_dim", "num_heads", "num_key_value_groups"}
 
@@ -66,10 +65,6 @@ def check_keywords(caller: str, keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if value is None or _is_ignored(name):
             continue
-        if name in _CONTINUOUS_BATCHING:
-            raise NotImplementedError(
-                f"{caller} passed `{name}`, but attn_implementation='weft' does not support continuous batching"
-            )
         if not (isinstance(value, bool) and name.startswith(_OUTPUT_FLAGS)):
             raise _unknown(f"{caller} passed", name)
         if value and name == "output_attentions":

@@ -1,5 +1,6 @@
-"""The attention function: translates a layer's call into `weft_attn.attention` or `weft_attn.ragged_attention`."""
+"""The attention function: translates a layer's call into one of Weft's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +10,15 @@ import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.calls import attention_by_head
 from weft_attn.integrations.transformers._arguments import check_attributes, check_keywords
+from weft_attn.integrations.transformers._batching.attention import attend_in_batch
 from weft_attn.integrations.transformers._masks.documents import are_positions, number_documents
 from weft_attn.integrations.transformers._masks.empty_rows import fill_empty_rows
 from weft_attn.integrations.transformers._masks.packing import Packing, read_packing
 from weft_attn.integrations.transformers._masks.read import read_mask, without_mask
-from weft_attn.integrations.transformers._masks.selection import check_choices, chosen_blocks, chosen_keys
+from weft_attn.integrations.transformers._masks.selection import check_choices, check_chosen, chosen_blocks, chosen_keys
 from weft_attn.integrations.transformers._masks.visibility import Visibility
 from weft_attn.integrations.transformers._releases import LayerInputs, kept_padding
+from weft_attn.integrations.transformers._sparse import attend_to_chosen
 from weft_attn.integrations.transformers._warn import announce_reference
 
 
@@ -47,11 +50,26 @@ def attention_forward(
     The mask decides what is seen, as it does for eager: not every model with a window sends `sliding_window`.
     `s_aux` has a sink for each head, and `sinks` one for each query: `[batch, heads, queries, 1]`.
     """
-    check_keywords(type(module).__name__, unread)
     check_attributes(module, s_aux if sinks is None else sinks, scaling)
     if query.is_cpu:
         announce_reference()
     q, k, v = _operands(query, key, value)
+    options: dict[str, Any] = {"scale": scaling}
+    if softcap is not None:
+        options["softcap"] = softcap
+    if s_aux is not None:
+        options["sinks"] = s_aux
+    if dropout and module.training:
+        options["dropout_p"] = dropout
+    if batch_invariant:
+        options["batch_invariant"] = True
+
+    if unread.get("read_index") is not None:
+        extras = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
+        _refuse(module, "in continuous batching", **extras, indices=indices, block_indices=block_indices)
+        return _in_layer(module, attend_in_batch, module, q, k, v, cu_seq_lens_q, cu_seq_lens_k, options, unread), None
+
+    check_keywords(type(module).__name__, unread)
     queries, keys = q.shape[2], k.shape[2]
     packing = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
@@ -72,41 +90,47 @@ def attention_forward(
         elif marks is not None and not seen.hides_nothing():  # only a causal layer surely attends to its own tokens
             seen = seen.in_each(number_documents(marks.to(q.device), None))
     empty_rows = seen.empty_rows
-    if position_ids is not None and (indices is not None or block_indices is not None):
+    if seen.chosen is not None:  # the mask holds the `indices`
+        _refuse(module, "beside an indexer's keys", position_bias=bias, sinks=sinks, block_indices=block_indices)
+        if marks is not None:
+            check_chosen(marks.to(q.device), seen.chosen)
+    elif position_ids is not None and (indices is not None or block_indices is not None):
         check_choices(position_ids.to(q.device), seen, bias, indices)
-    if indices is not None:
+    if indices is not None and seen.chosen is None:
         seen = seen.among(chosen_keys(indices, keys))
     if block_indices is not None:
         seen = seen.among(chosen_blocks(module, block_indices, q.shape[1], keys))
         if attention_mask is not None:  # an indexer that is not given the mask scores padded rows' keys too
             empty_rows = ~seen.table(queries, keys, q.device).any(3, keepdim=True).transpose(1, 2)
 
-    options: dict[str, Any] = {"scale": scaling}
     if bias is not None:
         options["bias"] = bias
-    if softcap is not None:
-        options["softcap"] = softcap
-    if s_aux is not None:
-        options["sinks"] = s_aux
-    if dropout and module.training:
-        options["dropout_p"] = dropout
-    if batch_invariant:
-        options["batch_invariant"] = True
     if sinks is not None:
         options["return_lse"] = True
-
-    if torch.compiler.is_compiling() or not verify.enabled():
-        result = _attend(q, k, v, seen, packing, options)
-    else:
-        with verify.layer(f"{type(module).__name__} {getattr(module, 'layer_idx', '')}".rstrip()):
-            result = _attend(q, k, v, seen, packing, options)
+    result = _in_layer(module, _attend, q, k, v, seen, packing, options)
     if sinks is None:  # a sink takes all the weight of an empty row, in eager attention too
         return result if empty_rows is None or s_aux is not None else fill_empty_rows(result, v, empty_rows), None
     out, lse = result
     return (out * (lse[..., None] - sinks.transpose(1, 2)).sigmoid()).to(out.dtype), None
 
 
+def _refuse(module: torch.nn.Module, where: str, **arguments: Tensor | None) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"{type(module).__name__} passed `{name}`, which Weft does not take {where}")
+
+
+def _in_layer(module: torch.nn.Module, attend: Callable[..., Any], *arguments: Any) -> Any:
+    """Under WEFT_VERIFY, a wrong result names its layer."""
+    if torch.compiler.is_compiling() or not verify.enabled():
+        return attend(*arguments)
+    with verify.layer(f"{type(module).__name__} {getattr(module, 'layer_idx', '')}".rstrip()):
+        return attend(*arguments)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, packing: Packing | None, options: dict[str, Any]) -> Any:
+    if seen.chosen is not None:  # the indexer has seen to causality, padding and offsets
+        return attend_to_chosen(q, k, v, seen.chosen, options)
     biased = "bias" in options  # a bias knows its keys by their place, so they cannot move
     if packing is not None:
         batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]

@@ -22,10 +22,11 @@ class Layer(NamedTuple):
     sinks: bool
     bias: bool
     latent: tuple[int, int] | None  # the widths of K and V in MLA's compressed form
+    indexed: bool = False  # an indexer chooses each query's keys
 
     @property
     def traits(self) -> dict[str, bool]:
-        return {"softcap": self.softcap, "sinks": self.sinks, "position bias": self.bias}
+        return {"softcap": self.softcap, "sinks": self.sinks, "position bias": self.bias, "top-k keys": self.indexed}
 
 
 def find_layers(model: str) -> tuple[torch.dtype, Counter[Layer]]:
@@ -55,6 +56,7 @@ def _trace(config: PreTrainedConfig) -> Counter[Layer]:
             sinks=kwargs.get("s_aux") is not None,
             bias=kwargs.get("position_bias") is not None,
             latent=(rank + text.qk_rope_head_dim, rank) if rank else None,
+            indexed=kwargs.get("indices") is not None,
         )
         layers[layer] += 1
         return query.new_empty(batch, tokens, heads, layer.value_dim), None

@@ -11,7 +11,7 @@ from weft_attn.integrations.transformers._masks.visibility import Visibility
 from weft_attn.integrations.transformers._warn import warn
 
 _aten = torch.ops.aten
-_TENSORS = ("spans", "mask", "unpadded_order", "unpadded_spans", "empty_rows")
+_TENSORS = ("spans", "mask", "unpadded_order", "unpadded_spans", "empty_rows", "chosen")
 # Under inference_mode these arrive whole. Elsewhere autograd has taken them apart.
 _CONVERSIONS = (_aten.to, _aten.contiguous)
 
@@ -32,6 +32,7 @@ class CompactMask(Tensor):
     unpadded_order: Tensor | None
     unpadded_spans: Tensor | None
     empty_rows: Tensor | None
+    chosen: Tensor | None
     dense: Tensor | None
     original: "CompactMask | None" = None
     for_aliases: Tensor | None = None  # `dense` as it was built, whatever shape or storage this mask gives it later
@@ -47,7 +48,8 @@ class CompactMask(Tensor):
 
     def __init__(self, like: Tensor, shape: tuple[int, ...], *fields: Any) -> None:
         self.like, self.dense, self.flags = like, None, fields[: -len(_TENSORS)]
-        self.spans, self.mask, self.unpadded_order, self.unpadded_spans, self.empty_rows = fields[-len(_TENSORS) :]
+        tensors = fields[-len(_TENSORS) :]
+        self.spans, self.mask, self.unpadded_order, self.unpadded_spans, self.empty_rows, self.chosen = tensors
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompactMask(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -114,7 +116,7 @@ def visibility_of(mask: CompactMask) -> Visibility | None:
     if mask.dense is not None:
         return None
     causal, window, packed, knows_positions = mask.flags
-    tensors = mask.spans, mask.mask, mask.unpadded_order, mask.unpadded_spans, mask.empty_rows
+    tensors = mask.spans, mask.mask, mask.unpadded_order, mask.unpadded_spans, mask.empty_rows, mask.chosen
     return Visibility(causal, window, packed, knows_positions, *tensors)
 
 

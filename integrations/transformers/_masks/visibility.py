@@ -25,9 +25,11 @@ class Visibility(NamedTuple):
     unpadded_order: Tensor | None = None  # [batch, keys]
     unpadded_spans: Tensor | None = None
     empty_rows: Tensor | None = None  # [batch, queries, 1, 1], true where no key is seen; if the model needs them
+    chosen: Tensor | None = None  # [batch, queries, choices], an indexer's keys. It comes with no other limit
 
     def hides_nothing(self) -> bool:
-        return not self.causal and self.window is None and self.spans is None and self.mask is None
+        limits = self.window, self.spans, self.mask, self.chosen
+        return not self.causal and all(limit is None for limit in limits)
 
     def options(self) -> dict[str, Any]:
         """As keywords of `weft_attn.attention`. Those at their default are left out, which saves the host's time."""
@@ -41,15 +43,15 @@ class Visibility(NamedTuple):
         return options
 
     def within(self, spans: Tensor) -> "Visibility":
-        return Visibility(self.causal, self.window, spans=_as_table(_overlap(self.spans, spans)), mask=self.mask)
+        return Visibility(self.causal, self.window, spans=as_table(_overlap(self.spans, spans)), mask=self.mask)
 
     def in_each(self, documents: Tensor) -> "Visibility":
         """Keep each token to its own document, where queries and keys are the same tokens."""
         bounds = _bounds(documents, documents)
         unpadded = None
         if self.unpadded_spans is not None and self.mask is not None:
-            unpadded = _as_table(_overlap(self.unpadded_spans, _count_real(self.mask[:, 0, 0], bounds)))
-        spans = _as_table(_overlap(self.spans, bounds))
+            unpadded = as_table(_overlap(self.unpadded_spans, _count_real(self.mask[:, 0, 0], bounds)))
+        spans = as_table(_overlap(self.spans, bounds))
         order = self.unpadded_order
         return Visibility(self.causal, self.window, False, True, spans, self.mask, order, unpadded, self.empty_rows)
 
@@ -67,6 +69,8 @@ class Visibility(NamedTuple):
 
     def table(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """In full: booleans that broadcast to `[batch, 1, queries, keys]`."""
+        if self.chosen is not None:
+            return marked(self.chosen[:, None], keys)
         left, right = self.window or (None, None)
         key = torch.arange(keys, device=device)
         diagonal = torch.arange(queries, device=device)[:, None] + (0 if self.causal == "top_left" else keys - queries)
@@ -98,7 +102,7 @@ def visibility(
     flags = flags or Visibility()
     spans = _document_spans(pattern, step) if exact else _spans(pattern, step)
     if padding is None:
-        return Visibility(flags.causal, flags.window, exact and spans is not None, knows_positions, _as_table(spans))
+        return Visibility(flags.causal, flags.window, exact and spans is not None, knows_positions, as_table(spans))
 
     real = padding.bool()
     # One row of just the step's keys has no stride that matters, so an eager step can do without a table.
@@ -106,7 +110,7 @@ def visibility(
     if is_eager_causal and step.first_key == 0 and real.shape == (1, step.keys):
         real = real.clone()  # the caller may go on to change its own
     else:
-        real = _as_table(real, step.first_key, step.keys)
+        real = as_table(real, step.first_key, step.keys)
     order = unpadded = empty = None
     find_empty_rows = find_empty_rows and not (pattern.left is None and pattern.right is None)  # as in an encoder
     if step.queries > FEW_QUERIES or find_empty_rows:
@@ -115,11 +119,11 @@ def visibility(
     if step.queries > FEW_QUERIES:
         used = step.keys if flags.causal is True else min(step.keys, padding.shape[1] - step.first_key)
         order = real[:, :used].byte().argsort(dim=1, descending=True, stable=True)
-        unpadded = _as_table(counts)
+        unpadded = as_table(counts)
     # One sequence is seldom padded, and its decode is bound by the host's time.
     if step.queries > FEW_QUERIES or real.shape[0] > 1:
         spans = _overlap(spans, _extent(real))
-    spans, mask = _as_table(spans), real[:, None, None]
+    spans, mask = as_table(spans), real[:, None, None]
     return Visibility(flags.causal, flags.window, False, knows_positions, spans, mask, order, unpadded, empty)
 
 
@@ -176,7 +180,13 @@ def _count_real(real: Tensor, spans: Tensor) -> Tensor:
     return pad(real.cumsum(1), (1, 0)).expand(2, -1, -1).gather(2, spans.expand(-1, real.shape[0], -1))
 
 
-def _as_table(values: Any, first: int = 0, count: int | None = None) -> Any:
+def marked(indices: Tensor, count: int) -> Tensor:
+    """`count` booleans for each list of `indices`. An index that is not among them, such as -1, marks nothing."""
+    marks = indices.new_zeros((*indices.shape[:-1], count + 1), dtype=torch.bool)
+    return marks.scatter_(-1, indices.long().where((indices >= 0) & (indices < count), count), True)[..., :count]
+
+
+def as_table(values: Any, first: int = 0, count: int | None = None) -> Any:
     """A copy of `count` columns, zero past the last, in rows that start at multiples of 16. None stays None.
 
     Triton compiles a kernel anew for other strides and addresses, so this keeps it to one for all lengths.

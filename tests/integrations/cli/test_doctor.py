@@ -158,6 +158,7 @@ def test_each_kind_of_layer_gets_a_line(tmp_path, monkeypatch):
     [
         ("llama", {"num_hidden_layers": 1, "dtype": "float32"}, "prefill: portable (fallback reason: dtype)"),
         ("t5", {"num_layers": 1}, "position bias\nprefill: portable (fallback reason: options)"),
+        ("glm_moe_dsa", {"num_hidden_layers": 1}, "top-k keys\nprefill: portable (fallback reason: options)"),
         ("llama", {"num_hidden_layers": 1, "head_dim": 256}, "prefill: hopper; decode: portable"),
         ("llama", {"num_hidden_layers": 1, "head_dim": 320}, "prefill: portable (fallback reason: head_size)"),
     ],

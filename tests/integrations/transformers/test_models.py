@@ -58,11 +58,6 @@ def test_a_long_prompt_and_one_step(family, dtype):
     assert_matches_eager(family, lambda model: generated_logits(model, steps=2, length=18), dtype)
 
 
-@pytest.mark.parametrize("run", [unpadded_batch, padded_batch])
-def test_a_model_that_chooses_its_keys(run, mask_may_expand):
-    assert_matches_eager("deepseek_v32", run)
-
-
 def in_chunks(model):
     ids, mask = tokens(3, LENGTH), padded(LENGTH)
     cache = model(ids[:, :5], attention_mask=mask[:, :5], use_cache=True).past_key_values

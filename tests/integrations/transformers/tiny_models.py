@@ -21,8 +21,40 @@ _MLA = (  # values narrower than keys
     | {"num_key_value_heads": 2, "first_k_dense_replace": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
     | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 )
+_INDEXER = {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 8}
+_DSA = _MLA | _INDEXER | {"mlp_layer_types": ["dense"] * 2}
+_SHARED_CHOICES = _DSA | {"indexer_types": ["full", "shared"]}
+_HYBRID = ["full_attention", "linear_attention"]  # these configs give the first an indexer
+_QWEN4 = (
+    _GQA
+    | {"layer_types": _HYBRID, "hc_count": 2, "hc_lowrank": 8}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    | {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 4, "indexer_compress_ratio": 2}
+)
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+}
 
-CONFIGS = {
+SPARSE = {  # an indexer chooses each query's keys
+    "deepseek_v32": _MLA | _INDEXER,
+    "glm_moe_dsa": _SHARED_CHOICES,
+    "glm5_next_text": _DSA
+    | {"qk_rope_head_dim": 0, "index_kpool": 2, "hc_mult": 2, "hc_sinkhorn_iters": 2}
+    | {"layer_types": _HYBRID, "linear_head_dim": 8, "linear_num_heads": 2},
+    "mistral_large4_text": _SHARED_CHOICES,
+    "hy_v4": _SHARED_CHOICES | {"hc_mult": 2},
+    "hy_v4_vl_text": _SHARED_CHOICES | {"hc_mult": 2, "rope_parameters": {"mrope_section": [2, 1, 1]}},
+    "axk2": _DSA,
+    "dots3_note_text": _DSA | {"layer_types": ["indexed_attention"] * 2},
+    "qwen4_text": _QWEN4,
+    "qwen4_moe_text": _QWEN4 | _EXPERTS,
+    "qwen4_exp_text": _QWEN4 | _EXPERTS,
+}
+CONFIGS = SPARSE | {
     "llama": _GQA,
     "mistral": _GQA | {"sliding_window": WINDOW},
     "qwen3": _GQA | {"head_dim": 32},
@@ -39,7 +71,6 @@ CONFIGS = {
     "llama4_text": _GQA
     | {"moe_layers": [], "intermediate_size_mlp": 32, "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0]},
     "deepseek_v3": _MLA,
-    "deepseek_v32": _MLA | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 8},  # chooses keys
     "minimax_m3_vl_text": _GQA  # chooses blocks of keys
     | {"layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 32}
     | {"rotary_dim": 8, "index_n_heads": 1, "index_head_dim": 16, "index_block_size": 2, "index_topk_blocks": 2},
@@ -62,7 +93,8 @@ CONFIGS = {
     "t5": _TOKENS  # position bias and cross attention
     | {"d_model": HIDDEN, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
 }
-_CLASSES = dict.fromkeys(["bert", "modernbert", "vit", "eurobert", "qwen2_vl_text"], "AutoModel") | {
+_HEADLESS = "bert modernbert vit eurobert qwen2_vl_text glm5_next_text mistral_large4_text hy_v4_vl_text"
+_CLASSES = dict.fromkeys(_HEADLESS.split(), "AutoModel") | {
     "gemma3": "AutoModelForImageTextToText",
     "t5": "AutoModelForSeq2SeqLM",
     "whisper": "AutoModelForSpeechSeq2Seq",

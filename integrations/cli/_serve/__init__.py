@@ -1,0 +1,1 @@
+"""`weft-attn serve`: transformers' server on Weft, with its metrics."""
