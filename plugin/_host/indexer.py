@@ -1,0 +1,113 @@
+"""The indexer of DeepSeek Sparse Attention, which lists the keys that `sparse_attention` then attends to.
+
+Its cache is uint8 `[pages, 64, 132]`, in vLLM's layout. Nothing here waits for the GPU, and the grids follow from the
+arguments' shapes, so a CUDA graph can replay any lengths.
+"""
+
+import torch
+from torch import Tensor
+
+from weft_attn._arguments.tensors import check_exact, check_size, check_tensor
+from weft_attn._base.chip import Chip
+from weft_attn._base.shape import FLOATS, INDICES
+from weft_attn._base.values import parse_int
+from weft_attn.kernels.indexer import cache as _cache
+from weft_attn.kernels.indexer.scores import Tokens, score_keys
+from weft_attn.kernels.indexer.top_k import MAX_K, room, select_top_k
+from weft_attn.kernels.runtime.launch import in_dry_run
+
+PAGE_SIZE, HEAD_DIM = _cache.PAGE.value, _cache.DIM.value
+KEY_BYTES = HEAD_DIM + _cache.SCALE_BYTES.value
+_MAX_HEADS = 128
+_INT32 = (torch.int32,)
+
+
+def write_keys(k: Tensor, cache: Tensor, slots: Tensor, *, packed_scales: bool = False) -> None:
+    """Quantise `[tokens, 128]` keys into their slots. Tokens with a negative slot are skipped."""
+    check_tensor("k", k, FLOATS, cache.device, ("tokens", "dim"))
+    check_size("k", k, (len(k), HEAD_DIM))
+    check_exact("slots", slots, INDICES, cache.device, (len(k),))
+    Chip.of(cache.device)
+    if len(k):
+        _cache.write_keys(k if k.stride(1) == 1 else k.contiguous(), _pages(cache), slots.contiguous(), packed_scales)
+
+
+def select_keys(
+    q: Tensor,
+    weights: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    requests: Tensor,
+    lengths: Tensor,
+    lists: Tensor,
+    *,
+    max_length: int,
+    scratch_bytes: int,
+    one_token_each: bool = False,
+    packed_scales: bool = False,
+    listed_scores: Tensor | None = None,
+) -> None:
+    """Fill each token's row of `lists` with the positions of its best keys, in no order, and then with -1.
+
+    Token t sees the first `lengths[t]` keys, at most `max_length`, of row `requests[t]` of the page table. `q` is e4m3
+    `[tokens, heads, 128]`, and its scales are in `weights`. Tokens are taken in chunks whose scores fit in
+    `scratch_bytes`. `one_token_each` says that no two tokens share a request, which makes a decode faster.
+    `listed_scores` gets the score of each entry of `lists`, and -inf for none.
+    """
+    device, chip = cache.device, Chip.of(cache.device)
+    check_tensor("q", q, (torch.float8_e4m3fn,), device, ("tokens", "heads", "dim"))
+    count, heads = len(q), parse_int("the number of the indexer's heads", q.shape[1], 1, _MAX_HEADS)
+    check_size("q", q, (count, heads, HEAD_DIM))
+    check_exact("weights", weights, FLOATS, device, (count, heads))
+    check_exact("requests", requests, _INT32, device, (count,))
+    _check_lists(lists, lengths, count, device)
+    check_tensor("page_table", page_table, _INT32, device, ("requests", "pages"))
+    if listed_scores is not None:
+        check_exact("listed_scores", listed_scores, (torch.float32,), device, tuple(lists.shape))
+
+    k, pages = lists.shape[1], min(-(-parse_int("max_length", max_length, 1) // PAGE_SIZE), page_table.shape[1])
+    width, unscored = pages * PAGE_SIZE, k if listed_scores is None else 0
+    token_bytes = 4 * width + 8 * room(k)
+    if scratch_bytes < token_bytes:
+        raise ValueError(f"one token with {width} keys takes {token_bytes} bytes of scratch; got {scratch_bytes}")
+    chunk = scratch_bytes // token_bytes
+    everything = Tokens(q.contiguous(), weights.float().contiguous(), requests.contiguous(), lengths.contiguous())
+    keys, page_table = _pages(cache), page_table if page_table.stride(1) == 1 else page_table.contiguous()
+    scratch = torch.empty(min(chunk, count), width, dtype=torch.float32, device=device)
+    for start in range(0, count, chunk):
+        rows = slice(start, start + chunk)
+        tokens, scores = Tokens(*(each[rows] for each in everything)), scratch[: count - start]
+        if width > unscored:
+            score_keys(
+                tokens, keys, page_table, scores, unscored=unscored, one_token_each=one_token_each,
+                processors=chip.processors, native=chip.converts_fp8, packed=packed_scales,
+            )  # fmt: skip
+        select_top_k(scores, tokens.lengths, lists[rows])
+        if listed_scores is not None and not in_dry_run():  # which leaves the lists undefined
+            torch.gather(scores, 1, lists[rows].long().clamp_(min=0), out=listed_scores[rows])
+            listed_scores[rows].masked_fill_(lists[rows] < 0, -torch.inf)
+
+
+def top_k(scores: Tensor, lengths: Tensor, lists: Tensor) -> None:
+    """Fill each row of `lists` with the columns of the highest among a row's first `lengths` scores, and then -1."""
+    check_tensor("scores", scores, (torch.float32,), None, ("tokens", "keys"))
+    _check_lists(lists, lengths, len(scores), scores.device)
+    Chip.of(scores.device)
+    if len(scores):
+        select_top_k(scores.contiguous(), lengths.contiguous(), lists)
+
+
+def _check_lists(lists: Tensor, lengths: Tensor, tokens: int, device: torch.device) -> None:
+    check_exact("lengths", lengths, _INT32, device, (tokens,))
+    check_tensor("lists", lists, _INT32, device, ("tokens", "k"))
+    check_size("lists", lists, (tokens, parse_int("the indexer's top-k", lists.shape[1], 1, MAX_K)))
+    if lists.stride(1) != 1:
+        raise ValueError(f"each row of lists must be contiguous; got strides {lists.stride()}")
+
+
+def _pages(cache: Tensor) -> _cache.KeyCache:
+    check_tensor("the indexer's cache", cache, (torch.uint8,), None, ("pages", "page_size", "bytes"))
+    check_size("the indexer's cache", cache, (len(cache), PAGE_SIZE, KEY_BYTES))
+    if cache.stride()[1:] != (KEY_BYTES, 1) or cache.stride(0) % 4 or cache.storage_offset() % 4:
+        raise ValueError("the indexer's cache holds float32 scales, so its pages must be contiguous and 4-byte aligned")
+    return _cache.KeyCache(cache, cache.stride(0))
