@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from weft_attn.integrations.vllm import _bypasses
+from weft_attn.integrations.vllm._indexer import choice
 from weft_attn.integrations.vllm._model_checks import when_selected
 from weft_attn.integrations.vllm._versions import NAME, refusal
 
@@ -30,6 +31,7 @@ def register() -> None:
 
             collect_from_workers()
             when_selected(member, _bypasses.ARCHITECTURES, _bypasses.warn)
+            when_selected(member, choice.MODELS, choice.choose)
     except Exception as error:  # other releases keep their registry elsewhere, or take no new names
         _logger.warning("%s", reason or f"Weft could not register with vLLM: {error!r}")
 

@@ -52,6 +52,8 @@ def examine(model: str, flags: list[str], chip: Chip, where: str) -> Iterator[Fi
         traits = {f"cache in {layer.cache_dtype}": layer.cache_dtype != "auto"}
         heading = describe_layers(count, layer.cache, layer.window, traits, " for each GPU")
         yield Finding("ok", _SUBJECT, f"{heading}\n{_kernels(layer, chip, found.batch_invariant)}")
+    if found.indexer:
+        yield Finding("note", _SUBJECT, f"Weft's indexer takes the place of vLLM's: {found.indexer}")
     if others:
         yield Finding("note", _SUBJECT, f"some layers bypass Weft, by the model's choice or yours: {others}")
 

@@ -34,8 +34,6 @@ def install_platform() -> None:
         @classmethod
         def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
             """As on CUDA. vLLM's own CPU platform ignores the choice, and takes kernels that this build lacks."""
-            if attn_selector_config.use_sparse and selected_backend is None:
-                raise ValueError("vLLM's own backends for sparse attention all need a GPU: compare this model on one")
             default = AttentionBackendEnum["TRITON_MLA" if attn_selector_config.use_mla else "TRITON_ATTN"]
             chosen = selected_backend or default
             backend = chosen.get_class()

@@ -117,6 +117,8 @@ def _configure(model: str, backend: str, dtype: str, flags: Sequence[str], nudge
     config = configure(parsed)
     if config.model_config.runner_type != "generate":
         raise ValueError("it is not a model that generates text")
+    if current_platform.is_cpu() and hasattr(config.model_config.hf_text_config, "index_topk"):
+        raise ValueError("vLLM's own backends for sparse attention all need a GPU: compare this model on one")
     return config
 
 

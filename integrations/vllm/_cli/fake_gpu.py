@@ -20,6 +20,7 @@ from weft_attn import Chip
 _EXTENSIONS = (
     "_C_stable_libtorch",
     "_moe_C_stable_libtorch",
+    "_flashkda_C",
     "_flashmla_C",
     "_flashmla_extension_C",
     "vllm_flash_attn._vllm_fa2_C",
@@ -58,7 +59,7 @@ def install_gpu(chip: Chip) -> None:
     vllm.platforms.current_platform = Platform()
     from vllm import _cpu_ops, _custom_ops  # noqa: F401  # they register a fake for each operator that they find
 
-    vars(torch.ops).update(_C=MagicMock(), _moe_C=MagicMock())
+    vars(torch.ops).update(_C=MagicMock(), _moe_C=MagicMock(), _flashkda_C=MagicMock(get_workspace_size=lambda *_: 0))
     from weft_attn.integrations.vllm._cli.flags import inspect_models_here
 
     inspect_models_here()

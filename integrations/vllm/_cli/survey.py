@@ -14,6 +14,7 @@ from weft_attn._host.kernels import Shape
 from weft_attn.integrations.vllm._cli.fake_gpu import WithoutStorage, first_of_ranks
 from weft_attn.integrations.vllm._cli.flags import configure, parse_flags
 from weft_attn.integrations.vllm._contract import check_layer
+from weft_attn.integrations.vllm._indexer import choice
 from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._startup import count_backends, split_layers
 from weft_attn.integrations.vllm._versions import NAME
@@ -36,6 +37,7 @@ class Survey(NamedTuple):
     batch_invariant: bool
     served: Counter[Served]
     others: Counter[str]  # by backend
+    indexer: str | None  # why Weft's indexer takes the place of vLLM's
 
 
 def survey(model: str, flags: Sequence[str]) -> Survey:
@@ -49,7 +51,8 @@ def survey(model: str, flags: Sequence[str]) -> Survey:
             initialize_model(config)
         ours, others = split_layers(config)
         served = Counter(_describe(layer, config) for layer in ours)
-        return Survey(config.model_config.dtype, envs.VLLM_BATCH_INVARIANT, served, count_backends(others))
+        indexer = choice.chosen(config)
+        return Survey(config.model_config.dtype, envs.VLLM_BATCH_INVARIANT, served, count_backends(others), indexer)
 
 
 def _describe(layer: Layer, config: Any) -> Served:

@@ -25,6 +25,10 @@ class Shard(NamedTuple):
         in_last_cycle = (positions % cycle - self.rank * self.interleave).clamp(0, self.interleave)
         return positions // cycle * self.interleave + in_last_cycle
 
+    def positions_of(self, keys: Tensor) -> Tensor:
+        """Where in their request these of this rank's keys lie."""
+        return (keys // self.interleave * self.ranks + self.rank) * self.interleave + keys % self.interleave
+
 
 def gather_heads(query: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Every rank's query heads, and their sinks."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.v1.attention.backend import AttentionType
@@ -17,6 +17,8 @@ from weft_attn._host.compiling import in_dry_run
 from weft_attn._host.kernels import Shape, make_shape
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
+from weft_attn.integrations.vllm._indexer import choice
+from weft_attn.integrations.vllm._indexer.builder import WeftIndexerBackend
 from weft_attn.integrations.vllm._mla.latent import SIZES, LatentImpl
 from weft_attn.integrations.vllm._mla.prefill import select_prefill
 from weft_attn.integrations.vllm._planning import shards
@@ -30,11 +32,16 @@ _LISTS = "indexer", "topk_indices_buffer", "index_group_builder"
 _WARM_UP_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024  # how lists are split follows from the number of tokens
 
 
-def _register_indexer_warm_up() -> None:
-    """vLLM warms up the kernels that describe a step to its indexer only under the backends that it knows by name."""
-    indexer._PREPARE_UNIFORM_DECODE_KERNEL.register_warmup()
-    indexer._BUILD_PREFILL_CHUNK_METADATA_KERNEL.register_warmup()
-    compressor_utils._COMPRESSED_SLOT_MAPPING_KERNEL.register_warmup()
+def _prepare_indexer(module: Any, config: VllmConfig) -> None:
+    """If it is vLLM's, see that it can run. vLLM warms up its kernels only under the backends that it knows by name."""
+    if module.k_cache.get_attn_backend() is WeftIndexerBackend:
+        return
+    if reason := choice.reason_to_replace():
+        refuse(f"WEFT has no indexer for this model ({type(module).__name__}), and cannot use vLLM's: {reason}")
+    if config.kernel_config.enable_jit_warmup:
+        indexer._PREPARE_UNIFORM_DECODE_KERNEL.register_warmup()
+        indexer._BUILD_PREFILL_CHUNK_METADATA_KERNEL.register_warmup()
+        compressor_utils._COMPRESSED_SLOT_MAPPING_KERNEL.register_warmup()
 
 
 class WeftSparseImpl(LatentImpl, SparseMLACommonImpl[WeftSparseMetadata]):
@@ -77,8 +84,8 @@ class WeftSparseImpl(LatentImpl, SparseMLACommonImpl[WeftSparseMetadata]):
         self.never_expands = self._config.attention_config.sparse_mla_force_mqa or not self.supports_dense_mha_prefill
         self._attributes = _contract.attributes(self)
         select_prefill(self._config)
-        if self._config.kernel_config.enable_jit_warmup:
-            _register_indexer_warm_up()
+        if handed_on["indexer"] is not None:
+            _prepare_indexer(handed_on["indexer"], self._config)
 
     def _forward_mqa_kernel(
         self,
@@ -131,7 +138,7 @@ class WeftSparseImpl(LatentImpl, SparseMLACommonImpl[WeftSparseMetadata]):
             q = cache.new_zeros(most, heads, self.head_size, dtype=self._dtype)
             for tokens in sorted({min(tokens, most) for tokens in _WARM_UP_TOKENS}):
                 self._attend(layer, q[:tokens], cache, indices[:tokens], counts[:tokens])
-        if not in_dry_run():  # as for the indexer's kernels
+        if not in_dry_run():  # vLLM's conversion of the lists, which it too warms up only by name
             triton_filter_and_convert_dcp_index(
                 counts[:1], page_table, indices[:1], self.dcp_world_size, self.dcp_rank,
                 self._config.parallel_config.cp_kv_cache_interleave_size, BLOCK_SIZE=cache.shape[1],

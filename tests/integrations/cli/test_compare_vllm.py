@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from weft_attn.integrations.cli._compare import command
 from weft_attn.integrations.cli._compare.comparison import compare
@@ -12,7 +13,7 @@ from weft_attn.integrations.cli._compare.worker import measure
 from weft_attn.integrations.cli._main import main
 
 from ..vllm import conftest  # noqa: F401  # gives vLLM a platform in this process
-from .helpers import save_model
+from .helpers import save_config, save_model
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 
@@ -62,3 +63,13 @@ def test_mistakes_show_before_an_engine_starts(backend, flags, message, model):
 
     with pytest.raises(ValueError, match=message):
         Engine(model, backend, "float32", flags, nudged=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine without a GPU")
+def test_a_sparse_model_has_no_peer_without_a_gpu(tmp_path, monkeypatch):
+    from weft_attn.integrations.vllm._cli.engine import Engine
+
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    sparse = save_config(tmp_path, "deepseek_v32", architectures=["DeepseekV32ForCausalLM"])
+    with pytest.raises(ValueError, match="backends for sparse attention all need a GPU"):
+        Engine(sparse, "WEFT", "float32", ["--skip-tokenizer-init", "--max-model-len=64"], nudged=False)

@@ -1,6 +1,7 @@
 """What `doctor MODEL` says of vLLM. The fake GPU needs a process of its own, so one examines every case."""
 
 import json
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -26,9 +27,10 @@ CASES = {
     "gpt_oss": "ok 1 layer: 64 heads of 64 on 8 KV for each GPU, window of 128",
     "deepseek_v3": "128 heads of 576 on 1 KV for each GPU, values of 512\nprefill: hopper; decode: hopper",
     "deepseek_v3 --kv-cache-dtype fp8": "decode: hopper",
-    "deepseek_v32 -tp 8": "16 heads of 576 on 1 KV for each GPU, values of 512\nsparse attention: ",
+    "deepseek_v32 -tp 8": "16 heads of 576 on 1 KV for each GPU, values of 512\nsparse attention: hopper",
     "deepseek_v32 --kv-cache-dtype nvfp4_ds_mla": "problem refuses to start: WEFT does not support the KV cache type",
-    "glm_moe_dsa --kv-cache-dtype fp8_ds_mla": "; dense prefill: hopper",
+    "glm_moe_dsa --kv-cache-dtype fp8_ds_mla": "cache in fp8_ds_mla\nsparse attention: hopper; dense prefill: hopper",
+    "glm_moe_dsa": "note Weft's indexer takes the place of vLLM's: DeepGEMM finds no nvcc",
     "deepseek_v4": "problem never runs Weft: the model picks its own backends",
 }
 PROGRAM = """
@@ -45,7 +47,8 @@ print(json.dumps({case: " ".join(f"{line.status} {line.detail}" for line in line
 def test_vllm_answers_for_its_models_and_flags(tmp_path):
     for family, architecture in ARCHITECTURES.items():
         save_config(tmp_path / family, family, num_hidden_layers=2, architectures=[architecture])
-    done = subprocess.run([sys.executable, "-P", "-c", PROGRAM, *CASES], cwd=tmp_path, capture_output=True, text=True)
+    command, no_nvcc = [sys.executable, "-P", "-c", PROGRAM, *CASES], os.environ | {"CUDA_HOME": str(tmp_path)}
+    done = subprocess.run(command, cwd=tmp_path, env=no_nvcc, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     answers = json.loads(done.stdout.splitlines()[-1])
     assert {case: answer for case, answer in answers.items() if CASES[case] not in answer} == {}

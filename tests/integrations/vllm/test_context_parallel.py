@@ -4,6 +4,7 @@ Under ShardQ they each hold all the keys, and exchange their heads for half of t
 """
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ pytest.importorskip("vllm")
 
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 
+from weft_attn.integrations.vllm._indexer.builder import WeftIndexerMetadataBuilder
+from weft_attn.integrations.vllm._indexer.merge import merge_lists
 from weft_attn.integrations.vllm._planning.shards import Shard
 
 from .mla_runner import MLARunner, deepseek, make_mla_layer
@@ -78,6 +81,13 @@ def sparse(config, rank):
     layer = make_sparse_layer(config, sinks=torch.tensor([3.0 + rank, -math.inf if rank else 4.5]))
     ShardedSparseRunner(config, layer, shard=(rank, RANKS, 1)).step([(1, 1), (1, 70), (3, 33)])
 
+    shard, scores = Shard(rank, RANKS, interleave=4), torch.randn(3, 40, generator=torch.Generator().manual_seed(1))
+    scores[torch.arange(40) >= torch.tensor([[40], [11], [3]])] = -math.inf
+    own_scores, own = scores[:, torch.arange(40) // 4 % RANKS == rank].topk(6)
+    merge_lists(lists := own.int().masked_fill(own_scores.isinf(), -1), own_scores, shard, scratch_bytes=800)
+    best, expected = scores.topk(6)
+    assert torch.equal(lists.sort().values, expected.masked_fill(best.isinf(), -1).int().sort().values)
+
 
 def sparse_with_shardq(config, rank):
     config.attention_config.sparse_mla_shard_q_min_tokens = 8
@@ -90,6 +100,10 @@ def sparse_with_shardq(config, rank):
     assert 0 < len(ours) < 9
     lists[1 : 1 + len(ours)] = lists[ours]  # as an indexer leaves them
     runner.check(batch, metadata)
+
+    config.compilation_config.static_forward_context["indexer"] = SimpleNamespace(use_shardq=True)
+    scored = WeftIndexerMetadataBuilder(runner.spec, ["indexer"], config, DEVICE).build(0, batch.common)
+    assert scored.rows.tolist() == [0, *ours.tolist()] and scored.lengths.tolist() == [70, *(43 + ours).tolist()]
 
 
 def join(rank, folder, model, work):

@@ -99,6 +99,14 @@ def test_logprobs_match_a_built_in_backend(engines, models, name, built_in, shar
     assert_as_close_as(built_in, engines, model, result.output, shared)
 
 
+@pytest.mark.parametrize("ours", [{}, {"speculative_config": NGRAM}], ids=["plain", "n-gram"])
+def test_a_sparse_model_where_deep_gemm_finds_no_nvcc(engines, models, tmp_path, ours):
+    engine = small(models["sparse"], **ours)
+    result = engines.run(engine, "generate", PROMPTS, NEW_TOKENS, CUDA_HOME=str(tmp_path / "absent"))
+    assert "Weft's indexer takes the place" in result.log and "Graph capturing finished" in result.log
+    assert_as_close_as("FLASH_ATTN_MLA_SPARSE", engines, models["sparse"], result.output, {})
+
+
 def test_mla_contexts_that_outgrow_one_chunk(engines, models):
     """Four prefills advance together. Halfway through, their contexts pass the 8k tokens that one pass takes here."""
     model, together = models["deepseek"], {"max_num_batched_tokens": 1024, "long_prefill_token_threshold": 256}
@@ -164,10 +172,12 @@ def test_two_thousand_requests_in_a_cache_too_small_for_them(engines, models, na
     assert_soaked(engines.run(small(models[name], block_size=16, num_gpu_blocks_override=320), "soak", 2, 1000), 1000)
 
 
-def test_a_sparse_model_with_mtp_in_a_cache_too_small_for_its_requests(engines, models):
+@pytest.mark.parametrize("forced", ["0", "1"], ids=["vLLM's indexer", "Weft's indexer"])
+def test_a_sparse_model_with_mtp_in_a_cache_too_small_for_its_requests(engines, models, forced):
     """transformers has no MTP layer, so the weights are vLLM's dummies."""
     drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "load_format": "dummy"}
-    result = engines.run(small(models["sparse"], num_gpu_blocks_override=80, **DS_MLA, **drafting), "soak", 2, 200)
+    engine = small(models["sparse"], num_gpu_blocks_override=80, **DS_MLA, **drafting)
+    result = engines.run(engine, "soak", 2, 200, WEFT_INDEXER=forced)
     assert result.counters["vllm:spec_decode_num_draft_tokens"] > 0
     assert_soaked(result, 200)
 

@@ -35,12 +35,12 @@ class Platform(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
         chunking = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching
-        executor = vllm_config.parallel_config.distributed_executor_backend
+        executor, block_size = vllm_config.parallel_config.distributed_executor_backend, cache.block_size
         start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         vllm_config.parallel_config.worker_cls = "weft_cpu_worker.Worker"
         super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.custom_ops = ["none"]  # the CUDA wheel has no CPU operators
         # Undo what only the CPU's own MLA backend and thread binding need.
         scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens, cache.enable_prefix_caching = chunking
-        vllm_config.parallel_config.distributed_executor_backend = executor
+        vllm_config.parallel_config.distributed_executor_backend, cache.block_size = executor, block_size
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
