@@ -64,6 +64,7 @@ def metrics_host() -> str:
 SETTINGS: dict[str, Callable[[], object]] = {
     "WEFT_ALLOW_UNTESTED": lambda: flag("WEFT_ALLOW_UNTESTED", False),
     "WEFT_CHECK": lambda: flag("WEFT_CHECK", False),
+    "WEFT_INDEXER": lambda: flag("WEFT_INDEXER", False),
     "WEFT_METRICS": lambda: flag("WEFT_METRICS", True),
     "WEFT_METRICS_HOST": metrics_host,
     "WEFT_METRICS_PORT": metrics_ports,
