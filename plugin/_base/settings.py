@@ -37,6 +37,11 @@ def shared_prefix() -> bool:
     return flag("WEFT_SHARED_PREFIX", True)
 
 
+def batch_invariant() -> bool:
+    """For the hosts' attention layers. A direct call goes by its own option."""
+    return flag("WEFT_BATCH_INVARIANT" if _read("WEFT_BATCH_INVARIANT") else "VLLM_BATCH_INVARIANT", False)
+
+
 def verify_period() -> int:
     """One call in so many is checked against the reference. With 0, none is."""
     return _integer("WEFT_VERIFY", 0, 10**9) or 0
@@ -63,6 +68,7 @@ def metrics_host() -> str:
 
 SETTINGS: dict[str, Callable[[], object]] = {
     "WEFT_ALLOW_UNTESTED": lambda: flag("WEFT_ALLOW_UNTESTED", False),
+    "WEFT_BATCH_INVARIANT": batch_invariant,
     "WEFT_CHECK": lambda: flag("WEFT_CHECK", False),
     "WEFT_INDEXER": lambda: flag("WEFT_INDEXER", False),
     "WEFT_METRICS": lambda: flag("WEFT_METRICS", True),

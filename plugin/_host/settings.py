@@ -2,11 +2,20 @@
 
 from weft_attn._base.interpreter import check_interpreter
 from weft_attn._base.limits import MAX_VALUE_DIM
-from weft_attn._base.settings import SETTINGS, check_settings, flag, metrics_host, metrics_ports, unknown_settings
+from weft_attn._base.settings import (
+    SETTINGS,
+    batch_invariant,
+    check_settings,
+    flag,
+    metrics_host,
+    metrics_ports,
+    unknown_settings,
+)
 
 __all__ = [
     "MAX_VALUE_DIM",
     "SETTINGS",
+    "batch_invariant",
     "check_interpreter",
     "check_settings",
     "flag",

@@ -91,6 +91,15 @@ def test_what_kubernetes_says_of_a_service_is_no_setting(service, monkeypatch):
     assert not settings.metrics_ports()
 
 
+@pytest.mark.parametrize(
+    ("ours", "vllms", "expected"), [("", "", False), ("", "1", True), ("on", "0", True), ("0", "1", False)]
+)
+def test_batch_invariance_follows_vllms_unless_it_is_set(ours, vllms, expected, monkeypatch):
+    monkeypatch.setenv("WEFT_BATCH_INVARIANT", ours)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", vllms)
+    assert settings.batch_invariant() is expected
+
+
 def test_checking_needs_no_torch():
     program = "import sys, weft_attn._base.settings as s; s.check_settings(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
