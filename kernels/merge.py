@@ -61,9 +61,16 @@ def _merge_block(
         store_output(result, rows, column, finalise(result, rows, softmax))
 
 
+def spread(splits: tl.tensor) -> tl.tensor:
+    """Four times the splits bring four times the programs, so each loads as much, and all of it at once."""
+    return 1 + 3 * (splits > 4) + 12 * (splits > 16) + 48 * (splits > 64)
+
+
+_spread = triton.jit(spread)  # the host sizes a grid by it too
+
+
 @triton.jit
 def merge_splits(result: Result, partials: Partials, item: Item, block: tl.tensor, TILING: tl.constexpr) -> None:
-    """Four times the splits bring four times the programs, so each loads as much, and all of it at once."""
     if item.splits <= 4:
         _merge_block(result, partials, item, block, _BLOCK, TILING)
     elif item.splits <= 16:
@@ -72,6 +79,18 @@ def merge_splits(result: Result, partials: Partials, item: Item, block: tl.tenso
         _merge_block(result, partials, item, block, _BLOCK // 16, TILING)
     else:
         _merge_block(result, partials, item, block, _BLOCK // 64, TILING)
+
+
+@triton.jit
+def _tile_block(item: Item, block: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
+    """Which block of its tile a split's `block`-th program merges. Those of the first split get none."""
+    return (item.slot - item.first_slot - 1) * BLOCKS + block
+
+
+@triton.jit
+def _has_rows(result: Result, item: Item, block: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    elements = used_rows(item, TILING) * result.out.padded
+    return (block >= 0) & (block * _BLOCK < elements * _spread(item.splits))
 
 
 @triton.jit
@@ -111,6 +130,15 @@ def _merge(
         item, count = load_item(queue.items, index), tl.load(queue.header + SPLIT_ITEMS)
         owned_begin, owned_end = owned_span(queue)
         has_prefixes = tl.load(queue.header + SHARED_ITEMS) > 0
+    # A program with nothing to do makes way for the next. One has to wait, or the launch could end before the last.
+    is_needed = (index + programs < count) | (tl.program_id(0) == 0)
+    is_needed |= (index < count) & _has_rows(result, item, _tile_block(item, block, BLOCKS), TILING)
+    if sharing is not None:
+        is_needed |= has_prefixes
+    if CLEARS_UNOWNED:
+        is_needed |= owned_end - owned_begin < tokens
+    if not is_needed:
+        return
     begin_launch(True)
     while index < count:
         merges = item.slot > item.first_slot
@@ -122,7 +150,7 @@ def _merge(
             merges &= load_prefix(sharing, item, True).splits == 0
             stop_timer(timer)
         if merges:
-            merge_splits(result, partials, item, (item.slot - item.first_slot - 1) * BLOCKS + block, TILING)
+            merge_splits(result, partials, item, _tile_block(item, block, BLOCKS), TILING)
             stop_timer(timer)
         index += programs
         if queue is None:

@@ -84,7 +84,7 @@ def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.c
         tiles = row_tiles(requests, band, TILING).to(tl.float32)
         iterations += tl.sum(tiles * (_tile_length(requests, band, TILING) + OVERHEAD))
         longest = tl.maximum(longest, tl.max(_tile_length(requests, band, TILING)))
-    return Iterations(iterations, longest)
+    return Iterations(iterations, longest, 0)
 
 
 @triton.jit

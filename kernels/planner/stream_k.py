@@ -23,6 +23,7 @@ class Iterations(NamedTuple):
 
     length: tl.tensor
     longest: tl.tensor  # of any row tile
+    tiles: tl.tensor  # of rows
 
 
 class _Extent(NamedTuple):
@@ -37,14 +38,16 @@ class _Extent(NamedTuple):
 
 @triton.jit
 def _extent(
-    batch: Batch, sub_batch: SubBatch, number: tl.tensor, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> _Extent:
+    batch: Batch, sub_batch: SubBatch, number: tl.tensor, band: Band, min_pitch: tl.tensor, PACKED: tl.constexpr,
+    SCHEDULE: tl.constexpr,
+) -> _Extent:  # fmt: skip
     TILING: tl.constexpr = SCHEDULE.tiling
     request = load_requests(batch, number, PACKED, SCHEDULE)
     begin, end = key_range(request, band, request.tokens * 0, request.tokens)
     begin = tl.maximum(begin, shared_keys(batch, sub_batch.findings, request))
     tiles = row_tiles(request, band, TILING) // SCHEDULE.head_swizzle
-    return _Extent(request, begin, end, tiles, key_tiles(begin, end, TILING.keys).to(tl.int64) + OVERHEAD)
+    pitch = key_tiles(begin, end, TILING.keys).to(tl.int64) + OVERHEAD
+    return _Extent(request, begin, end, tiles, tl.maximum(pitch, min_pitch))
 
 
 @triton.jit
@@ -98,12 +101,13 @@ def count_iterations(
     batch: Batch, sub_batch: SubBatch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> Iterations:
     length = tl.full([], 0, tl.int64)
-    longest = length
+    longest, tiles = length, 0
     for block in range(0, batch.size, BLOCK):
-        each = _extent(batch, sub_batch, block + tl.arange(0, BLOCK), band, PACKED, SCHEDULE)
+        each = _extent(batch, sub_batch, block + tl.arange(0, BLOCK), band, 0, PACKED, SCHEDULE)
+        tiles += tl.sum(each.tiles)
         length += tl.sum(each.tiles * each.pitch)
         longest = tl.maximum(longest, tl.max(tl.where(each.tiles > 0, each.pitch, 0)))
-    return Iterations(length, longest)
+    return Iterations(length, longest, tiles)
 
 
 @triton.jit
@@ -117,20 +121,23 @@ def schedule_stream_k(
     """
     SWIZZLE: tl.constexpr = SCHEDULE.head_swizzle
     share_size = tl.cdiv(iterations.length, SCHEDULE.wave // SWIZZLE)
-    whole = tl.cdiv(share_size, tl.maximum(iterations.longest, 1)) * iterations.longest  # equal requests stay whole
-    share_size = tl.where(whole <= share_size + share_size // _SLACK, whole, share_size)
     if with_prefill:
         short = tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE)
         share_size = tl.minimum(share_size, tl.maximum(short, _MIN_LATE_SHARE))
     share_size = tl.maximum(tl.maximum(share_size, tl.cdiv(iterations.longest, SCHEDULE.max_splits)), OVERHEAD + 1)
+    # If every row tile is given as many iterations as the longest, none is split. That may cost less than splits do.
+    whole = tl.cdiv(iterations.tiles, SCHEDULE.wave // SWIZZLE) * iterations.longest
+    stays_whole = (whole > 0) & (whole <= share_size + share_size // _SLACK + SCHEDULE.split_cost)
+    share_size, min_pitch = tl.where(stays_whole, whole, share_size), tl.where(stays_whole, iterations.longest, 0)
+    length = tl.where(stays_whole, iterations.tiles * iterations.longest, iterations.length)
 
     origin, scheduled = share_size * 0, tl.full([], 0, tl.int32)
     for block in range(0, batch.size, BLOCK):
-        each = _extent(batch, sub_batch, block + tl.arange(0, BLOCK), band, PACKED, SCHEDULE)
-        own = _extent(batch, sub_batch, block + batch.offset, band, PACKED, SCHEDULE)
+        each = _extent(batch, sub_batch, block + tl.arange(0, BLOCK), band, min_pitch, PACKED, SCHEDULE)
+        own = _extent(batch, sub_batch, block + batch.offset, band, min_pitch, PACKED, SCHEDULE)
         earlier = tl.where(each.request.number < own.request.number, each.tiles, 0)
         start, before = origin + tl.sum(earlier * each.pitch), scheduled + tl.sum(earlier)
-        _cut_request(sub_batch, own, start, before, iterations.length, share_size, SCHEDULE)
+        _cut_request(sub_batch, own, start, before, length, share_size, SCHEDULE)
         origin += tl.sum(each.tiles * each.pitch)
         scheduled += tl.sum(each.tiles)
-    return tl.cdiv(tl.maximum(iterations.length - OVERHEAD, 0), share_size).to(tl.int32) * SWIZZLE
+    return tl.cdiv(tl.maximum(length - OVERHEAD, 0), share_size).to(tl.int32) * SWIZZLE

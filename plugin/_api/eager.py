@@ -102,7 +102,7 @@ def sparse_attention(
     if contents.should_check(indices):
         contents.check_lists(indices, counts)
         contents.check_options(options, 0, 0)
-    return _attend(sparse_calls, key, SparseCall, sparse.sparse_attention, tensors, shape, options, q_rotary)
+    return _attend(sparse_calls, key, SparseCall, sparse.sparse_attention, cast(Any, tensors), shape, options, q_rotary)
 
 
 def _prepare_planned(

@@ -48,7 +48,14 @@ def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
     swizzle = math.gcd(config.tiling.head_blocks, 2)
     wave = chip.processors // swizzle * swizzle
     stream = Schedule(
-        config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle, max_splits=wave
+        config.tiling,
+        1,
+        MAX_LENGTH,
+        wave=wave,
+        stream_programs=wave,
+        head_swizzle=swizzle,
+        max_splits=wave,
+        split_cost=1,
     )
     return sharing(config, stream, shape, chip, _ROWS * constraints.shares)
 

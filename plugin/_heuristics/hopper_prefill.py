@@ -24,7 +24,9 @@ NEEDS = {
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
 _MAX_HEADS = 32  # of a tile
-_DECODE_ROWS = 32  # of a request and a KV head: up to so many, the portable decode is as fast
+_DECODE_ROWS = (
+    32  # of a request and a KV head: up to so many, or half as many wide ones, the portable decode is as fast
+)
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
@@ -49,7 +51,8 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 
 def takes_drafts(shape: Shape, queries: int) -> bool:
     """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's."""
-    return queries <= DECODE_QUERIES and _DECODE_ROWS < queries * shape.group and shape.group <= ROWS // 2
+    rows = _DECODE_ROWS if shape.value_dim <= 128 else _DECODE_ROWS // 2
+    return queries <= DECODE_QUERIES and rows < queries * shape.group and shape.group <= ROWS // 2
 
 
 def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:

@@ -114,12 +114,12 @@ def invariant(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
     rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
-    is_narrow = chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128
-    config = fit(
-        make_config(shape, chip, rows, 128 if is_narrow else _stream_keys(shape), 3, peels_masked_tiles=False),
-        shape,
-        chip,
-    )
+    keys = _stream_keys(shape)
+    if chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
+        keys = 128
+    elif chip.capability == 90 and rows == 16 and shape.key_bytes() <= 512:  # wide heads in 8 bits
+        keys = 64
+    config = fit(make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False), shape, chip)
     return look_ahead(config, shape, chip) if shape.format.bits < 16 else config  # a tile is half the bytes
 
 

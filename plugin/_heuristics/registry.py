@@ -106,9 +106,22 @@ HOPPER_MLA = KernelSpec(
     reason_prefix="mla_",
     fixed_tile=hopper_mla.tile,
 )
+HOPPER_SPARSE = KernelSpec(
+    tier="hopper",
+    phase="sparse",
+    module="hopper.sparse.kernel",
+    features=_SPARSE,
+    configure=sparse.configure,
+    applies=lambda shape, chip: chip.capability == 90 and shape.kv_heads == 1 and shape.value_dim >= 256,
+    needs=sparse.NEEDS,
+    shape_reason=sparse.shape_reason,
+    layout_reason=sparse.layout_reason,
+    reason_prefix="sparse_",
+    fixed_tile=sparse.tile,
+)
 PORTABLE: dict[Phase, KernelSpec] = {
     "prefill": KernelSpec("portable", "prefill", "portable.kernel", _PORTABLE, portable.prefill, schedules.by_tile),
     "decode": KernelSpec("portable", "decode", "portable.kernel", _PORTABLE, portable.decode, schedules.stream_k),
     "sparse": KernelSpec("portable", "sparse", "portable.sparse", _SPARSE | _OTHER_SCALES, sparse.configure_portable),
 }
-KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, *PORTABLE.values()  # the fastest first
+KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, HOPPER_SPARSE, *PORTABLE.values()  # the fastest first

@@ -49,7 +49,8 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
 def persistent_stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
     wave = chip.processors
     swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
-    return config, Schedule(config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle)
+    schedule = Schedule(config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle)
+    return config, replace(schedule, split_cost=2)
 
 
 def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> int:

@@ -94,7 +94,7 @@ def test_a_repeated_row_counts_each_time():
 def test_shares_cover_each_list_once_and_keep_no_worker_long(tokens, tiles):
     _, workers, rounds, parts, share = share_out(tokens, tiles, 132, None)
     assert workers <= 132 and rounds * workers <= tokens and (tokens - rounds * workers) * parts <= workers * share
-    assert (rounds + share / parts) * tiles <= 1.01 * tokens * tiles / 132 + 5
+    assert (rounds + share / parts * (tokens > rounds * workers)) * tiles <= 1.01 * tokens * tiles / 132 + 5
 
 
 def test_the_cost_counts_each_listed_row():

@@ -1,6 +1,7 @@
 """The warpgroup that multiplies q with each key tile, and turns the scores into weights."""
 
 from weft_attn.kernels.hopper.gluon import (
+    Shared,
     async_copy,
     async_load,
     constexpr_function,
@@ -31,30 +32,32 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
 from weft_attn.kernels.steps.scores import head_scales
 from weft_attn.kernels.steps.softmax import exponentiate
-from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows
-from weft_attn.kernels.tiles.views import View
+from weft_attn.kernels.tiles.items import Item, at_rows, item_rows
 
 
 @constexpr_function
-def _scores_layout(rows: int, bits: int, transposed: bool) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
+def scores_layout(rows: int, bits: int, transposed: bool) -> gl.NVMMADistributedLayout | gl.BlockedLayout:
     if not transposed:
         return product_layout(KEYS.value, bits)
     return gl.BlockedLayout([1, 8], [4, 8] if rows == 16 else [8, 4], [4, 1], [1, 0])
 
 
 @constexpr_function
-def _copies(bits: int) -> gl.BlockedLayout:
+def copy_layout(bits: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1, 128 // bits], [64 // bits, bits // 2], [4, 1], [1, 0])
 
 
 @jit
-def _load_query(query: Query, q: View, rows: Rows, COPIES: gl.constexpr) -> None:
-    starts, live = at_rows(q, rows).to(gl.pointer_type(query.rotary.dtype))[:, None], rows.live[:, None]
-    latent = gl.arange(0, HALF, gl.SliceLayout(0, COPIES))[None, :]
-    rotary = gl.arange(LATENT, LATENT + ROTARY, gl.SliceLayout(0, COPIES))[None, :]
+def load_query(
+    query: Query, starts: gl.tensor, rotary_starts: gl.tensor, live: gl.tensor, COPIES: gl.constexpr
+) -> None:
+    POINTER: gl.constexpr = gl.pointer_type(query.latent.dtype)
     for half in gl.static_range(2):
-        async_load(query.latent.index(half), starts + half * HALF + latent, live)
-    async_load(query.rotary, starts + rotary, live)
+        column = gl.arange(half * HALF, (half + 1) * HALF, gl.SliceLayout(0, COPIES))
+        async_load(query.latent.index(half), starts.to(POINTER)[:, None] + column[None, :], live[:, None])
+    if query.rotary is not None:
+        column = gl.arange(0, ROTARY, gl.SliceLayout(0, COPIES))
+        async_load(query.rotary, rotary_starts.to(POINTER)[:, None] + column[None, :], live[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
@@ -62,15 +65,55 @@ def _load_query(query: Query, q: View, rows: Rows, COPIES: gl.constexpr) -> None
 
 
 @jit
-def _multiply(query: Query, pipe: Pipeline, n: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    products = gl.zeros([ROWS, KEYS], gl.float32, LAYOUT)
+def row_units(
+    problem: Problem, item: Item, SCORES: gl.constexpr, HEIGHT: gl.constexpr, TILING: gl.constexpr
+) -> gl.tensor:
+    """What puts each row's products in base 2."""
+    rows = item_rows(item, gl.arange(0, HEIGHT, gl.SliceLayout(1, SCORES)), TILING)
+    return problem.scoring.unit * head_scales(
+        problem.scoring, problem.cache.k_scale, rows.head, rows.live, TILING.group
+    )
+
+
+@jit
+def _add_products(q: Shared, keys: Shared, products: gl.tensor, ADDS: gl.constexpr) -> gl.tensor:
+    if q.shape[0] < ROWS:
+        return warpgroup_mma(keys, q.permute((1, 0)), products, use_acc=ADDS, is_async=True)
+    else:
+        return warpgroup_mma(q, keys.permute((1, 0)), products, use_acc=ADDS, is_async=True)
+
+
+@jit
+def multiply(query: Query, pipe: Pipeline, n: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+    """The [rows, KEYS] products. Those of a low query are taken transposed, since an instruction has 64 rows."""
+    HEIGHT: gl.constexpr = query.latent.shape[1]
+    products = gl.zeros([ROWS, HEIGHT], gl.float32, product_layout(HEIGHT) if HEIGHT < ROWS else SCORES)
     zero = n >> 31  # or the compiler keeps all of q's descriptors in registers, and spills
     for half in gl.static_range(2):
         wait_stage(pipe, pipe.full, n, half)
-        keys = pipe.latent.index(stage(pipe, n, half)).permute((1, 0))
-        products = warpgroup_mma(query.latent.index(zero + half), keys, products, use_acc=half > 0, is_async=True)
-    products = warpgroup_mma(query.rotary, pipe.rotary.index(stage(pipe, n)).permute((1, 0)), products, is_async=True)
-    return warpgroup_mma_wait(0, deps=[products])
+        keys = pipe.latent.index(stage(pipe, n, half))
+        products = _add_products(query.latent.index(zero + half), keys, products, half > 0)
+    if query.rotary is not None:
+        products = _add_products(query.rotary, pipe.rotary.index(stage(pipe, n)), products, True)
+    products = warpgroup_mma_wait(0, deps=[products])
+    return gl.convert_layout(products.permute(1, 0), SCORES) if HEIGHT < ROWS else products
+
+
+@jit
+def hand_over(
+    pipe: Pipeline, n: gl.tensor, weights: gl.tensor, rescale: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor,
+    is_last: gl.tensor,
+) -> None:  # fmt: skip
+    """Give a tile's weights to the accumulator."""
+    HEIGHT: gl.constexpr = weights.shape[0]
+    sync_warps()  # all have read the rotary columns
+    pipe.weights.index(stage(pipe, n)).slice(0, HEIGHT).store(weights.to(pipe.weights.dtype))
+    pipe.rescales.index(stage(pipe, n)).slice(0, HEIGHT).store(rescale)
+    if is_last:
+        pipe.row_maxes.index(stage(pipe, n)).slice(0, HEIGHT).store(row_max)
+        pipe.row_sums.index(stage(pipe, n)).slice(0, HEIGHT).store(row_sum)
+    fence_async_shared()
+    arrive_stage(pipe, pipe.scored, n)
 
 
 @jit
@@ -82,18 +125,14 @@ def _score_item(
     Q_BITS: gl.constexpr = query.rotary.dtype.primitive_bitwidth
     CONVERTS: gl.constexpr = query.rotary.dtype != pipe.rotary.dtype
     HEIGHT: gl.constexpr = TILING.rows if CONVERTS else ROWS
-    SCORES: gl.constexpr = _scores_layout(HEIGHT, Q_BITS, CONVERTS)
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, _copies(Q_BITS)))
+    SCORES: gl.constexpr = scores_layout(HEIGHT, Q_BITS, CONVERTS)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, copy_layout(Q_BITS)))
     rows = gather_members(sharing, item, row, TILING)[1] if SHARED else item_rows(item, row, TILING)
-    _load_query(query, problem.q, rows, _copies(Q_BITS))
-    scored = item_rows(item, gl.arange(0, HEIGHT, gl.SliceLayout(1, SCORES)), TILING)
-    unit = problem.scoring.unit * head_scales(
-        problem.scoring, problem.cache.k_scale, scored.head, scored.live, TILING.group
-    )
+    starts = at_rows(problem.q, rows)
+    load_query(query, starts, starts + LATENT, rows.live, copy_layout(Q_BITS))
+    unit = row_units(problem, item, SCORES, HEIGHT, TILING)
     if CONVERTS:
-        unit = gl.maximum(unit * gl.convert_layout(adapt_query(query, HEIGHT), gl.SliceLayout(1, SCORES)), 2.0**-126)
-        fence_async_shared()
-        sync_warps()
+        unit = adapt_query(query, unit)
     row_sum = gl.zeros([HEIGHT], gl.float32, gl.SliceLayout(1, SCORES))
     row_max = row_sum - float("inf")
     first, last = tile_span(pipe, item)
@@ -101,19 +140,12 @@ def _score_item(
         if CONVERTS:
             products = gl.convert_layout(multiply_converted(query, pipe, n, HEIGHT).permute(1, 0), SCORES)
         else:
-            products = _multiply(query, pipe, n, SCORES)
+            products = multiply(query, pipe, n, SCORES)
         if not SHARED:
             products = apply_band(products, problem.masking.band, item, item.queries - 1, start, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
-        sync_warps()  # all have read the rotary columns
-        pipe.weights.index(stage(pipe, n)).slice(0, HEIGHT).store(weights.to(pipe.weights.dtype))
-        pipe.rescales.index(stage(pipe, n)).slice(0, HEIGHT).store(rescale)
-        if start == last:
-            pipe.row_maxes.index(stage(pipe, n)).slice(0, HEIGHT).store(row_max)
-            pipe.row_sums.index(stage(pipe, n)).slice(0, HEIGHT).store(row_sum)
-        fence_async_shared()
-        arrive_stage(pipe, pipe.scored, n)
+        hand_over(pipe, n, weights, rescale, row_max, row_sum, start == last)
         n += 1
     return n
 
