@@ -151,8 +151,8 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--suite",
         type=lambda value: value.strip().lower(),
-        choices=("core", "wide"),
-        help="run only the common shapes, or only the wider range of models and batches (default: both)",
+        choices=("core", "wide", "sparse"),
+        help="run the common shapes, the wider range of models and batches, or sparse attention (default: the first two)",
     )
     bench.add_argument("--model", type=_text, help=f"use the shapes of this model's layers: {_MODEL}")
     bench.add_argument("--only", metavar="REGEX", type=_pattern, help="run the workloads in whose names this is found")

@@ -15,6 +15,10 @@ Call = Callable[[int], Tensor]  # attends in one layer, and returns [tokens, hea
 Variants = Iterator[Call]  # an implementation's settings that are worth trying, each already planned
 
 
+class Unsupported(Exception):
+    """The implementation is not run on this workload."""
+
+
 class Batch:
     """Seeded normal values, in shuffled pages. `caches` holds each layer's K and V as [pages, page_size, heads, dim].
 
@@ -23,7 +27,7 @@ class Batch:
 
     def __init__(self, work: Workload, layers: int, device: str, pool: Tensor | None = None) -> None:
         torch.manual_seed(0)
-        self.work, self.device, self.scale = work, device, work.head_dim**-0.5
+        self.work, self.lengths, self.device, self.scale = work, work.lengths, device, work.head_dim**-0.5
         queries, keys = zip(*work.lengths, strict=True)
         self.offsets, self.key_lengths = self.integers([0, *accumulate(queries)]), self.integers(list(keys))
 

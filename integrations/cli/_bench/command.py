@@ -61,22 +61,24 @@ def _read(arguments: argparse.Namespace) -> Report:
 def _measure(arguments: argparse.Namespace) -> Report:
     mode: Mode = "sweep" if arguments.sweep else "accuracy" if arguments.accuracy else "speed"
     standard = mode == "speed" and not arguments.model
-    if arguments.suite and not standard:
-        option = "model" if mode == "speed" else mode
-        raise CommandError(f"--{option} has workloads of its own, so it takes no --suite")
-    names = _choose_implementations(arguments.peers)
+    sparse = arguments.suite == "sparse"
+    if arguments.suite and (arguments.model or mode == "sweep"):
+        raise CommandError(f"--{'model' if arguments.model else mode} has workloads of its own, so it takes no --suite")
+    if arguments.suite and mode == "accuracy" and not sparse:
+        raise CommandError("--accuracy has workloads of its own, so it takes no --suite but sparse")
+    names = _choose_implementations(arguments.peers, sparse)
     check_settings()
     suite, layers = _choose_suite(mode, arguments)
-    report = measure(mode, suite, names)
+    report = measure(mode, suite, names, sparse=sparse)
     rows = [replace(row, suite=suites.suite_of(row.name)) for row in report.rows] if standard else report.rows
     return replace(report, model=arguments.model, layers=layers, rows=rows)
 
 
-def measure(mode: Mode, suite: suites.Suite, names: list[str]) -> Report:
+def measure(mode: Mode, suite: suites.Suite, names: list[str], *, sparse: bool = False) -> Report:
     """Take the named implementations through a suite, and show the progress on stderr."""
     machine, console = find_machine(), plain_console(stderr=True)
     console.print(f"Loading {', '.join(names)}")
-    present, absent = implementations.load(names)
+    present, absent = implementations.load(names, sparse=sparse)
     if "flashinfer" in present:
         console.print("FlashInfer builds its kernels at their first use, which can take minutes")
     rows, measured = [], Runner(mode, machine, present).rows(suite)
@@ -87,11 +89,12 @@ def measure(mode: Mode, suite: suites.Suite, names: list[str]) -> Report:
     return Report(mode, machine.name, software(), None, [], absent, rows)
 
 
-def _choose_implementations(peers: str | None) -> list[str]:
-    known = list(implementations.IMPLEMENTATIONS)
+def _choose_implementations(peers: str | None, sparse: bool) -> list[str]:
+    known = list(implementations.available(sparse))
     wanted = set(known) if peers is None else {name.strip().lower() for name in peers.split(",")} | {"weft"}
     if unknown := wanted.difference(known):
-        raise CommandError(f"there is no peer {min(unknown)!r}: --peers takes {', '.join(known)}")
+        where = " in the sparse suite" * sparse
+        raise CommandError(f"there is no peer {min(unknown)!r}{where}: --peers takes {', '.join(known)}")
     return [name for name in known if name in wanted]
 
 
@@ -101,7 +104,9 @@ def _choose_suite(mode: Mode, arguments: argparse.Namespace) -> tuple[suites.Sui
     if mode == "sweep":
         suite = suites.sweep((page_size,) if page_size else suites.SWEEP_PAGE_SIZES)
     else:
-        if mode == "accuracy":
+        if arguments.suite == "sparse":
+            suite = suites.SPARSE
+        elif mode == "accuracy":
             suite = suites.ACCURACY_FOR_A_MODEL if model else suites.ACCURACY
         else:
             suite = suites.FOR_A_MODEL if model else suites.STANDARD

@@ -12,7 +12,8 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from weft_attn.integrations.cli._bench.batch import Batch, Variants
+from weft_attn.integrations.cli._bench import sparse_implementations
+from weft_attn.integrations.cli._bench.batch import Batch, Unsupported, Variants
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._output import one_line
 from weft_attn.integrations.vllm._cli import peer_kernels
@@ -22,13 +23,9 @@ Prepare = Callable[[Batch], Variants]
 _FA4_FP8_SIZES = {(64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)}  # of K and V, on Hopper
 
 
-class Unsupported(Exception):
-    """The implementation is not run on this workload."""
-
-
 class Implementation(NamedTuple):
     load: Callable[[], Any]  # raises if it is not installed, or not for this GPU
-    variants: Callable[[Any, Batch], Variants]
+    variants: Callable[[Any, Any], Variants]  # of what `load` returned, and a batch
 
 
 def _window(batch: Batch) -> tuple[int, int]:
@@ -229,14 +226,23 @@ IMPLEMENTATIONS = {
     "cudnn": Implementation(_load_cudnn, _cudnn),
     "weft": Implementation(functools.partial(importlib.import_module, "weft_attn"), _weft),
 }
+SPARSE_IMPLEMENTATIONS = {
+    "fa3": IMPLEMENTATIONS["fa3"]._replace(variants=sparse_implementations.fa3),
+    "flashmla": Implementation(peer_kernels.flash_mla_sparse, sparse_implementations.flashmla),
+    "weft": IMPLEMENTATIONS["weft"]._replace(variants=sparse_implementations.weft),
+}
 
 
-def load(names: list[str]) -> tuple[dict[str, Prepare], dict[str, str]]:
+def available(sparse: bool) -> dict[str, Implementation]:
+    return SPARSE_IMPLEMENTATIONS if sparse else IMPLEMENTATIONS
+
+
+def load(names: list[str], *, sparse: bool = False) -> tuple[dict[str, Prepare], dict[str, str]]:
     """Those that can run here, and why each of the others cannot."""
     present: dict[str, Prepare] = {}
     absent = {}
     for name in names:
-        implementation = IMPLEMENTATIONS[name]
+        implementation = available(sparse)[name]
         try:
             present[name] = functools.partial(implementation.variants, implementation.load())
         except ModuleNotFoundError as error:

@@ -33,7 +33,7 @@ class Expected(NamedTuple):
 
 def some_tokens(batch: Batch) -> Expected:
     """The first, middle and last tokens of requests from all over the batch, in float32. Each is taken as a decode."""
-    lengths, ends = batch.work.lengths, batch.offsets[1:].tolist()
+    lengths, ends = batch.lengths, batch.offsets[1:].tolist()
     spread = {place * (len(lengths) - 1) // (_CHECKED_REQUESTS - 1) for place in range(_CHECKED_REQUESTS)}
     requests, rows, keys = [], [], []
     for request in sorted(spread):

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from typing import Literal
 
 Mode = Literal["speed", "sweep", "accuracy"]
-SuiteName = Literal["core", "wide"]
+SuiteName = Literal["core", "wide", "sparse"]
 
 TITLES = {
     "weft": "Weft",
@@ -52,7 +52,7 @@ class Row:
     skipped: str | None = None  # why nothing ran
     results: dict[str, Result] = field(default_factory=dict)
     rounding: Error | None = None  # of the exact output to its dtype, which no kernel can beat
-    suite: SuiteName | None = None  # only the standard workloads have one
+    suite: SuiteName | None = None  # only the timed workloads of a suite have one
 
     @property
     def times(self) -> dict[str, float]:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import timing
-from weft_attn.integrations.cli._bench.batch import Batch, Call, Variants
-from weft_attn.integrations.cli._bench.implementations import Prepare, Unsupported
+from weft_attn.integrations.cli._bench.batch import Batch, Call, Unsupported, Variants
+from weft_attn.integrations.cli._bench.implementations import Prepare
 from weft_attn.integrations.cli._bench.machine import Machine
 from weft_attn.integrations.cli._bench.reference import Expected, every_token, some_tokens
 from weft_attn.integrations.cli._bench.report import TITLES, Mode, Result, Row
+from weft_attn.integrations.cli._bench.sparse import SparseBatch, SparseWorkload
 from weft_attn.integrations.cli._bench.suites import Suite
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._output import one_line
@@ -56,7 +57,10 @@ class Runner:
 
     def _fill(self, row: Row, work: Workload, pool: Tensor | None) -> Row:
         exact = self._mode == "accuracy"
-        batch = Batch(work, 1 if exact else self._method.layers(work), self._machine.device, pool)
+        layers, device = 1 if exact else self._method.layers(work), self._machine.device
+        batch = (
+            SparseBatch(work, layers, device) if isinstance(work, SparseWorkload) else Batch(work, layers, device, pool)
+        )
         expected = every_token(batch) if exact else some_tokens(batch)
         measure = functools.partial(self._measure, batch, expected)
         results = {}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from weft_attn.integrations.cli._bench.report import SuiteName
+from weft_attn.integrations.cli._bench.sparse import SparseWorkload
 from weft_attn.integrations.cli._bench.workload import Branches, Workload
 
 Suite = dict[str, Workload]
@@ -99,6 +100,18 @@ WIDE: Suite = {
 
 STANDARD: Suite = CORE | WIDE
 
+SPARSE: Suite = {
+    **{
+        f"sparse decode {cache} b{requests} h{heads}": SparseWorkload([(1, 16 * _K)] * requests, heads, ds_mla=ds_mla)
+        for cache, ds_mla in (("bf16", False), ("fp8_ds_mla", True))
+        for requests, heads in ((1, 16), (32, 16), (128, 16), (32, 64), (128, 128))
+    },
+    "sparse mtp fp8_ds_mla b32x2 h16": SparseWorkload([(2, 16 * _K)] * 32, heads=16, ds_mla=True),
+    "sparse prefill bf16 h16": SparseWorkload([(4 * _K, 32 * _K)], heads=16),
+    "sparse prefill bf16 h128": SparseWorkload([(4 * _K, 32 * _K)], heads=128),
+    "sparse prefill fp8_ds_mla h16": SparseWorkload([(4 * _K, 32 * _K)], heads=16, ds_mla=True),
+}
+
 FOR_A_MODEL: Suite = {
     name: CORE[name]
     for name in (
@@ -131,8 +144,8 @@ ACCURACY: Suite = ACCURACY_FOR_A_MODEL | {
 }
 
 
-def suite_of(standard_workload: str) -> SuiteName:
-    return "wide" if standard_workload in WIDE else "core"
+def suite_of(workload: str) -> SuiteName:
+    return "sparse" if workload in SPARSE else "wide" if workload in WIDE else "core"
 
 
 def sweep(page_sizes: tuple[int, ...]) -> Suite:

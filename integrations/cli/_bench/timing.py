@@ -21,8 +21,8 @@ class Method(NamedTuple):
     replay_bytes: float  # what the layers of a replay may read, unless there is only one
 
     def layers(self, work: Workload) -> int:
-        wanted = 2 if work.flops >= _LONG_FLOPS else min(32, max(4, math.ceil(_PAST_L2_BYTES / work.bytes)))
-        return int(max(1, min(wanted, self.replay_bytes / work.bytes)))
+        wanted = 2 if work.flops >= _LONG_FLOPS else max(4, math.ceil(_PAST_L2_BYTES / work.bytes))
+        return int(max(1, min(wanted, work.max_layers, self.replay_bytes / work.bytes)))
 
 
 CAREFUL = Method(rest_seconds=0.2, replays=15, replay_bytes=math.inf)

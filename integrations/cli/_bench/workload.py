@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -37,6 +38,8 @@ class Workload:
     branches: Branches = Branches()
     invariant: bool = False  # a request's result may not depend on its batch
     page_size: int = 64
+
+    max_layers: ClassVar[int] = 32  # that are timed, each over a cache of its own
 
     @property
     def input_dtype(self) -> torch.dtype:

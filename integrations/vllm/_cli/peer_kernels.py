@@ -31,3 +31,13 @@ def flash_mla() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
         (flashmla.get_mla_metadata, flashmla.flash_mla_with_kvcache),
         (flashmla.get_mla_metadata_dense_fp8, flashmla.flash_mla_with_kvcache_fp8),
     )
+
+
+def flash_mla_sparse() -> tuple[Any, Any, Any]:
+    """The planner and the kernel for an `fp8_ds_mla` cache, and the kernel for a 16-bit one."""
+    from vllm.v1.attention.ops import flashmla
+
+    supported, reason = flashmla.is_flashmla_sparse_supported()
+    if not supported:
+        raise RuntimeError(reason)
+    return flashmla.get_mla_metadata, flashmla.flash_mla_with_kvcache, flashmla.flash_mla_sparse_fwd

@@ -16,6 +16,7 @@ from weft_attn.integrations.cli import _preflight
 from weft_attn.integrations.cli._bench import command, implementations, machine, suites, timing
 from weft_attn.integrations.cli._bench.implementations import IMPLEMENTATIONS, Implementation, Unsupported
 from weft_attn.integrations.cli._bench.reference import every_token
+from weft_attn.integrations.cli._bench.sparse import SparseWorkload
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._main import main
 from weft_attn.telemetry._peaks import Peaks
@@ -108,6 +109,21 @@ def test_accuracy_is_near_that_of_rounding_and_a_broken_kernel_fails(tiny, bench
     break_kernels(monkeypatch, lambda problem: True)
     text = bench("--accuracy", "--peers", "weft", "--only", "decode", status=1)
     assert "Rounding alone" in text and "Weft was wrong or failed on: decode." in text
+
+
+@pytest.mark.parametrize("ds_mla", [False, True])
+def test_the_sparse_suite_is_checked_timed_and_saved(ds_mla, tiny, bench, monkeypatch, tmp_path):
+    work = SparseWorkload([(2, 128)], heads=2, top_k=16, ds_mla=ds_mla, dtype=torch.float16)
+    monkeypatch.setattr(suites, "SPARSE", {"lists": work})
+    words = "--suite", "sparse", "--peers", "weft"
+    (row,) = (report := bench(*words, "--json"))["rows"]
+    assert (row["suite"], row["share_of_limit"]) == ("sparse", pytest.approx(work.bytes / 1e9 / 10e-6))
+    (path := tmp_path / "result.json").write_text(json.dumps(report))
+    assert bench("--from", path, "--json") == report
+    (row,) = bench(*words, "--accuracy", "--json")["rows"]
+    assert 1e-4 < row["rounding"]["relative"] <= row["results"]["weft"]["error"]["relative"] < 1e-3
+    break_kernels(monkeypatch, lambda problem: True)
+    assert "Weft was wrong or failed on: lists." in bench(*words, status=1)
 
 
 def test_a_token_left_unwritten_fails_even_where_a_peer_wrote_it(tiny, bench):
@@ -300,6 +316,8 @@ def test_a_chart_that_fails_does_not_lose_the_result(saved, bench, tmp_path):
         (["--suite", "core", "--only", "encoder"], "matches no core workload"),
         (["--suite", "wide", "--sweep"], "--sweep has workloads of its own, so it takes no --suite"),
         (["--suite", "wide", "--accuracy"], "--accuracy has workloads of its own"),
+        (["--suite", "sparse", "--peers", "cudnn"], "no peer 'cudnn' in the sparse suite: --peers takes fa3, flashmla"),
+        (["--suite", "sparse", "--accuracy", "--model", "."], "--model has workloads of its own"),
         (["--suite", "wide", "--model", "."], "--model has workloads of its own"),
         (["--from", "nothing.json", "--suite", "wide"], "takes no --suite"),
         (["--model", "./nowhere"], "there is no folder ./nowhere"),

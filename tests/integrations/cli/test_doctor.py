@@ -59,7 +59,9 @@ def test_as_a_user_runs_it(tmp_path):
     assert result.stdout.startswith("Versions") and "INFO" not in result.stdout
 
 
-@pytest.mark.parametrize(("kernel", "q_shape"), [("decode", (1, 4, 128)), ("MLA decode", (1, 4, 576))])
+@pytest.mark.parametrize(
+    ("kernel", "q_shape"), [("decode", (1, 4, 128)), ("MLA decode", (1, 4, 576)), ("sparse attention", (2, 4, 576))]
+)
 def test_a_broken_kernel(doctor, monkeypatch, kernel, q_shape):
     break_kernels(monkeypatch, lambda problem: problem.q.base.shape == q_shape)
     problems = doctor()
