@@ -152,7 +152,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         "--suite",
         type=lambda value: value.strip().lower(),
         choices=("core", "wide", "sparse"),
-        help="run the common shapes, the wider range of models and batches, or sparse attention (default: the first two)",
+        help="run common shapes, a wider range of models and batches, or sparse attention (default: core and wide)",
     )
     bench.add_argument("--model", type=_text, help=f"use the shapes of this model's layers: {_MODEL}")
     bench.add_argument("--only", metavar="REGEX", type=_pattern, help="run the workloads in whose names this is found")
