@@ -5,7 +5,6 @@ from functools import partial
 from typing import Literal
 
 import torch
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -15,7 +14,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
 from weft_attn._host.kernels import Shape, explain, explain_sparse, runs_kernels
-from weft_attn._host.settings import check_settings
+from weft_attn._host.settings import batch_invariant, check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._planning import warm_up
@@ -106,7 +105,7 @@ def _kernels(layer: Layer, device: torch.device) -> str:
 def _kernel(shape: Shape | None, device: torch.device, phase: Literal["prefill", "decode", "sparse"]) -> str:
     if not runs_kernels(device):
         return "the PyTorch reference"
-    dense = partial(explain, decode=phase == "decode", batch_invariant=envs.VLLM_BATCH_INVARIANT)
+    dense = partial(explain, decode=phase == "decode", batch_invariant=batch_invariant())
     tier = shape and (explain_sparse if phase == "sparse" else dense)(shape, Chip.of(device)).tier
     return "the Hopper kernel" if tier == "hopper" else "the portable kernel"
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from weft_attn._host.kernels import Shape
+from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm._cli.fake_gpu import WithoutStorage, first_of_ranks
 from weft_attn.integrations.vllm._cli.flags import configure, parse_flags
 from weft_attn.integrations.vllm._contract import check_layer
@@ -52,7 +52,7 @@ def survey(model: str, flags: Sequence[str]) -> Survey:
         ours, others = split_layers(config)
         served = Counter(_describe(layer, config) for layer in ours)
         indexer = choice.chosen(config)
-        return Survey(config.model_config.dtype, envs.VLLM_BATCH_INVARIANT, served, count_backends(others), indexer)
+        return Survey(config.model_config.dtype, batch_invariant(), served, count_backends(others), indexer)
 
 
 def _describe(layer: Layer, config: Any) -> Served:

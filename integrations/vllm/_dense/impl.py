@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
 from vllm.platforms import current_platform
@@ -14,6 +13,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.kernels import Shape, make_shape, takes_fp8_queries
+from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm import _cache, _contract
 from weft_attn.integrations.vllm._planning import shards
 from weft_attn.integrations.vllm._planning.group import Layer
@@ -192,7 +192,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
             self.reservation.make_for_encoder(layer, self._config, q.device)
         window = None if self.sliding_window is None else (self.sliding_window - 1, self.sliding_window - 1)
         options = self._options()
-        options.update(window=window, batch_invariant=envs.VLLM_BATCH_INVARIANT)
+        options.update(window=window, batch_invariant=batch_invariant())
         return weft_attn.ragged_attention(q, k, v, empty_step(0, q.device).query_start_loc, out=out, **options)
 
     def _options(self) -> dict[str, Any]:

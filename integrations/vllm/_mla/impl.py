@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl
 from vllm.platforms import current_platform
@@ -13,6 +12,7 @@ from vllm.v1.attention.backend import AttentionType
 import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.kernels import Shape, make_shape
+from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadata, WeftMLAMetadataBuilder
@@ -54,7 +54,7 @@ class WeftMLAImpl(LatentImpl, MLACommonImpl[WeftMLAMetadata]):
         self.attn_type = attn_type
         self.sliding_window = sliding_window
         # vLLM's prefill knows no window, and cuts a context wherever the rest of the batch leaves room.
-        self.never_expands = sliding_window is not None or envs.VLLM_BATCH_INVARIANT
+        self.never_expands = sliding_window is not None or batch_invariant()
         self.max_query_length = None if self.never_expands else MAX_MQA_QUERIES  # of a request that reads the latent
         self.reservation = Reservation()
         self._element = FORMATS[kv_cache_dtype].element

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from vllm import envs
 from vllm.config import VllmConfig
 
 from weft_attn._host.kernels import Shape
 from weft_attn._host.ragged_plan import RaggedPlan
+from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm._planning.group import Layer
 
 
@@ -19,7 +19,7 @@ def make_plan(layer: Layer, config: VllmConfig, device: torch.device) -> RaggedP
     (shape, window), limits = kind(layer), config.scheduler_config
     return RaggedPlan(
         shape, device, limits.max_num_seqs, limits.max_num_batched_tokens,
-        window=None if window is None else (window - 1, window - 1), batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        window=None if window is None else (window - 1, window - 1), batch_invariant=batch_invariant(),
     )  # fmt: skip
 
 

@@ -5,12 +5,12 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import PrefillPrefixLMAttention
 from vllm.v1.attention.backend import AttentionType, max_decode_query_len
 
 import weft_attn
+from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm._planning.shards import Shard
 
 Layer = Any  # vLLM's Attention or MLAAttention, or a model's own stand-in for one
@@ -37,7 +37,7 @@ class Group:
         self.shape = impl.cache_shape(layers[0])._replace(heads=impl.num_heads * self.shard.ranks, page_size=page_size)
         self.windows = list(dict.fromkeys(layer.impl.sliding_window for layer in layers))
         self.takes_images: bool = config.model_config.is_mm_prefix_lm
-        self.batch_invariant: bool = envs.VLLM_BATCH_INVARIANT
+        self.batch_invariant: bool = batch_invariant()
         self.decode_length: int = max(max_decode_query_len(config), 1 + config.num_speculative_tokens)  # or a canvas
         limits = [layer.impl.max_query_length for layer in layers]
         self.max_query_length: int | None = None if None in limits else max(self.decode_length, *limits)

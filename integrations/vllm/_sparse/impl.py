@@ -15,6 +15,7 @@ import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.compiling import in_dry_run
 from weft_attn._host.kernels import Shape, make_shape
+from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
 from weft_attn.integrations.vllm._indexer import choice
@@ -65,6 +66,8 @@ class WeftSparseImpl(LatentImpl, SparseMLACommonImpl[WeftSparseMetadata]):
         self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
         _contract.check_arguments(arguments)
         refuse(cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=True, sparse=True))
+        if batch_invariant():  # vLLM checks only its own variable
+            refuse(refusal("WEFT_BATCH_INVARIANT with sparse attention"))
         if attn_type != AttentionType.DECODER:
             refuse(refusal(f"the attn_type {attn_type} with sparse MLA"))
         if handed_on["kv_lora_rank"] != SPARSE_LATENT:
