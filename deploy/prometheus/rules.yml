@@ -26,13 +26,13 @@ groups:
           / ignoring (kernel, tier) group_left weft_device_peak_flops_per_second
 
       # Work per second of kernel time, which longer requests do not lower. It is left out where a launch is mostly
-      # fixed cost, and where the kernel takes under 1% of the time.
+      # fixed cost, and where the kernel takes under 1% of the time. A dropped sample is in neither sum.
       - record: size:weft_speed:rate5m
         labels:
           unit: bytes
         expr: |
-          sum without (tier) (rate(weft_kernel_moved_bytes_total{kernel="decode", size!="small"}[5m]))
-          / (sum without (tier) (rate(weft_kernel_duration_seconds_sum{kernel="decode"}[5m])) > 0.01)
+          sum without (tier) (rate(weft_kernel_moved_bytes_total{kernel=~"decode|sparse", size!="small"}[5m]))
+          / (sum without (tier) (rate(weft_kernel_duration_seconds_sum{kernel=~"decode|sparse"}[5m])) > 0.01)
 
       - record: size:weft_speed:rate5m
         labels:
@@ -42,14 +42,18 @@ groups:
           / (sum without (tier) (rate(weft_kernel_duration_seconds_sum{kernel="prefill"}[5m])) > 0.01)
 
       # A CUDA graph falls back once, at capture. So the counter gives the reason, and the launches say that it goes on.
-      # The mla_ reasons are a decode's. Other decodes are mostly portable anyway, so the other reasons count prefills.
+      # The mla_ reasons are a decode's, and the sparse_ ones sparse attention's. Other decodes are mostly portable
+      # anyway, so the other reasons count prefills.
       - record: reason:weft_slow_launches:rate5m
         expr: |
           sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="prefill", tier="portable"}[5m]))
-          * ignoring (reason) group_right sgn(weft_fallbacks_total{reason!~"mla_.+"})
+          * ignoring (reason) group_right sgn(weft_fallbacks_total{reason!~"(mla|sparse)_.+"})
           or
           sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="decode", tier="portable"}[5m]))
           * ignoring (reason) group_right sgn(weft_fallbacks_total{reason=~"mla_.+"})
+          or
+          sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="sparse", tier="portable"}[5m]))
+          * ignoring (reason) group_right sgn(weft_fallbacks_total{reason=~"sparse_.+"})
 
       - record: reason:weft_slow_launches:rate5m
         labels:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels.tiles.formats import E4M3, encode, largest
 
 PAGE, DIM, SCALE_BYTES = map(tl.constexpr, (64, 128, 4))
@@ -42,8 +43,12 @@ def load_scales(cache: KeyCache, page: tl.tensor, PACKED: tl.constexpr) -> tl.te
 @Launcher
 @triton.jit(do_not_specialize=["k", "k_stride", "slots", "tokens"])
 def _write_index_keys(
-    k: tl.tensor, k_stride: tl.tensor, cache: KeyCache, slots: tl.tensor, tokens: tl.tensor, PACKED: tl.constexpr
-) -> None:
+    k: tl.tensor, k_stride: tl.tensor, cache: KeyCache, slots: tl.tensor, tokens: tl.tensor, timer: Timer | None,
+    PACKED: tl.constexpr,
+) -> None:  # fmt: skip
+    if timer is not None and tl.program_id(0) == 0:
+        TOKEN_BYTES: tl.constexpr = DIM * k.dtype.element_ty.primitive_bitwidth // 8 + DIM + SCALE_BYTES
+        start_timer(timer, clock(), True, Cost(tokens.to(tl.float32) * TOKEN_BYTES, 0.0))
     token, column = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS), tl.arange(0, DIM)[None, :]
     slot = tl.load(slots + token, token < tokens, -1)
     live = slot >= 0
@@ -54,7 +59,8 @@ def _write_index_keys(
     codes = encode(tl.div_rn(keys, scale[:, None]), E4M3, tl.uint8)
     tl.store(codes_at(cache, slot // PAGE, slot % PAGE)[:, None] + column, codes, live[:, None])
     tl.store(_scales_at(cache, slot // PAGE, slot % PAGE), exponent * 0x01010101 if PACKED else exponent << 23, live)
+    stop_timer(timer)
 
 
-def write_keys(k: torch.Tensor, cache: KeyCache, slots: torch.Tensor, packed: bool) -> None:
-    _write_index_keys(triton.cdiv(len(slots), _ROWS.value), k, k.stride(0), cache, slots, len(slots), packed)
+def write_keys(k: torch.Tensor, cache: KeyCache, slots: torch.Tensor, timer: Timer | None, packed: bool) -> None:
+    _write_index_keys(triton.cdiv(len(slots), _ROWS.value), k, k.stride(0), cache, slots, len(slots), timer, packed)

@@ -3,6 +3,8 @@
 A program holds the heads of a few tokens, and streams pages of keys past them. Keys lie along the product's rows and
 heads along its columns, so that most of the sum over the heads stays within a thread. Prefill reads the pages in place,
 as decode does. Each token has its own request and length, so the tokens may be any selection of a step's.
+
+This launch starts the indexer's timer, and the top-k that follows it stops it.
 """
 
 from typing import NamedTuple
@@ -11,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.indexer.cache import DIM, PAGE, KeyCache, codes_at, load_scales
+from weft_attn.kernels.indexer.cache import DIM, PAGE, SCALE_BYTES, KeyCache, codes_at, load_scales
 from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer
 from weft_attn.kernels.tiles.formats import E4M3, decode
 
 _COLUMNS = 128  # of a product, where tokens share their keys
@@ -20,6 +23,7 @@ _FEWEST_COLUMNS = 16
 _FEWEST_PAGES = tl.constexpr(4)  # of a split, for which it loads q
 _PROGRAMS_PER_PROCESSOR = 16  # far more than run at once, since the splits of short requests end at once
 _STAGES = tl.constexpr(5)  # the pages take every other one. Given to the loop, they load the scales ahead too
+_COUNTED = tl.constexpr(1024)  # tokens at a time
 _NO_REQUEST = tl.constexpr(2**31 - 1)
 
 
@@ -39,6 +43,25 @@ def _operand(codes: tl.tensor, live: tl.tensor | None, NATIVE: tl.constexpr) -> 
     return tile if NATIVE else decode(tile, E4M3)
 
 
+@triton.jit
+def _cost(
+    requests: tl.tensor, lengths: tl.tensor, tokens: tl.tensor, width: tl.tensor, unscored: tl.tensor,
+    HEADS: tl.constexpr,
+) -> Cost:  # fmt: skip
+    """Each token's q and weights move once, and so do the keys of the last of a request's consecutive tokens."""
+    keys, pairs = tl.zeros([_COUNTED], tl.float32), tl.zeros([_COUNTED], tl.float32)
+    for first in range(0, tokens, _COUNTED):
+        token = tl.arange(0, _COUNTED) + first
+        length = tl.minimum(tl.load(lengths + token, token < tokens, 0), width)
+        scored = tl.where(length > unscored, length, 0).to(tl.float32)
+        has_next = token + 1 < tokens
+        shares_keys = tl.load(requests + token, has_next, 0) == tl.load(requests + token + 1, has_next, -1)
+        keys += tl.where(shares_keys & (tl.load(lengths + token + 1, has_next, 0) >= length), 0.0, scored)
+        pairs += scored
+    moved = tokens.to(tl.float32) * (HEADS * (DIM + 4)) + tl.sum(keys, 0) * (DIM + SCALE_BYTES)
+    return Cost(moved, tl.sum(pairs, 0) * (2 * HEADS * DIM))
+
+
 @Launcher
 @triton.jit(
     do_not_specialize=["weights", "requests", "lengths", "page_table", "table_stride", "tokens", "unscored", "splits"]
@@ -46,9 +69,11 @@ def _operand(codes: tl.tensor, live: tl.tensor | None, NATIVE: tl.constexpr) -> 
 def _index_scores(
     q: tl.tensor, weights: tl.tensor, requests: tl.tensor, lengths: tl.tensor, cache: KeyCache, page_table: tl.tensor,
     table_stride: tl.tensor, scores: tl.tensor, width: tl.tensor, tokens: tl.tensor, unscored: tl.tensor,
-    splits: tl.tensor, HEADS: tl.constexpr, PADDED: tl.constexpr, TOKENS: tl.constexpr, NATIVE: tl.constexpr,
-    PACKED: tl.constexpr,
+    splits: tl.tensor, timer: Timer | None, HEADS: tl.constexpr, PADDED: tl.constexpr, TOKENS: tl.constexpr,
+    NATIVE: tl.constexpr, PACKED: tl.constexpr,
 ) -> None:  # fmt: skip
+    if timer is not None and tl.program_id(0) == 0:
+        start_timer(timer, clock(), True, _cost(requests, lengths, tokens, width, unscored, HEADS))
     first_token, split = (tl.program_id(0) // splits).to(tl.int64) * TOKENS, tl.program_id(0) % splits
     token, slot, dim = first_token + tl.arange(0, TOKENS), tl.arange(0, PAGE), tl.arange(0, DIM)
     owner = tl.load(requests + token, token < tokens, 0)
@@ -78,7 +103,7 @@ def _index_scores(
 
 
 def score_keys(
-    tokens: Tokens, cache: KeyCache, page_table: torch.Tensor, scores: torch.Tensor, *,
+    tokens: Tokens, cache: KeyCache, page_table: torch.Tensor, scores: torch.Tensor, timer: Timer | None, *,
     unscored: int, one_token_each: bool, processors: int, native: bool, packed: bool,
 ) -> None:  # fmt: skip
     """Fills each row of `scores` up to its token's length, unless that is at most `unscored`."""
@@ -89,5 +114,5 @@ def score_keys(
     splits = min(triton.cdiv(_PROGRAMS_PER_PROCESSOR * processors, tiles), most_splits)
     _index_scores(
         tiles * splits, *tokens, cache, page_table, page_table.stride(0), scores, width, count, unscored, splits,
-        heads, padded, together, native, packed, num_warps=4,
+        timer, heads, padded, together, native, packed, num_warps=4,
     )  # fmt: skip

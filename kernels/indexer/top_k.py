@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.timer import Timer, stop_timer
 
 MAX_K = 4096
 _WARPS = 8
@@ -56,7 +57,7 @@ def _number(chosen: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit(do_not_specialize=["scores", "width", "lengths", "scratch", "lists", "list_stride"])
 def _index_top_k(
     scores: tl.tensor, width: tl.tensor, lengths: tl.tensor, scratch: tl.tensor, lists: tl.tensor,
-    list_stride: tl.tensor, K: tl.constexpr, ROOM: tl.constexpr, THREADS: tl.constexpr,
+    list_stride: tl.tensor, timer: Timer | None, K: tl.constexpr, ROOM: tl.constexpr, THREADS: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     row, gathered, out = scores + token * width, scratch + token * ROOM, lists + token * list_stride
@@ -82,13 +83,15 @@ def _index_top_k(
         chosen = held >= _floor(held, K, K)
         number, _ = _number(chosen)
         tl.store(out + number, (held & _POSITION_MASK).to(tl.int32) - 1, chosen)
+    stop_timer(timer)
 
 
-def select_top_k(scores: torch.Tensor, lengths: torch.Tensor, lists: torch.Tensor) -> None:
+def select_top_k(scores: torch.Tensor, lengths: torch.Tensor, lists: torch.Tensor, timer: Timer | None = None) -> None:
     """A row no longer than its list is not read: the list gets all its positions, and then -1."""
     tokens, k = lists.shape
     scratch = torch.empty(tokens, room(k), dtype=torch.int64, device=scores.device)
     threads = min(32 * _WARPS, room(k))
     _index_top_k(
-        tokens, scores, scores.shape[1], lengths, scratch, lists, lists.stride(0), k, room(k), threads, num_warps=_WARPS
-    )
+        tokens, scores, scores.shape[1], lengths, scratch, lists, lists.stride(0), timer, k, room(k), threads,
+        num_warps=_WARPS,
+    )  # fmt: skip

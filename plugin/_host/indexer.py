@@ -15,6 +15,7 @@ from weft_attn.kernels.indexer import cache as _cache
 from weft_attn.kernels.indexer.scores import Tokens, score_keys
 from weft_attn.kernels.indexer.top_k import MAX_K, room, select_top_k
 from weft_attn.kernels.runtime.launch import in_dry_run
+from weft_attn.telemetry import _recorder
 
 PAGE_SIZE, HEAD_DIM = _cache.PAGE.value, _cache.DIM.value
 KEY_BYTES = HEAD_DIM + _cache.SCALE_BYTES.value
@@ -29,7 +30,8 @@ def write_keys(k: Tensor, cache: Tensor, slots: Tensor, *, packed_scales: bool =
     check_exact("slots", slots, INDICES, cache.device, (len(k),))
     Chip.of(cache.device)
     if len(k):
-        _cache.write_keys(k if k.stride(1) == 1 else k.contiguous(), _pages(cache), slots.contiguous(), packed_scales)
+        k, timer = k if k.stride(1) == 1 else k.contiguous(), _recorder.timer(cache.device, "write_cache")
+        _cache.write_keys(k, _pages(cache), slots.contiguous(), timer, packed_scales)
 
 
 def select_keys(
@@ -74,15 +76,15 @@ def select_keys(
     everything = Tokens(q.contiguous(), weights.float().contiguous(), requests.contiguous(), lengths.contiguous())
     keys, page_table = _pages(cache), page_table if page_table.stride(1) == 1 else page_table.contiguous()
     scratch = torch.empty(min(chunk, count), width, dtype=torch.float32, device=device)
+    timer = _recorder.timer(device, "indexer")
     for start in range(0, count, chunk):
         rows = slice(start, start + chunk)
         tokens, scores = Tokens(*(each[rows] for each in everything)), scratch[: count - start]
-        if width > unscored:
-            score_keys(
-                tokens, keys, page_table, scores, unscored=unscored, one_token_each=one_token_each,
-                processors=chip.processors, native=chip.converts_fp8, packed=packed_scales,
-            )  # fmt: skip
-        select_top_k(scores, tokens.lengths, lists[rows])
+        score_keys(
+            tokens, keys, page_table, scores, timer, unscored=unscored, one_token_each=one_token_each,
+            processors=chip.processors, native=chip.converts_fp8, packed=packed_scales,
+        )  # fmt: skip
+        select_top_k(scores, tokens.lengths, lists[rows], timer)
         if listed_scores is not None and not in_dry_run():  # which leaves the lists undefined
             torch.gather(scores, 1, lists[rows].long().clamp_(min=0), out=listed_scores[rows])
             listed_scores[rows].masked_fill_(lists[rows] < 0, -torch.inf)

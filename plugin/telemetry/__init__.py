@@ -1,7 +1,7 @@
 """What Weft's kernels have done in this process, as running totals. `integrations.prometheus` exports them."""
 
 from weft_attn.telemetry._peaks import Peaks
-from weft_attn.telemetry._recorder import enabled, flush, mark_ready, set_layers, snapshot
+from weft_attn.telemetry._recorder import drain, enabled, flush, mark_ready, set_layers, snapshot
 from weft_attn.telemetry._totals import BUCKETS, Activity, Compilations, Histogram, Layers, Measured, Series, Snapshot
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Peaks",
     "Series",
     "Snapshot",
+    "drain",
     "enabled",
     "flush",
     "mark_ready",

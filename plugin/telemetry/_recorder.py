@@ -116,7 +116,10 @@ def timer(device: "torch.device", kernel: str, tier: str = "portable") -> "Timer
 
 
 def drain(device: "torch.device") -> None:
-    """Every so often, start a copy of a device's rings. It never waits, and leaves adding up to readers if it can."""
+    """Every so often, start a copy of a device's rings. It never waits, and leaves adding up to readers if it can.
+
+    Weft's own calls do this. A program that only replays CUDA graphs calls it once a step, so that no sample is lost.
+    """
     rings = _rings.get(device)
     if rings is not None and time.monotonic() - rings.copied_at > _DRAIN_SECONDS:
         with contained("copy its timings from the device"):

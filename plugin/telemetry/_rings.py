@@ -18,6 +18,7 @@ _SERIES = (
         for kernel in ("plan", "prefill", "decode", "sparse", "backward", "combine", "write_cache")
     ),
     *(Series(kernel, "hopper") for kernel in ("prefill", "decode", "sparse")),
+    Series("indexer", "portable"),
 )
 _SAMPLE = [timer.NANOSECONDS.value, timer.BYTES.value, timer.FLOPS.value]
 

@@ -13,7 +13,7 @@ Outcome = Literal["match", "mismatch", "skipped"]
 
 
 class Series(NamedTuple):
-    kernel: str  # plan, prefill, decode, sparse, backward, combine, write_cache or reference
+    kernel: str  # plan, prefill, decode, sparse, indexer, backward, combine, write_cache or reference
     tier: str  # portable, hopper or pytorch
 
 

@@ -70,6 +70,20 @@ tests:
         values: 0+100x40
       - series: weft_kernel_launches_total{instance="mla-once", kernel="prefill", tier="portable"}
         values: 0+100x40
+      # Sparse attention leaves its Hopper kernel, in a model that has no dense prefill.
+      - series: weft_fallbacks_total{instance="sparse", reason="sparse_layout"}
+        values: 32x40
+      - series: weft_kernel_launches_total{instance="sparse", kernel="sparse", tier="portable"}
+        values: 0+100x20 2000x20
+      # Silent: it fell back once, portable prefills are not its doing, and the indexer has no other tier.
+      - series: weft_fallbacks_total{instance="sparse-once", reason="sparse_options"}
+        values: 1x40
+      - series: weft_kernel_launches_total{instance="sparse-once", kernel="sparse", tier="hopper"}
+        values: 0+100x40
+      - series: weft_kernel_launches_total{instance="sparse-once", kernel="prefill", tier="portable"}
+        values: 0+100x40
+      - series: weft_kernel_launches_total{instance="sparse-once", kernel="indexer", tier="portable"}
+        values: 0+100x40
       # Silent: the portable kernel is the best that this GPU has.
       - series: weft_kernel_launches_total{instance="a100", kernel="prefill", tier="portable"}
         values: 0+100x40
@@ -91,6 +105,8 @@ tests:
             exp_annotations: { summary: "Attention on graph is taking a slow path: head_size." }
           - exp_labels: { severity: warning, instance: mla-fp8, reason: mla_dtype }
             exp_annotations: { summary: "Attention on mla-fp8 is taking a slow path: mla_dtype." }
+          - exp_labels: { severity: warning, instance: sparse, reason: sparse_layout }
+            exp_annotations: { summary: "Attention on sparse is taking a slow path: sparse_layout." }
           - exp_labels: { severity: warning, instance: cpu, reason: cpu_tensors }
             exp_annotations: { summary: "Attention on cpu is taking a slow path: cpu_tensors." }
       - { alertname: WeftSlowPath, eval_time: 30m }
@@ -134,6 +150,19 @@ tests:
         values: 0+6x89 540+9x30
       - series: weft_kernel_flops_total{job="throttled", instance="hot", kernel="prefill", size="huge"}
         values: 0+600x120
+      - series: weft_kernel_duration_seconds_sum{job="sparse", instance="hot", kernel="sparse", size="large"}
+        values: 0+6x89 540+9x30
+      - series: weft_kernel_moved_bytes_total{job="sparse", instance="hot", kernel="sparse", size="large"}
+        values: 0+600x120
+      # Silent: graphs are replayed without a call of Weft, and four samples in five are dropped.
+      - series: weft_kernel_launches_total{job="dropping", kernel="decode"}
+        values: 0+1000x120
+      - series: weft_dropped_samples_total{job="dropping"}
+        values: 0x89 0+800x30
+      - series: weft_kernel_duration_seconds_sum{job="dropping", kernel="decode", size="large"}
+        values: 0+6x89 540+1.2x30
+      - series: weft_kernel_moved_bytes_total{job="dropping", kernel="decode", size="large"}
+        values: 0+600x89 54000+120x30
       # Silent: launches take three times as long because they do three times the work.
       - series: weft_kernel_duration_seconds_sum{job="longer", kernel="decode", size="large"}
         values: 0+6x89 540+18x30
@@ -158,6 +187,12 @@ tests:
             exp_annotations: { summary: The decode kernel on new takes a third longer for the same work. }
           - exp_labels: { severity: warning, job: throttled, instance: hot, kernel: prefill, size: huge, unit: flops }
             exp_annotations: { summary: The prefill kernel on hot takes a third longer for the same work. }
+          - exp_labels: { severity: warning, job: sparse, instance: hot, kernel: sparse, size: large, unit: bytes }
+            exp_annotations: { summary: The sparse kernel on hot takes a third longer for the same work. }
+    promql_expr_test:
+      - expr: count_over_time(ALERTS{job="dropping"}[2h])
+        eval_time: 2h
+        exp_samples: []
 
   - name: missing metrics
     interval: 1m

@@ -6,9 +6,11 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
+from weft_attn import telemetry
 from weft_attn._host import indexer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -102,6 +104,22 @@ def test_tokens_go_in_chunks_that_fit_the_scratch(monkeypatch):
     assert len(gathered) == 3 and scores + max(gathered) <= 1400
     with pytest.raises(ValueError, match="one token with 128 keys takes 640 bytes of scratch; got 600"):
         batch.select(scratch_bytes=600)
+
+
+def test_scores_and_top_k_are_one_sample_and_the_writer_another():
+    def totals(kernel):
+        telemetry.flush()
+        activity = telemetry.snapshot().activity.get(telemetry.Series(kernel, "portable"))
+        sizes = activity.sizes.values() if activity else ()
+        return sum((np.array([size.latency.count, size.bytes, size.flops]) for size in sizes), np.zeros(3))
+
+    batch, before = Batch([(3, 40), (1, 8), (2, 20)], heads=4, k=8), [totals("indexer"), totals("write_cache")]
+    batch.lengths[-1] = 0  # padding, which is in the last request
+    batch.select()
+    indexer.write_keys(torch.ones(2, DIM, dtype=torch.float16, device=DEVICE), batch.cache, integers([0, 1]))
+    moved, flops = (6 * 4 + 40 + 19) * (DIM + 4), 2 * (38 + 39 + 40 + 19) * 4 * DIM
+    assert (totals("indexer") - before[0]).tolist() == [1, moved, flops]
+    assert (totals("write_cache") - before[1]).tolist() == [1, 2 * (3 * DIM + 4), 0]
 
 
 @pytest.mark.parametrize("k", [1, 12, *([2048] if DEVICE.type == "cuda" else [])])

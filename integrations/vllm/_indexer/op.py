@@ -1,7 +1,6 @@
 """vLLM's indexer op on Weft's kernels. It writes the step's keys, and fills the model's lists."""
 
 import inspect
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -80,13 +79,11 @@ class WeftIndexer(SparseAttnIndexer):
             merge_lists(lists, scores, meta.shard, self._scratch_bytes)
 
     def _warm_up(self, metadata: WeftIndexerMetadata) -> None:
-        """The step has one token, which pads it. Scores are launched only where a request could outgrow a list."""
-        step, pages = metadata.step, 1 + self.topk_tokens // indexer.PAGE_SIZE
-        step = replace(step, block_table=step.block_table.new_zeros(1, pages))
+        """The step has one token, which pads it."""
         q = self.k_cache.kv_cache.new_zeros(1, self._heads, indexer.HEAD_DIM).view(torch.float8_e4m3fn)
         k, weights = q.new_empty(1, indexer.HEAD_DIM, dtype=self._dtype), q.new_empty(1, self._heads, dtype=torch.float)
         lists = torch.empty_like(self.topk_indices_buffer[:1])
-        self._select(q, k, weights, lists, replace(metadata, step=step, max_length=pages * indexer.PAGE_SIZE))
+        self._select(q, k, weights, lists, metadata)
 
 
 def _given(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

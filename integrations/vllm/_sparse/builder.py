@@ -14,6 +14,7 @@ from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 from vllm.v1.attention.ops.metadata import compute_token_to_req_indices
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from weft_attn import telemetry
 from weft_attn.integrations.vllm import _contract, _startup
 from weft_attn.integrations.vllm._mla.context import plan_context, smaller_chunks
 from weft_attn.integrations.vllm._mla.keys import PrefillKeys
@@ -73,6 +74,7 @@ class WeftSparseMetadataBuilder(SparseMLACommonMetadataBuilder[WeftSparseMetadat
     ) -> WeftSparseMetadata:
         _contract.check_step(common_attn_metadata)
         warm_up.before_step()
+        telemetry.drain(self.device)  # a step that replays a graph has no plan to update, and so no other call of Weft
         common = common_attn_metadata
         metadata: WeftSparseMetadata = super().build(common_prefix_len, common, fast_build)
         if metadata.prefill is not None and metadata.prefill.route is SparseMLAPrefillRoute.DENSE_MHA:
