@@ -19,6 +19,7 @@ from weft_attn.kernels.hopper.gluon import (
 )
 from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, ROTARY, Pipeline, Query, stage, wait_stage
 
+_BOXES = gl.constexpr(HALF.value // ROTARY.value)  # of a half
 _SIXTEENS = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
 _HALVES = "mov.b32 {a, b}, x; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b;"
 _BY_HALF = gl.constexpr(f"{{.reg .b32 x; .reg .b16 a, b; mov.b32 x, $2; {_HALVES}}}")
@@ -42,7 +43,7 @@ def _convert(pairs: gl.tensor, PTX: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def multiply_pairs(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
+def _multiply_pairs(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
     """Float16, two elements an instruction."""
     return gl.inline_asm_elementwise("mul.rn.f16x2 $0, $1, $2;", "=r,r,r", [tile, factors], gl.float16, True, 2)
 
@@ -92,45 +93,60 @@ def adapt_query(query: Query, unit: gl.tensor, CONVERTS_ROTARY: gl.constexpr = T
 
 
 @jit
-def convert_box(tile: Shared, COLUMN: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Each thread gets four neighbouring bytes, and leaves them where the product wants two and two, eight apart."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
-    low, high = _convert(_as_pairs(tile).slice(COLUMN // 2, ROTARY // 2, 1).load(OPERAND), _BY_HALF)
-    keys = gl.join(low, high).reshape([KEYS, ROTARY // 16, 8, 2]).permute(0, 1, 3, 2).reshape([KEYS, ROTARY])
-    return gl.convert_layout(keys, OPERAND, assert_trivial=True)
+def _box(tiles: gl.tuple, INDEX: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
+    """Of the two halves and the rotary part, side by side."""
+    return tiles[INDEX // _BOXES].slice(INDEX % _BOXES * WIDTH, WIDTH, 1)
 
 
 @jit
-def add_box(
-    products: gl.tensor, keys: gl.tensor, q: Shared, COLUMN: gl.constexpr, held: gl.tensor | None, ADDS: gl.constexpr
-) -> gl.tensor:
-    """Start the product of a box of keys, and end that of the `held` one before it."""
-    ROWS: gl.constexpr = keys.type.layout.parent.instr_shape[1]
-    q = _as_float16(q).slice(0, ROWS).slice(COLUMN, ROTARY, 1).permute((1, 0))
-    products = warpgroup_mma(keys, q, products, use_acc=ADDS, is_async=True)
-    if held is not None:
-        warpgroup_mma_wait(1, deps=[held])
-    return products
+def _convert_keys(pairs: gl.tensor) -> gl.tensor:
+    """Each thread gets four neighbouring bytes, and leaves them where the product wants two and two, eight apart."""
+    low, high = _convert(pairs, _BY_HALF)
+    keys = gl.join(low, high).reshape([KEYS, ROTARY // 16, 8, 2]).permute(0, 1, 3, 2).reshape([KEYS, ROTARY])
+    return gl.convert_layout(keys, pairs.type.layout, assert_trivial=True)
+
+
+@jit
+def start_converted(
+    query: Query, pipe: Pipeline, n: gl.tensor, ratios: gl.tuple | None, ROWS: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Start the [KEYS, ROWS] products of 16-bit q with the FP8 columns. Also returns the registers that they still use.
+
+    Each box of columns is converted while the one before is multiplied, and is loaded a few boxes before that.
+    Each key's `ratios` multiply the four blocks of its columns.
+    """
+    COUNT: gl.constexpr = 2 * _BOXES + (query.rotary is not None and pipe.rotary.dtype.is_fp8())
+    LEAD: gl.constexpr = 3 if ROWS < 64 else 0  # as registers allow
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(ROWS), 2)
+    products, zero = gl.zeros([KEYS, ROWS], gl.float32, product_layout(ROWS)), n >> 31
+    queries: gl.tuple = [_as_float16(query.latent.index(zero + half)).slice(0, ROWS) for half in (0, 1)]
+    tiles: gl.tuple = [_as_pairs(pipe.latent.index(stage(pipe, n, half))) for half in (0, 1)]
+    if COUNT > 2 * _BOXES:
+        queries += (_as_float16(query.rotary).slice(0, ROWS),)
+        tiles += (_as_pairs(pipe.rotary.index(stage(pipe, n))),)
+    loaded: gl.tuple = ()
+    held: gl.tensor = None
+    for box in gl.static_range(-LEAD, COUNT):
+        if box + LEAD == _BOXES or (box + LEAD == 0 and ratios is None):  # ratios have come with the first half
+            wait_stage(pipe, pipe.full, n, (box + LEAD) // _BOXES)
+        if box + LEAD < COUNT:
+            loaded += (_box(tiles, box + LEAD, ROTARY // 2).load(OPERAND),)
+        if box >= 0:
+            keys = _convert_keys(loaded[box])
+            if ratios is not None:
+                ratio = gl.convert_layout(ratios[box // 2], gl.SliceLayout(1, OPERAND), assert_trivial=True)
+                keys = _multiply_pairs(keys, ratio[:, None])
+            q = _box(queries, box, ROTARY).permute((1, 0))
+            products = warpgroup_mma(keys, q, products, use_acc=box > 0, is_async=True)
+            if box > 0:
+                warpgroup_mma_wait(1, deps=[held])
+            held = keys
+    return products, held
 
 
 @jit
 def multiply_converted(query: Query, pipe: Pipeline, n: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
-    """[KEYS, ROWS] products with 16-bit q. Each box of columns is converted while the one before is multiplied."""
-    LAYOUT: gl.constexpr = product_layout(ROWS)
-    products, zero = gl.zeros([KEYS, ROWS], gl.float32, LAYOUT), n >> 31
-    queries = query.latent.index(zero), query.latent.index(zero + 1), query.rotary
-    tiles = (
-        pipe.latent.index(stage(pipe, n, 0)),
-        pipe.latent.index(stage(pipe, n, 1)),
-        pipe.rotary.index(stage(pipe, n)),
-    )
-    held: gl.tensor = None
-    for i in gl.static_range(2 if query.rotary is None else 3):
-        if i < 2:
-            wait_stage(pipe, pipe.full, n, i)
-        for column in gl.static_range(0, HALF if i < 2 else ROTARY, ROTARY):
-            keys = convert_box(tiles[i], column, LAYOUT)
-            products, held = add_box(products, keys, queries[i], column, held, i + column > 0), keys
+    products, held = start_converted(query, pipe, n, None, ROWS)
     return warpgroup_mma_wait(0, deps=[products, held])[0]
 
 
@@ -159,7 +175,7 @@ def add_values(
         low, high = _convert(values, _BY_BYTE)
         if ratios is not None:
             factors = _load_ratios(ratios.index(stage(pipe, n)).slice(2 * HALF_INDEX, 2).slice(key, STEP, 1), values)
-            low, high = multiply_pairs(low, factors), multiply_pairs(high, factors)
+            low, high = _multiply_pairs(low, factors), _multiply_pairs(high, factors)
         p = weights.slice(0, ROWS).slice(key, STEP, 1).permute((1, 0))
         even, odd = warpgroup_mma(low, p, even, is_async=True), warpgroup_mma(high, p, odd, is_async=True)
         even, odd, low, high = warpgroup_mma_wait(0, deps=[even, odd, low, high])

@@ -8,8 +8,8 @@ and joins its weights through their exponent. The weights that matter most to th
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import Shared, gl, jit, product_layout, warpgroup_mma, warpgroup_mma_wait
-from weft_attn.kernels.hopper.mla.fp8 import add_box, convert_box, multiply_pairs
-from weft_attn.kernels.hopper.mla.pipeline import HALF, KEYS, LATENT, ROTARY, Pipeline, Query, stage, wait_stage
+from weft_attn.kernels.hopper.mla.fp8 import start_converted
+from weft_attn.kernels.hopper.mla.pipeline import KEYS, LATENT, Pipeline, Query, stage, wait_stage
 from weft_attn.kernels.steps.softmax import update_max
 from weft_attn.kernels.tiles.formats import DS_MLA_BLOCK
 
@@ -49,11 +49,6 @@ def _power_of_two(exponent: gl.tensor) -> gl.tensor:
 
 
 @jit
-def _by_key(values: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
-
-
-@jit
 def _cut_scales(scales: BlockScales, at: gl.tensor) -> tuple[gl.tensor, gl.tuple]:
     """Each key's exponent, and the ratios of each block."""
     stored = scales.stored.index(at).load(_BY_KEY)
@@ -70,28 +65,22 @@ def _cut_scales(scales: BlockScales, at: gl.tensor) -> tuple[gl.tensor, gl.tuple
 
 @jit
 def multiply_scaled(query: Query, pipe: Pipeline, scales: BlockScales, n: gl.tensor) -> gl.tensor:
-    """[KEYS, rows] products. The rotary part has no scale, so it goes first, and is divided by the key's power."""
+    """The [KEYS, rows] products."""
     ROWS: gl.constexpr = query.latent.shape[1]
     LAYOUT: gl.constexpr = product_layout(ROWS)
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
-    products, zero = gl.zeros([KEYS, ROWS], gl.float32, LAYOUT), n >> 31
     wait_stage(pipe, pipe.full, n, 0)
-    if query.rotary is not None:
-        rotary = pipe.rotary.index(stage(pipe, n))
-        rotary = rotary if query.rotary.dtype == rotary.dtype else rotary.load(OPERAND).to(gl.float32).to(gl.float16)
-        products = warpgroup_mma(rotary, query.rotary.permute((1, 0)), products, use_acc=False, is_async=True)
     exponent, ratios = _cut_scales(scales, stage(pipe, n))
-    if query.rotary is not None:
-        products = warpgroup_mma_wait(0, deps=[products, rotary])[0] * _by_key(_power_of_two(-exponent), LAYOUT)
-    held: gl.tensor = None
-    for column in gl.static_range(0, LATENT, ROTARY):
-        if column == HALF:
-            wait_stage(pipe, pipe.full, n, 1)
-        keys = convert_box(pipe.latent.index(stage(pipe, n, column // HALF)), column % HALF, LAYOUT)
-        keys = multiply_pairs(keys, _by_key(ratios[column // DS_MLA_BLOCK], OPERAND))
-        products = add_box(products, keys, query.latent.index(zero + column // HALF), column % HALF, held, True)
-        held = keys
-    return warpgroup_mma_wait(0, deps=[products, held])[0] * _by_key(_power_of_two(exponent), LAYOUT)
+    power = gl.convert_layout(_power_of_two(exponent), gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    latent, held = start_converted(query, pipe, n, ratios, ROWS)
+    if query.rotary is None:
+        return warpgroup_mma_wait(0, deps=[latent, held])[0] * power
+    else:
+        keys, rotary = pipe.rotary.index(stage(pipe, n)), gl.zeros([KEYS, ROWS], gl.float32, LAYOUT)
+        if query.rotary.dtype != keys.dtype:
+            keys = keys.load(gl.DotOperandLayout(0, LAYOUT, 2)).to(gl.float32).to(query.rotary.dtype)
+        rotary = warpgroup_mma(keys, query.rotary.permute((1, 0)), rotary, use_acc=False, is_async=True)
+        latent, rotary, held, keys = warpgroup_mma_wait(0, deps=[latent, rotary, held, keys])
+        return latent * power + rotary
 
 
 @jit

@@ -37,7 +37,7 @@ def _gather_tile(
         _copy(pipe.latent.index(stage(pipe, n, half)), starts + half * HALF, live)
         if scales is not None and half == 0:
             _copy(scales.stored.index(stage(pipe, n)), ds_mla_scales(starts), live)
-        if HAS_ROTARY and half == (scales is None):  # with the half beside which it is multiplied
+        if HAS_ROTARY and half == 1:
             _copy(pipe.rotary.index(stage(pipe, n)), starts + LATENT if scales is None else ds_mla_rotary(starts), live)
         async_copy.mbarrier_arrive(pipe.full.index(stage(pipe, n, half)), increment_count=False)
 
