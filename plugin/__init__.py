@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     )
     from weft_attn._api.layouts import from_interleaved, pack_mask, to_interleaved
     from weft_attn._api.plan import Plan
+    from weft_attn._api.tree import PrefixTree
     from weft_attn._base.chip import Chip
     from weft_attn._heuristics.config import KernelConfig, Workload, choose_config
     from weft_attn._reference.dropout import dropout_mask
@@ -23,6 +24,7 @@ __all__ = [
     "Chip",
     "KernelConfig",
     "Plan",
+    "PrefixTree",
     "Workload",
     "attention",
     "choose_config",
@@ -37,7 +39,8 @@ __all__ = [
     "to_interleaved",
     "write_cache",
 ]
-_HOMES = "_api.functions", "_api.layouts", "_heuristics.config", "_reference.dropout"  # they hold every public name
+# They hold every public name.
+_HOMES = "_api.functions", "_api.layouts", "_api.tree", "_heuristics.config", "_reference.dropout"
 
 
 def __getattr__(name: str) -> Any:
