@@ -6,19 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.calls import attention_by_head
 from weft_attn.integrations.transformers._arguments import check_attributes, check_keywords
 from weft_attn.integrations.transformers._batching.attention import attend_in_batch
+from weft_attn.integrations.transformers._invariance import as_requests, check_invariant_layer, refuse_invariance
+from weft_attn.integrations.transformers._masks.compact import CompactMask
 from weft_attn.integrations.transformers._masks.documents import are_positions, number_documents
 from weft_attn.integrations.transformers._masks.empty_rows import fill_empty_rows
+from weft_attn.integrations.transformers._masks.origin import invariant_by_default
 from weft_attn.integrations.transformers._masks.packing import Packing, read_packing
 from weft_attn.integrations.transformers._masks.read import read_mask, without_mask
 from weft_attn.integrations.transformers._masks.selection import check_choices, check_chosen, chosen_blocks, chosen_keys
 from weft_attn.integrations.transformers._masks.visibility import Visibility
+from weft_attn.integrations.transformers._ragged import Ragged, attend_ragged
 from weft_attn.integrations.transformers._releases import LayerInputs, kept_padding
+from weft_attn.integrations.transformers._sharding import check_whole_sequences
 from weft_attn.integrations.transformers._sparse import attend_to_chosen
+from weft_attn.integrations.transformers._trees import TREE_KEYWORDS, read_tree, tree_keyword
 from weft_attn.integrations.transformers._warn import announce_reference
 
 
@@ -51,6 +56,7 @@ def attention_forward(
     `s_aux` has a sink for each head, and `sinks` one for each query: `[batch, heads, queries, 1]`.
     """
     check_attributes(module, s_aux if sinks is None else sinks, scaling)
+    check_whole_sequences(module, is_causal)
     if query.is_cpu:
         announce_reference()
     q, k, v = _operands(query, key, value)
@@ -61,13 +67,21 @@ def attention_forward(
         options["sinks"] = s_aux
     if dropout and module.training:
         options["dropout_p"] = dropout
-    if batch_invariant:
+    if invariant := invariant_by_default() if batch_invariant is None else batch_invariant:
+        check_invariant_layer(module, options.get("dropout_p"))
+        extras = {"position_bias": position_bias, "sinks": sinks, "indices": indices, "block_indices": block_indices}
+        _refuse(module, "with batch_invariant", **extras)
         options["batch_invariant"] = True
 
     if unread.get("read_index") is not None:
         extras = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
         _refuse(module, "in continuous batching", **extras, indices=indices, block_indices=block_indices)
         return _in_layer(module, attend_in_batch, module, q, k, v, cu_seq_lens_q, cu_seq_lens_k, options, unread), None
+
+    if tree := tree_keyword(unread):
+        extras = {"position_bias": position_bias, "sinks": sinks, "indices": indices, "block_indices": block_indices}
+        _refuse(module, f"beside `{tree}`", **extras, cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
+        return _in_layer(module, _attend_in_tree, module, q, k, v, attention_mask, is_causal, options, unread), None
 
     check_keywords(type(module).__name__, unread)
     queries, keys = q.shape[2], k.shape[2]
@@ -84,7 +98,8 @@ def attention_forward(
     if attention_mask is not None:
         seen, bias = read_mask(attention_mask, position_bias, marks, queries, keys)
     else:
-        seen, bias = without_mask(module, is_causal, cache_position, queries, keys, packing is not None), position_bias
+        window, bias = unread.get("sliding_window"), position_bias
+        seen = without_mask(module, is_causal, cache_position, window, queries, keys, packing is not None)
         if (real := kept_padding(module, weft_layer_inputs, keys)) is not None:
             seen = seen.among(real)
         elif marks is not None and not seen.hides_nothing():  # only a causal layer surely attends to its own tokens
@@ -107,7 +122,10 @@ def attention_forward(
         options["bias"] = bias
     if sinks is not None:
         options["return_lse"] = True
-    result = _in_layer(module, _attend, q, k, v, seen, packing, options)
+    if invariant:
+        result = _in_layer(module, _attend_invariantly, q, k, v, attention_mask, seen, packing, marks, options)
+    else:
+        result = _in_layer(module, _attend, q, k, v, seen, packing, options)
     if sinks is None:  # a sink takes all the weight of an empty row, in eager attention too
         return result if empty_rows is None or s_aux is not None else fill_empty_rows(result, v, empty_rows), None
     out, lse = result
@@ -135,18 +153,49 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, packing: Packing 
     if packing is not None:
         batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
         # Offsets overrule the documents that transformers infers from position_ids, as they do for FlashAttention.
-        if not biased and seen.mask is None and (seen.spans is None or seen.packed):
-            q, k, v = (operand.transpose(1, 2).flatten(0, 1) for operand in (q, k, v))
-            result = weft_attn.ragged_attention(q, k, v, *packing, causal=seen.causal, window=seen.window, **options)
-            if isinstance(result, Tensor):
-                return result.unflatten(0, (batch, queries))
-            return [part.unflatten(0, (batch, queries)) for part in result]
+        if not biased and seen.fits_offsets():
+            return attend_ragged(q, k, v, Ragged(*packing, seen.causal, seen.window), options)
         if queries != keys and (seen.causal or seen.window is not None):
             raise NotImplementedError("with a cache, `cu_seq_lens_q` cannot be combined with padding or a bias")
         seen = seen.within(packing.spans(batch, queries, keys))
     elif not biased:
         seen, k, v = seen.unpad(k, v)
     return attention_by_head(q, k, v, {**seen.options(), **options})
+
+
+def _attend_invariantly(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seen: Visibility, packing: Packing | None,
+    marks: Tensor | None, options: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    if not _is_a_pattern(mask, seen, options.get("bias")):
+        refuse_invariance("a full attention mask, or keys that an indexer chose")
+    if packing is not None:
+        if not seen.fits_offsets() or (seen.window is not None and q.shape[2] != k.shape[2]):
+            refuse_invariance("`cu_seq_lens_q` beside padding, chunks, or a static or sliding cache")
+    elif (requests := as_requests(mask, seen, marks, q)) is not None:
+        return attend_ragged(q, k, v, requests, {**options, "max_query_length": 1 if q.shape[2] == 1 else None})
+    return _attend(q, k, v, seen, packing, options)
+
+
+def _attend_in_tree(
+    module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool | None,
+    options: dict[str, Any], keywords: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    layer, queries, keys = type(module).__name__, q.shape[2], k.shape[2]
+    check_keywords(layer, {name: value for name, value in keywords.items() if name not in TREE_KEYWORDS})
+    if mask is None:
+        seen, bias = without_mask(module, is_causal, None, keywords.get("sliding_window"), queries, keys, True), None
+    else:
+        seen, bias = read_mask(mask, None, None, queries, keys)
+    if not _is_a_pattern(mask, seen, bias):
+        raise NotImplementedError(f"{layer} passed a full attention mask beside `{tree_keyword(keywords)}`")
+    return attend_ragged(q, k, v, read_tree(module, keywords, seen, q, k), options)
+
+
+def _is_a_pattern(mask: Tensor | None, seen: Visibility, bias: Tensor | None) -> bool:
+    """Whether what is seen follows from the tokens' places in their sequences, so that it holds when they move."""
+    is_compact = seen.mask is None if mask is None else isinstance(mask, CompactMask)
+    return is_compact and bias is None and seen.chosen is None
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:

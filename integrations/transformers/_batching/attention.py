@@ -13,6 +13,7 @@ from torch import Tensor
 import weft_attn
 from weft_attn.integrations.transformers._arguments import check_keywords
 from weft_attn.integrations.transformers._batching.layers import sliding_window
+from weft_attn.integrations.transformers._invariance import refuse_invariance
 
 _PAGING = "block_table", "k_cache", "v_cache"
 _FOR_OTHERS = "read_index", "write_index", "logits_indices", "logits_processor_args"  # the cache, and the sampler
@@ -49,6 +50,8 @@ def attend_in_batch(
     q, k, v = (operand[0].transpose(0, 1) for operand in (q, k, v))
     options = {**options, "causal": True, "max_query_length": 1 if keywords["max_length_q"] == 1 else None}
     if window := keywords.get("sliding_window") or sliding_window(module.config, module.layer_idx):
+        if "batch_invariant" in options:
+            refuse_invariance("a sliding window in continuous batching, whose cache drops a request's first keys")
         options["window"] = window - 1, 0
     block_table, k_cache, v_cache = map(keywords.get, _PAGING)
     if block_table is None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_map_only
 
+from weft_attn.integrations.transformers._masks.origin import Origin
 from weft_attn.integrations.transformers._masks.visibility import Visibility
 from weft_attn.integrations.transformers._warn import warn
 
@@ -34,6 +35,7 @@ class CompactMask(Tensor):
     empty_rows: Tensor | None
     chosen: Tensor | None
     dense: Tensor | None
+    origin: Origin | None = None
     original: "CompactMask | None" = None
     for_aliases: Tensor | None = None  # `dense` as it was built, whatever shape or storage this mask gives it later
     by_position: tuple[Tensor, Visibility] | None = None  # the last `position_ids` that a layer added, and the result
@@ -102,6 +104,7 @@ class CompactMask(Tensor):
                 if like.is_floating_point():
                     tensors = tree_map_only(Tensor, lambda t: t.to(like.device), [getattr(mask, n) for n in _TENSORS])
                     result = cls(like, mask.shape, *mask.flags, *tensors)
+                    result.origin = mask.origin
                     if op.is_view:
                         result.original = mask if mask.original is None else mask.original
                     return result

@@ -9,8 +9,9 @@ from weft_attn.integrations.transformers._arguments import check_keywords
 from weft_attn.integrations.transformers._masks.compact import CompactMask
 from weft_attn.integrations.transformers._masks.documents import Positions, are_positions, find_documents
 from weft_attn.integrations.transformers._masks.empty_rows import ATTENTION_ONLY
-from weft_attn.integrations.transformers._masks.pattern import MaskFunction, recognise
-from weft_attn.integrations.transformers._masks.visibility import Step, visibility
+from weft_attn.integrations.transformers._masks.origin import Origin, invariant_by_default
+from weft_attn.integrations.transformers._masks.pattern import MaskFunction, Pattern, recognise
+from weft_attn.integrations.transformers._masks.visibility import Step, Visibility, visibility
 from weft_attn.integrations.transformers._warn import warn
 
 
@@ -44,7 +45,12 @@ def make_mask(
         pattern = pattern if documents is None else pattern.in_each(documents)
         may_read_empty_rows = config is not None and getattr(config, "model_type", None) not in ATTENTION_ONLY
         seen = visibility(pattern, step, attention_mask, knows_positions, q_length > 1 and may_read_empty_rows)
-        return CompactMask(torch.empty(0, dtype=dtype, device=device), (batch_size, 1, q_length, kv_length), *seen)
+        like, shape = torch.empty(0, dtype=dtype, device=device), (batch_size, 1, q_length, kv_length)
+        if not torch.compiler.is_compiling():
+            return _with_origin(like, shape, seen, pattern, step, attention_mask)
+        if invariant_by_default():
+            return _outside_the_graph(like, shape, seen, pattern, step, attention_mask)
+        return CompactMask(like, shape, *seen)
 
     warn("Weft has no compact form for this model's attention mask and builds it in full, in quadratic memory.")
     if documents is not None:
@@ -62,3 +68,17 @@ def make_mask(
         device=device,
         use_vmap=use_vmap,
     )
+
+
+def _with_origin(
+    like: torch.Tensor, shape: tuple[int, ...], seen: Visibility, pattern: Pattern, step: Step,
+    padding: torch.Tensor | None,
+) -> CompactMask:  # fmt: skip
+    if isinstance(step.first_query, torch.Tensor):  # the cache advances it before the first layer attends
+        step = step._replace(first_query=step.first_query.clone())
+    mask = CompactMask(like, shape, *seen)
+    mask.origin = Origin(pattern, step, padding, seen.knows_positions)
+    return mask
+
+
+_outside_the_graph = torch.compiler.disable(_with_origin, reason="WEFT_BATCH_INVARIANT builds masks outside the graph")

@@ -21,15 +21,20 @@ class Packing(NamedTuple):
 
 def read_packing(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, q: Tensor, k: Tensor) -> Packing:
     """Models hand their keywords to every layer, so offsets may reach one that attends to other tokens."""
-    return Packing(_offsets("cu_seq_lens_q", cu_seq_lens_q, q), _offsets("cu_seq_lens_k", cu_seq_lens_k, k))
+    return Packing(
+        read_offsets("cu_seq_lens_q", cu_seq_lens_q, q.shape[0] * q.shape[2], q.device),
+        read_offsets("cu_seq_lens_k", cu_seq_lens_k, k.shape[0] * k.shape[2], k.device),
+    )
 
 
-def _offsets(name: str, offsets: Tensor | None, rows: Tensor) -> Tensor:
+def read_offsets(
+    name: str, offsets: Tensor | None, rows: int, device: torch.device, counted: str = "tokens that the layer has"
+) -> Tensor:
     if not isinstance(offsets, Tensor):
         raise TypeError(f"packing by offsets needs `{name}` as a tensor; got {type(offsets).__name__}")
     if offsets.ndim != 1 or offsets.shape[0] < 2:
         raise ValueError(f"`{name}` must have shape [sequences + 1]; got {list(offsets.shape)}")
-    offsets = offsets.to(rows.device)
-    covers = (offsets[0] == 0) & (offsets[-1] == rows.shape[0] * rows.shape[2])
-    torch._assert_async(covers, f"`{name}` must run from 0 to the number of tokens that the layer has")
+    offsets = offsets.to(device)
+    covers = (offsets[0] == 0) & (offsets[-1] == rows)
+    torch._assert_async(covers, f"`{name}` must run from 0 to the number of {counted}")
     return offsets

@@ -9,15 +9,17 @@ from weft_attn.integrations.transformers._masks.visibility import Visibility
 
 
 def without_mask(
-    module: torch.nn.Module, is_causal: bool | None, slots: Tensor | None, queries: int, keys: int, packed: bool
-) -> Visibility:
-    """`slots` are the queries' own places among the keys."""
+    module: torch.nn.Module, is_causal: bool | None, slots: Tensor | None, sliding_window: int | None,
+    queries: int, keys: int, packed: bool,
+) -> Visibility:  # fmt: skip
+    """`slots` are the queries' own places among the keys. A trainer that drops the mask leaves `sliding_window`."""
     if not (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         return Visibility()
     if slots is not None and not packed:
         ends = (slots.reshape(-1, queries) + 1).clamp(max=keys)
-        return Visibility().within(torch.stack((torch.zeros_like(ends), ends)))
-    return Visibility(queries > 1 and (True if queries == keys or packed else "top_left"))
+        return Visibility().within(torch.stack(((ends - (sliding_window or keys)).clamp(min=0), ends)))
+    window = (sliding_window - 1, None) if sliding_window else None
+    return Visibility(queries > 1 and (True if queries == keys or packed else "top_left"), window)
 
 
 def read_mask(

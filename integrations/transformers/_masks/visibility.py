@@ -31,6 +31,10 @@ class Visibility(NamedTuple):
         limits = self.window, self.spans, self.mask, self.chosen
         return not self.causal and all(limit is None for limit in limits)
 
+    def fits_offsets(self) -> bool:
+        """Whether the flags say all that there is to say within each document."""
+        return self.mask is None and (self.spans is None or self.packed)
+
     def options(self) -> dict[str, Any]:
         """As keywords of `weft_attn.attention`. Those at their default are left out, which saves the host's time."""
         options: dict[str, Any] = {"causal": self.causal}
