@@ -42,8 +42,10 @@ def __getattr__(name: str) -> type:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if reason := _refusal():
         raise RuntimeError(reason)
+    from weft_attn.integrations.vllm import _vision
     from weft_attn.integrations.vllm._backend import registered_class
 
+    _vision.install()
     return registered_class()
 
 

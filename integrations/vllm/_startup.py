@@ -16,7 +16,7 @@ from weft_attn import Chip, telemetry
 from weft_attn._host.kernels import Shape, explain, explain_sparse, runs_kernels
 from weft_attn._host.settings import batch_invariant, check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
-from weft_attn.integrations.vllm import _contract
+from weft_attn.integrations.vllm import _contract, _vision
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.group import Group, Layer
 from weft_attn.integrations.vllm._planning.router import Router
@@ -53,10 +53,14 @@ def make_router(spec: AttentionSpec, layer_names: list[str], config: VllmConfig,
 def report(config: VllmConfig, device: torch.device) -> None:
     """Log which of this worker's attention layers Weft serves, and how."""
     served, others = split_layers(config)
-    total = len(served) + len(others)
-    telemetry.set_layers(len(served), total)
+    total, (in_encoders, left) = len(served) + len(others), _vision.count_layers()
+    telemetry.set_layers(len(served) + in_encoders, total + in_encoders)  # one that is left to vLLM is no fault
     kernels = Counter(_kernels(layer, device) for layer in served)
     _logger.info("Weft serves %d of %d attention layers: %s.", len(served), total, _tally(kernels))
+    if in_encoders:
+        _logger.info("Weft serves %d layers of multimodal encoders, on the Hopper kernel.", in_encoders)
+    for reason, count in left.items():
+        _logger.info("Weft leaves %d layers of multimodal encoders to vLLM: %s.", count, reason)
     if others:
         backends = _tally(count_backends(others))
         _logger.warning("Some attention layers bypass Weft, by the model's choice or yours: %s.", backends)

@@ -57,6 +57,31 @@ def replay(llm, prompts, answers):
     ]
 
 
+def score_with_images(llm, prompts):
+    """Each prompt is its text and its images' files. The report is of Weft's work on them alone."""
+    from PIL import Image
+
+    def prefill_flops():
+        telemetry.flush()
+        prefills = (work for series, work in telemetry.snapshot().activity.items() if series.kernel == "prefill")
+        return sum(size.flops for work in prefills for size in work.sizes.values())
+
+    time.sleep(1)  # Weft polls for the end of vLLM's warm-up
+    inputs = [{"prompt": text, "multi_modal_data": {"image": [*map(Image.open, files)]}} for text, files in prompts]
+    before, sampling = prefill_flops(), vllm.SamplingParams(max_tokens=1, prompt_logprobs=0, **GREEDY)
+    requests = llm.generate(inputs, sampling, use_tqdm=False)
+    flops, snapshot = prefill_flops() - before, telemetry.snapshot()
+    return {
+        "tokens": [request.prompt_token_ids for request in requests],
+        "logprobs": [logprobs(request.prompt_token_ids[1:], request.prompt_logprobs[1:]) for request in requests],
+        "prefill_flops": flops,
+        "layers": snapshot.layers,
+        "fallbacks": snapshot.fallbacks,
+        "ready": snapshot.ready,
+        "late": [kernel for kernel, phase in snapshot.compilations if phase == "serving"],
+    }
+
+
 def embed(llm, prompts):
     requests = llm.embed([{"prompt_token_ids": prompt} for prompt in prompts], use_tqdm=False)
     return [request.outputs.embedding for request in requests]

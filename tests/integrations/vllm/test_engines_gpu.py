@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from .conftest import random_prompts
+from .vision_model import SeededVisionModel
 
 pytestmark = [pytest.mark.engines, pytest.mark.hopper, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
 
@@ -136,6 +137,32 @@ def assert_as_close_as(built_in, engines, model, requests, arguments):
     for phase in phases.values():
         assert weft_error[phase].mean() <= 2 * other_error[phase].mean()
         assert gap[phase].mean() <= 2 * other_error[phase].mean()
+
+
+def test_a_vision_encoder_runs_on_weft_and_matches_vllms_own_choice(engines, tmp_path):
+    model = SeededVisionModel(tmp_path, torch.bfloat16)
+    prompts = model.make_prompts([(64, 64)], [(320, 480), (96, 128)], [(800, 640)], [(224, 224)])
+    arguments = small(model, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 2, "video": 0})
+    ours, theirs = (
+        engines.run(arguments | {"attention_backend": backend}, "score_with_images", prompts).output
+        for backend in ("WEFT", None)
+    )
+    model.model.cuda()
+    tokens, exact, encoder_flops = zip(*map(model.score, prompts), strict=True)
+    model.model.cpu()
+    weft, other = (torch.cat([*map(torch.tensor, each["logprobs"])]) for each in (ours, theirs))
+    assert ours["tokens"] == theirs["tokens"] == list(tokens)
+    exact, flops = torch.cat(exact), ours["prefill_flops"] / sum(encoder_flops)
+    weft_error, other_error, gap = (weft - exact).abs(), (other - exact).abs(), (weft - other).abs()
+    errors = f"WEFT {weft_error.mean():.4f}, vLLM's choice {other_error.mean():.4f}; between them {gap.mean():.4f}"
+    print(f"\nmean error against float32: {errors}. Weft's prefill FLOPs are {flops:.3f} times the encoder's")
+
+    assert ours["layers"] == [4, 4] and theirs["prefill_flops"] == 0
+    assert 0.5 < flops < 1.1  # the language model's alone are under 0.1, and a sample may be dropped
+    assert ours["ready"] and not ours["late"] and not ours["fallbacks"]
+    assert other_error.mean() < 0.25 * exact.std(), "the yardstick itself is off"
+    assert weft_error.max() <= 2 * other_error.max()
+    assert max(weft_error.mean(), gap.mean()) <= 2 * other_error.mean()
 
 
 @pytest.mark.parametrize(("name", "built_in"), [("mistral", "FLASH_ATTN"), ("deepseek", "FLASH_ATTN_MLA")])
