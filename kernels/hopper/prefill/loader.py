@@ -11,6 +11,10 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     read_key_range,
 )
 
+# The scheduler claims the next item when so many tiles are left to load. Any sooner, and a program with a long item
+# would take one that another could start first.
+_NOTICE = gl.constexpr(4)
+
 
 @jit
 def load_keys(
@@ -29,10 +33,10 @@ def load_keys(
         mbarrier.wait(items.full, ordinal & 1)
         item, key_range = read_item(items, ordinal), read_key_range(items, ordinal)
         count, head = key_range.tiles, item.head // VARIANT.tiling.group
-        mbarrier.arrive(items.empty)
         first = key_range.origin + (count - 1) * KEYS + lane % RUNS * RUN
         pages = look_up(page_table, table_stride, item, first, VARIANT.page_size)
-        for _ in range(count):
+        for tile_index in range(count):
+            mbarrier.arrive(items.empty, pred=tile_index == gl.maximum(count - _NOTICE, 0))
             located = locate_runs(runs, item, pages, first, RUN, VARIANT.page_size, VARIANT.starts_late)
             first -= KEYS
             pages = look_up(page_table, table_stride, item, first, VARIANT.page_size)  # a tile ahead
