@@ -50,6 +50,26 @@ SHAPES = {
         "n_group": 1,
         "topk_group": 1,
     },
+    # One GPU's eighth of DeepSeek V3.2's heads and MLP, with its whole indexer, which is never sharded. No experts.
+    "deepseek-sparse": {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "vocab_size": 32768,
+        "hidden_size": 7168,
+        "intermediate_size": 2304,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "kv_lora_rank": 512,
+        "q_lora_rank": 1536,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+        "first_k_dense_replace": 61,
+    },
 }
 
 if len(sys.argv) < 3 or sys.argv[1] not in SHAPES:

@@ -11,10 +11,11 @@ import weft_attn
 FP8 = torch.float8_e4m3fn
 
 
-def pack_ds_mla(real):
+def pack_ds_mla(real, rounds_scales):
     """[rows, 1, 576] values as fp8_ds_mla, and the values that those bytes stand for."""
     blocks, rotary = real[..., :512].unflatten(-1, (4, 128)), real[..., 512:].bfloat16()
-    scales = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+    scales = blocks.abs().amax(-1, keepdim=True) / 448
+    scales = scales.log2().ceil().exp2() if rounds_scales else scales
     codes = (blocks / scales).to(FP8)
     fields = codes.flatten(-2), scales.flatten(-2), rotary
     stored = torch.cat([field.contiguous().view(torch.uint8) for field in fields], -1)
@@ -38,6 +39,7 @@ class Sparse:
     q_split: int | None = None
     index_dtype: torch.dtype = torch.int32
     size: float = 1.0  # of the cache's values
+    rounds_scales: bool = True  # of fp8_ds_mla, up to powers of two
     seed: int = 0
 
     def __post_init__(self):
@@ -61,7 +63,7 @@ class Sparse:
         )
         self.scales = {}
         if self.cache == "ds_mla":
-            stored, self.real = pack_ds_mla(real)
+            stored, self.real = pack_ds_mla(real, self.rounds_scales)
         elif self.cache == "fp8":
             self.scales = {"k_scale": torch.tensor(0.03 * self.size, device=DEVICE)}
             self.scales |= {"v_scale": self.scales["k_scale"]} if self.value_dim else {}

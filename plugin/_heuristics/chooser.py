@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import portable, schedules
+from weft_attn._heuristics import portable, schedules, sparse
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.hopper_prefill import takes_drafts
 from weft_attn._heuristics.portable import DECODE_QUERIES
@@ -86,8 +86,11 @@ def select_dense(
     return _choose("decode" if queries <= DECODE_QUERIES else "prefill", shape, chip, constraints, queries, problem)
 
 
-def select_sparse(shape: Shape, chip: Chip, constraints: Constraints, problem: Problem | None = None) -> Choice:
-    return _choose("sparse", shape, chip, constraints, 1, problem)
+def select_sparse(shape: Shape, chip: Chip, constraints: Constraints, problem: Problem) -> Choice:
+    kernel, config, fallback = _choose("sparse", shape, chip, constraints, 1, problem)
+    if kernel.tier == "hopper":
+        config = sparse.for_batch(config, shape, chip, len(problem.q.base))
+    return Choice(kernel, config, fallback)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,7 @@
 """Sparse attention: what the Hopper kernel takes, in what tiles, and how either kernel's programs share a batch."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -34,6 +35,15 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     heads = math.ceil(shape.group / math.ceil(shape.group / _ROWS))
     tiling = Tiling(1, shape.group, tile(shape)[0], heads, _KEYS)
     return LaunchConfig(tiling, warps=8, stages=3, peels_masked_tiles=False, dependent_launch=True)
+
+
+def for_batch(config: LaunchConfig, shape: Shape, chip: Chip, tokens: int) -> LaunchConfig:
+    """One scorer converts an FP8 tile more slowly than it arrives. A second fits beside 16 heads, but starts slowly.
+
+    Batches share a prepared call up to a power of two of tokens.
+    """
+    pays = shape.format.bits == 8 and config.tiling.rows == 16 and padded_width(tokens) > chip.processors // 4
+    return replace(config, scorers=2) if pays else config
 
 
 def configure_portable(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:

@@ -28,6 +28,7 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
+                ("fp8", 576, 8, HALF, None),
                 ("plain", 576, 128, HALF, None),
                 ("ds_mla", 576, 128, HALF, None),
                 ("ds_mla", 576, 32, torch.float16, 512),
@@ -80,6 +81,15 @@ def test_keys_and_values_of_any_heads(sizes):
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
 def test_scales_far_from_one(size, tier):
     Sparse([100, 5], 16, dtype=HALF, cache="ds_mla", size=size).check()
+
+
+def test_scales_that_are_no_powers_of_two(tier):
+    Sparse([100, 5], 16, dtype=HALF, cache="ds_mla", rounds_scales=False).check()
+
+
+@pytest.mark.gpu
+def test_huge_scores_pick_one_key(tier):
+    Sparse([200, 5], 16, dtype=HALF, cache="ds_mla").check(scale=1e6)
 
 
 def test_a_repeated_row_counts_each_time():

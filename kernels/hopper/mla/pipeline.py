@@ -39,7 +39,8 @@ class Query(NamedTuple):
 
 @jit
 def _allocate(
-    DTYPE: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr, HEIGHT: gl.constexpr = KEYS, BOX: gl.constexpr = ROTARY
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr, HEIGHT: gl.constexpr = KEYS,
+    BOX: gl.constexpr = ROTARY,
 ) -> Shared:  # fmt: skip
     return gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], swizzle(min(BOX, WIDTH), DTYPE.primitive_bitwidth))
 

@@ -122,8 +122,8 @@ def _score_item(
     sharing: Sharing | None, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """A shared item has whole key tiles, which all its rows see."""
-    Q_BITS: gl.constexpr = query.rotary.dtype.primitive_bitwidth
-    CONVERTS: gl.constexpr = query.rotary.dtype != pipe.rotary.dtype
+    Q_BITS: gl.constexpr = query.latent.dtype.primitive_bitwidth
+    CONVERTS: gl.constexpr = query.latent.dtype != pipe.latent.dtype
     HEIGHT: gl.constexpr = TILING.rows if CONVERTS else ROWS
     SCORES: gl.constexpr = scores_layout(HEIGHT, Q_BITS, CONVERTS)
     row = gl.arange(0, ROWS, gl.SliceLayout(1, copy_layout(Q_BITS)))

@@ -13,7 +13,7 @@ from weft_attn.kernels.hopper.mla.accumulator import (
 )
 from weft_attn.kernels.hopper.mla.fp8 import adapt_query, multiply_converted
 from weft_attn.kernels.hopper.mla.items import tile_span
-from weft_attn.kernels.hopper.mla.pipeline import KEYS, LATENT, ROWS, Pipeline, Query
+from weft_attn.kernels.hopper.mla.pipeline import KEYS, LATENT, ROWS, Pipeline, Query, stage, wait_stage
 from weft_attn.kernels.hopper.mla.scorer import copy_layout, hand_over, load_query, multiply, row_units, scores_layout
 from weft_attn.kernels.hopper.sparse.ds_mla import BlockScales, exponentiate_scaled, multiply_scaled
 from weft_attn.kernels.problem import Problem
@@ -53,8 +53,9 @@ def _multiply(
 @jit
 def score_keys(
     pipe: Pipeline, scales: BlockScales | None, query: Query, problem: Problem, lists: Lists, shares: Shares,
-    TILING: gl.constexpr,
+    TURN: gl.constexpr, SCORERS: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Where there are two scorers, they take the tiles in turn, each with its own copy of q."""
     CONVERTS: gl.constexpr = pipe.latent.dtype.is_fp8()
     SCORES: gl.constexpr = scores_layout(TILING.rows, 16, CONVERTS or TILING.rows < ROWS)
     n = gl.to_tensor(0)
@@ -71,15 +72,21 @@ def score_keys(
         row_max = row_sum - float("inf")
         first, last = tile_span(pipe, item)
         for start in range(first, last + 1, KEYS):
-            entries = load_entries(lists, item, start + gl.arange(0, KEYS, _IN_EACH_WARP))
-            products = _hide_strays(_multiply(query, pipe, scales, n, SCORES), lists, item, start, entries)
-            if scales is None:
-                row_max, weights, rescale = exponentiate(row_max, products, unit)
-                tile_sum = gl.sum(weights, 1)
-            else:
-                row_max, weights, rescale, tile_sum = exponentiate_scaled(scales, row_max, products, unit)
-            row_sum = row_sum * rescale + tile_sum
-            hand_over(pipe, n, weights, rescale, row_max, row_sum, start == last)
+            if SCORERS == 1 or n & 1 == TURN:
+                entries = load_entries(lists, item, start + gl.arange(0, KEYS, _IN_EACH_WARP))
+                products = _hide_strays(_multiply(query, pipe, scales, n, SCORES), lists, item, start, entries)
+                if SCORERS > 1 and start > first:
+                    wait_stage(pipe, pipe.scored, n - 1)
+                    row_max = pipe.row_maxes.index(stage(pipe, n - 1)).slice(0, TILING.rows).load(row_max.type.layout)
+                    row_sum = pipe.row_sums.index(stage(pipe, n - 1)).slice(0, TILING.rows).load(row_sum.type.layout)
+                if scales is None:
+                    row_max, weights, rescale = exponentiate(row_max, products, unit)
+                    tile_sum = gl.sum(weights, 1)
+                else:
+                    exponents = scales.exponents.index(stage(pipe, n))
+                    row_max, weights, rescale, tile_sum = exponentiate_scaled(exponents, row_max, products, unit)
+                row_sum = row_sum * rescale + tile_sum
+                hand_over(pipe, n, weights, rescale, row_max, row_sum, SCORERS > 1 or start == last)
             n += 1
 
 

@@ -31,7 +31,7 @@ _BY_KEY = gl.constexpr(
 class BlockScales(NamedTuple):
     stored: Shared  # [stages, KEYS, blocks], as the cache has them
     ratios: Shared  # [stages, blocks, KEYS] in float16, for the accumulator
-    exponents: Shared  # [KEYS], of the tile that is being scored
+    exponents: Shared  # [stages, KEYS]
 
 
 @jit
@@ -39,7 +39,7 @@ def make_block_scales(STAGES: gl.constexpr) -> BlockScales:
     return BlockScales(
         gl.allocate_shared_memory(gl.float32, [STAGES, KEYS, _BLOCKS], _ROW_MAJOR),
         gl.allocate_shared_memory(gl.float16, [STAGES, _BLOCKS, KEYS], _ROW_MAJOR),
-        gl.allocate_shared_memory(gl.float32, [KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.float32, [STAGES, KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
 
 
@@ -55,7 +55,7 @@ def _cut_scales(scales: BlockScales, at: gl.tensor) -> tuple[gl.tensor, gl.tuple
     exponent = (gl.max(gl.abs(stored), 1).to(gl.int32, bitcast=True) >> 23) - 127
     exponent = gl.minimum(gl.maximum(exponent, -_MAX_EXPONENT), _MAX_EXPONENT)
     ratios = (stored * _power_of_two(-exponent)[:, None]).to(gl.float16)
-    scales.exponents.store(exponent.to(gl.float32))
+    scales.exponents.index(at).store(exponent.to(gl.float32))
     scales.ratios.index(at).permute((1, 0)).store(ratios)
     even, odd = ratios.reshape([KEYS, 2, 2]).split()
     first, third = even.split()
@@ -84,9 +84,9 @@ def multiply_scaled(query: Query, pipe: Pipeline, scales: BlockScales, n: gl.ten
 
 
 @jit
-def exponentiate_scaled(scales: BlockScales, row_max: gl.tensor, products: gl.tensor, unit: gl.tensor) -> gl.tuple:
+def exponentiate_scaled(exponents: Shared, row_max: gl.tensor, products: gl.tensor, unit: gl.tensor) -> gl.tuple:
     """As `exponentiate`, with each key's power of two in its weights. Also returns each row's sum without those."""
-    exponent = scales.exponents.load(gl.SliceLayout(0, products.type.layout))[None, :]
+    exponent = exponents.load(gl.SliceLayout(0, products.type.layout))[None, :]
     scores = products * unit[:, None] + exponent
     row_max, base, rescale = update_max(row_max, gl.max(scores, 1))
     weights = gl.exp2(scores - base[:, None])

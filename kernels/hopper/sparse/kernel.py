@@ -1,6 +1,6 @@
-"""One program per SM, made of a producer, a scorer and an accumulator."""
+"""One program per SM, made of a producer, one or two scorers and an accumulator."""
 
-from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, require_triton_3_8
+from weft_attn.kernels.hopper.gluon import constexpr_function, fence_async_shared, gl, jit, require_triton_3_8
 from weft_attn.kernels.hopper.mla.pipeline import LATENT, ROWS, make_pipeline, make_query
 from weft_attn.kernels.hopper.sparse.consumers import accumulate, score_keys
 from weft_attn.kernels.hopper.sparse.ds_mla import make_block_scales
@@ -13,6 +13,14 @@ from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.formats import PLAIN, is_ds_mla
 from weft_attn.kernels.tiles.lists import Lists, Shares
+
+
+@constexpr_function
+def _registers(rows: int, is_fp8: bool, scorers: int) -> list[int]:
+    """Of the producer and each scorer. The accumulator takes the rest."""
+    if rows == 16:
+        return [48, 104, 104] if scorers == 2 else [48, 112]
+    return [40, 136] if is_fp8 else [56, 104]
 
 
 @Launcher
@@ -28,8 +36,10 @@ def _gather_latent(
     DS_MLA: gl.constexpr = is_ds_mla(problem.cache.k.width)
     HAS_ROTARY: gl.constexpr = problem.q.width > LATENT or problem.q_rotary is not None
     STAGES: gl.constexpr = 2 if not FP8 else 4 if TILING.rows < ROWS else 3
+    SCORERS: gl.constexpr = CONFIG.scorers
     pipe = make_pipeline(gl.float8e4nv if FP8 else DTYPE, STAGES, 0, gl.bfloat16 if DS_MLA else None)
     query, scales = make_query(DTYPE, TILING.rows, HAS_ROTARY), make_block_scales(STAGES) if DS_MLA else None
+    second_query = make_query(DTYPE, TILING.rows, HAS_ROTARY) if SCORERS == 2 else query
     lists, shares = Lists(indices, counts, stride, width, cache_rows), Shares(tokens, workers, rounds, parts, share)
     fence_async_shared()
 
@@ -37,11 +47,12 @@ def _gather_latent(
     gl.warp_specialize(
         [
             (accumulate, (pipe, scales, problem, lists, shares, partials, timer, now, TILING)),
-            (score_keys, (pipe, scales, query, problem, lists, shares, TILING)),
             (gather_keys, (pipe, scales, problem.cache.k, lists, shares, HAS_ROTARY, TILING)),
-        ],
-        [4, 4],  # warps and registers of all partitions but the first, which takes the rest
-        [112, 48] if TILING.rows == 16 else [136, 40] if FP8 else [104, 56],
+            (score_keys, (pipe, scales, query, problem, lists, shares, 0, SCORERS, TILING)),
+            (score_keys, (pipe, scales, second_query, problem, lists, shares, 1, SCORERS, TILING)),
+        ][: 2 + SCORERS],
+        [4, 4, 4][: 1 + SCORERS],
+        _registers(TILING.rows, FP8, SCORERS),
     )
     stop_timer(timer)
 

@@ -113,10 +113,11 @@ def test_a_thousand_random_calls_agree_with_flash_attention_3():
     """They may differ by as much as Weft may from float64.
 
     vLLM builds only its varlen function, and that cannot append. So it gets each call's keys packed, and rotated.
+    It is itself far from float64 on a few calls with a window on both sides, and there only float64 counts.
     """
     peer = pytest.importorskip("vllm.vllm_flash_attn").flash_attn_varlen_func
     compile_ahead(compile_kernels)
-    faults = []
+    faults, its_faults = [], []
     for seed in range(CALLS):
         try:
             result, requests, arguments = draw_call(seed)
@@ -126,10 +127,16 @@ def test_a_thousand_random_calls_agree_with_flash_attention_3():
             theirs = out.double(), lse.T.double()
             exact, plain = (attend_all(requests, dtype, **arguments) for dtype in (torch.float64, q.dtype))
             assert_accurate(result, exact, plain)
+            if (theirs[0] - exact[0]).abs().max() > 20 * (plain[0] - exact[0]).abs().max() and arguments.get(
+                "window_size"
+            ):
+                its_faults.append(seed)
+                continue
             assert_accurate(result, theirs, [x + (a - b) for x, a, b in zip(theirs, plain, exact, strict=True)])
         except AssertionError as error:
             faults.append(f"seed {seed}: {error!r}")
     assert not faults, f"{len(faults)} of {CALLS} calls disagree:\n" + "\n".join(faults[:40])
+    assert len(its_faults) <= CALLS // 200, its_faults
 
 
 @pytest.mark.gpu

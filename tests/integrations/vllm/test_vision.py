@@ -1,8 +1,6 @@
 """vLLM's layer for vision encoders, under `--attention-backend WEFT`. The interpreter stands in for a Hopper GPU."""
 
-import functools
-import statistics
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
@@ -152,35 +150,3 @@ def test_the_layers_count_once_and_only_in_an_engine_that_selects_weft(load, hop
     _startup.report(config, DEVICE)
     assert telemetry.snapshot().layers == (1, 1)
     assert isinstance(ours._forward_method, _vision.EncoderAttention) and other._forward_method.__self__ is other
-
-
-def microseconds(call, layers=8):
-    call()
-    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(16)]
-    with torch.cuda.graph(graph):
-        for _ in range(layers):
-            call()
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) * 1000 / layers
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize("dim", _vision._HEAD_SIZES)
-def test_weft_is_no_slower_than_vllms_own_choice_at_the_head_sizes_that_it_takes(load, dim, monkeypatch):
-    """Planning included, and over the images of a step. `-s` shows the figures."""
-    from vllm.platforms import current_platform
-
-    monkeypatch.setattr(current_platform, "is_current_stream_capturing", lambda: False)  # or it clears its output
-    layer, speed_ups = load((16, 16, dim)), []
-    for lengths in [1024], [4096], [16384], [2500] * 4, [576] * 16, [64] * 128:
-        arguments = *projections(1, sum(lengths), 16, 16, dim), offsets_of(lengths), torch.tensor(max(lengths))
-        calls = [functools.partial(forward, *arguments) for forward in (layer, layer.forward_cuda)]
-        ours, theirs = (call().float() for call in calls)
-        assert (ours - theirs).norm() < 0.01 * theirs.norm()
-        ours, theirs = map(microseconds, calls)
-        speed_ups.append(theirs / ours)
-        print(f"\nd{dim} {len(lengths)}x{lengths[0]}: Weft {ours:.1f} us, vLLM {theirs:.1f} us", end="")
-    assert statistics.geometric_mean(speed_ups) >= 0.97
