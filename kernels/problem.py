@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     rates: Rates
     dropout: Dropout | None
     q_rotary: View | None  # q's last columns, if they come as a tensor of their own. Only sparse kernels take that
+    seal: None = None  # as in `Result`
 
 
 class Work(NamedTuple):

@@ -55,8 +55,7 @@ def with_merge(attend: Callable[..., None], problem: Problem, config: LaunchConf
         attend(workers * head_blocks, problem, partials, timer, *lists, *shares, config)
         if parts > 1:
             blocks = fewest * spread(parts if share == 1 else -(-parts // share) + 1)
-            merge(
-                (tokens - rounds * workers) * head_blocks * blocks, problem[2], partials, timer, *shares, blocks, config
-            )
+            tiles = (tokens - rounds * workers) * head_blocks
+            merge(tiles * blocks, problem[2], partials, timer, *shares, blocks, config)
 
     return launch

@@ -125,7 +125,7 @@ def schedule_stream_k(
         short = tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE)
         share_size = tl.minimum(share_size, tl.maximum(short, _MIN_LATE_SHARE))
     share_size = tl.maximum(tl.maximum(share_size, tl.cdiv(iterations.longest, SCHEDULE.max_splits)), OVERHEAD + 1)
-    # If every row tile is given as many iterations as the longest, none is split. That may cost less than splits do.
+    # If every row tile is given as many iterations as the longest, none is split. That may cost less than splits.
     whole = tl.cdiv(iterations.tiles, SCHEDULE.wave // SWIZZLE) * iterations.longest
     stays_whole = (whole > 0) & (whole <= share_size + share_size // _SLACK + SCHEDULE.split_cost)
     share_size, min_pitch = tl.where(stays_whole, whole, share_size), tl.where(stays_whole, iterations.longest, 0)

@@ -54,14 +54,20 @@ def update_max(row_max: tl.tensor, other_max: tl.tensor) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def exponentiate(row_max: tl.tensor, scores: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def exponentiate(
+    row_max: tl.tensor, scores: tl.tensor, unit: tl.tensor, SLACK: tl.constexpr = 0
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The new row max, the weights of a tile of scores that `unit` puts in base 2, and the factor for older terms.
 
     A multiply-add takes the rounded max from each exact product, so a huge max's own weight would overflow or vanish.
     Its tile's unit is cut to a power of two, which rounds nothing, and moves a weight no more than rounding its score.
+
+    A row max stays while no score is more than SLACK above it. Few tiles then need older terms rescaled, but a row's
+    largest weight is rounded too, where it would have been 1.
     """
     top = tl.max(scores, 1)
-    row_max, base, rescale = update_max(row_max, top * unit)
+    peak = tl.where(top * unit - row_max > SLACK, top * unit, row_max) if SLACK else top * unit
+    row_max, base, rescale = update_max(row_max, peak)
     coarse = (tl.abs(top * unit) > _COARSE) & (top * unit == base)
     unit = tl.where(coarse, (tl.cast(unit, tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), unit)
     return row_max, tl.exp2(scores * unit[:, None] - tl.where(coarse, top * unit, base)[:, None]), rescale

@@ -117,7 +117,7 @@ def binder(problem: Problem, shape: Shape) -> Callable[..., tuple[Any, ...]]:
 
     Its `axes` puts the strides of dense K and V, which vary, in the order of a view's.
     """
-    q, (k, v, k_scale, v_scale, *cache), (out, lse, *epilogue), scoring, masking, rates, dropping, _ = problem
+    q, (k, v, k_scale, v_scale, *cache), (out, lse, *epilogue), scoring, masking, rates, dropping, *_ = problem
     q_view, k_view, v_view, out_view, lse_view = (tuple(each or ())[1:] for each in (q, k, v, out, lse))
     k_constants, v_constants, constants = k_view[1:], v_view[1:], tuple(cache)
     parts = [(k_scale, v_scale), tuple(epilogue), scoring, masking, dropping]
@@ -137,7 +137,7 @@ def binder(problem: Problem, shape: Shape) -> Callable[..., tuple[Any, ...]]:
             cache = (k.data_ptr(),) + k_view, (v.data_ptr(),) + v_view
         result = (out.data_ptr(),) + out_view, None if lse is None else (lse.data_ptr(),) + lse_view
         queries = (q.data_ptr(),) + q_view
-        return queries, cache + scales + constants, result + epilogue, scoring, masking, rates, dropping, None
+        return queries, cache + scales + constants, result + epilogue, scoring, masking, rates, dropping, None, None
 
     return bind
 

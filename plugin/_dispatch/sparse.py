@@ -44,7 +44,7 @@ class SparseCall(AttentionCall):
             lists = indices.data_ptr(), None if counts is None else counts.data_ptr(), *sizes
             partials = (start := scratch.data_ptr()), start + 4 * rows * columns, None
             if q_rotary is not None:
-                bound = bound[:-1] + ((q_rotary.data_ptr(),) + self._q_rotary,)
+                bound = bound[:-2] + ((q_rotary.data_ptr(),) + self._q_rotary, None)
             kernel.launch(bound, operands, ListWork(lists, shares, partials))
         else:
             work = ListWork((indices, counts, *sizes), shares, Partials(scratch, scratch[rows * columns :], None))

@@ -21,6 +21,7 @@ class KernelSpec(NamedTuple):
     module: str  # within `weft_attn.kernels`. It has `prepare`, and is imported at first use
     features: frozenset[str]  # as `options.features` names them
     configure: Callable[[Shape, Chip, int], LaunchConfig]  # for requests of up to so many queries
+    # Of a planned batch. Sparse kernels have no plan.
     schedule: Callable[[LaunchConfig, Shape, Chip, Constraints], tuple[LaunchConfig, Schedule]] = schedules.by_tile
     applies: Callable[[Shape, Chip], bool] = lambda shape, chip: True  # if not, passing it over is no fallback
     max_queries: int = portable.DECODE_QUERIES  # of a request that a decode kernel takes
@@ -51,7 +52,7 @@ _PORTABLE = COMMON | {
 _SPARSE = frozenset(
     {"scale", "sinks", "num_splits", "return_lse", "out", "out_dtype", *_scales("", "k v"), *_scales(" by head", "k v")}
 )
-_OTHER_SCALES = {"scale <= 0", *_scales(" by token", "k v")}
+_PORTABLE_SPARSE = _SPARSE | {"scale <= 0", *_scales(" by token", "k v")}
 # The backward kernels list their score options themselves, since each needs a derivative.
 _DIFFERENTIATED = {"softcap", "alibi_slopes", "alibi_sqrt"}
 BACKWARD = _PORTABLE - {*scores.OPTIONS, *_scales(" by head"), *_scales(" by token")} | _DIFFERENTIATED
@@ -122,6 +123,6 @@ HOPPER_SPARSE = KernelSpec(
 PORTABLE: dict[Phase, KernelSpec] = {
     "prefill": KernelSpec("portable", "prefill", "portable.kernel", _PORTABLE, portable.prefill, schedules.by_tile),
     "decode": KernelSpec("portable", "decode", "portable.kernel", _PORTABLE, portable.decode, schedules.stream_k),
-    "sparse": KernelSpec("portable", "sparse", "portable.sparse", _SPARSE | _OTHER_SCALES, sparse.configure_portable),
+    "sparse": KernelSpec("portable", "sparse", "portable.sparse", _PORTABLE_SPARSE, sparse.configure_portable),
 }
 KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, HOPPER_SPARSE, *PORTABLE.values()  # the fastest first

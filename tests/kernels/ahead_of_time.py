@@ -110,6 +110,12 @@ def backward(dim, dtype=torch.bfloat16, value_dim=None, **options):
         assert dtype == torch.float32 and dim > 256
 
 
+def sparse(heads, kv_dtype=torch.bfloat16, dim=576, tokens=1, **options):
+    cache = torch.zeros(4, 1, 656 if kv_dtype == torch.uint8 else dim, dtype=kv_dtype)
+    q, indices = torch.zeros(tokens, heads, dim, dtype=torch.bfloat16), torch.zeros(tokens, 2048, dtype=torch.int32)
+    weft_attn.sparse_attention((q[..., :512], q[..., 512:]), cache, None, indices, indices[:, 0], **options)
+
+
 def small_kernels():
     rows, cache = torch.zeros(1, 2, 128, dtype=torch.bfloat16), torch.zeros(1, 16, 2, 128, dtype=torch.float8_e4m3fn)
     weft_attn.write_cache(rows, rows, cache, cache.clone(), torch.tensor([0]), 0.5, torch.ones(1, 16, 2))
@@ -133,6 +139,8 @@ CASES = {
     "widest_softcap": partial(paged, 512, softcap=9.0),
     "widest": partial(paged, 512),
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
+    "sparse": partial(sparse, 128, sinks=torch.ones(128), return_lse=True),
+    "sparse_ds_mla": partial(sparse, 16, torch.uint8, tokens=64),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
     "float32": partial(paged, 64, torch.float32),
     "backward": partial(backward, 128),
@@ -147,6 +155,8 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
     CASES[f"{name}_bias"] = partial(shape, bias=torch.ones(32, 32))
     CASES[f"{name}_backward"] = partial(backward, *shape.args)
     CASES[f"{name}_backward_bias"] = partial(backward, *shape.args, bias=torch.ones(32, 32).requires_grad_())
+for heads, kv_dtype, dim in itertools.product([16, 32, 64], [torch.bfloat16, FP8, torch.uint8], [512, 576]):
+    CASES[f"sparse_{heads}x{dim}_{str(kv_dtype).removeprefix('torch.')}"] = partial(sparse, heads, kv_dtype, dim)
 
 
 def code_hash(kernel):

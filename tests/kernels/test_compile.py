@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 SAMPLE = {
-    "sm_80": ["llama", "mla_fp8", "backward_options"],
+    "sm_80": ["llama", "sparse_ds_mla", "mla_fp8", "backward_options"],
     "sm_86": ["llama", "widest", "every_option"],
-    "sm_89": ["llama", "mla_fp8", "small_kernels"],
+    "sm_89": ["llama", "sparse", "mla_fp8", "small_kernels"],
     "sm_90": ["llama", "gpt_oss_dense", "gemma_split", "invariant", "small_kernels", "backward"],
     "sm_100": ["llama", "widest", "192_16bit_backward"],
     "sm_120": ["llama", "float32"],
-    "gfx942": ["llama", "mla_fp8", "small_kernels"],
+    "gfx942": ["llama", "sparse_ds_mla", "mla_fp8", "small_kernels"],
 }
 
 
@@ -32,5 +32,5 @@ def test_compiles_and_fits(chip):
 
 
 def test_the_hopper_kernels_compile():
-    kernels = compile_for("sm_90", ["fp8_products", "mla_fp8", "mla", "drafts", "widest"])
-    assert "_prefill=" in kernels and "_latent_decode=" in kernels and "_merge=" in kernels
+    kernels = compile_for("sm_90", ["fp8_products", "mla_fp8", "mla", "drafts", "widest", "sparse", "sparse_ds_mla"])
+    assert all(f" {name}=" in kernels for name in ("_prefill", "_latent_decode", "_gather_latent", "_merge"))

@@ -69,7 +69,8 @@ def test_a_list_of_strays_gives_zero_and_minus_infinity(tier):
     "sizes",
     [
         {"heads": 6, "kv_heads": 3, "dim": 48, "value_dim": 32, "index_dtype": torch.int64},
-        {"heads": 2, "kv_heads": 2, "dim": 192, "value_dim": 128, "q_split": 100, "dtype": torch.float32},
+        {"heads": 2, "kv_heads": 2, "dim": 192, "value_dim": 128, "q_split": 100},
+        {"heads": 4, "kv_heads": 2, "dim": 32, "value_dim": 16, "dtype": torch.float32},
         {"heads": 3, "dim": 64, "value_dim": 64, "cache": "fp8"},
     ],
 )
@@ -88,8 +89,10 @@ def test_scales_that_are_no_powers_of_two(tier):
 
 
 @pytest.mark.gpu
-def test_huge_scores_pick_one_key(tier):
-    Sparse([200, 5], 16, dtype=HALF, cache="ds_mla").check(scale=1e6)
+@pytest.mark.parametrize("scale", [3.0, 1e6, 4e6, 1e12])
+@pytest.mark.parametrize(("heads", "cache"), [(16, "ds_mla"), (128, "plain")])
+def test_large_scores(heads, cache, scale, tier):
+    Sparse([400, 5], heads, dtype=HALF, cache=cache).check(scale=scale)
 
 
 def test_a_repeated_row_counts_each_time():

@@ -15,6 +15,7 @@ from weft_attn.kernels.tiles.items import SHARED_ITEMS, Item, Queue, item_rows
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _SUMS.value))
+_IN_EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))
 _LOW_ROWS = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [8, 1], [1, 0]))
 # The same rows in each thread, but eight neighbouring columns where the product leaves two.
 _STORES = gl.constexpr(
@@ -36,20 +37,17 @@ def sum_values(pipe: Pipeline, item: Item, n: gl.tensor) -> tuple[gl.tuple, gl.t
     first, last = tile_span(pipe, item)
     for _ in range(first, last + 1, KEYS):
         wait_stage(pipe, pipe.scored, n)
-        rescale, weights = (
-            pipe.rescales.index(stage(pipe, n)).load(_BY_ROW)[:, None],
-            pipe.weights.index(stage(pipe, n)),
-        )
-        row_max, row_sum = (
-            pipe.row_maxes.index(stage(pipe, n)).load(_BY_ROW),
-            pipe.row_sums.index(stage(pipe, n)).load(_BY_ROW),
-        )
-        pending = warpgroup_mma(weights, pipe.latent.index(stage(pipe, n, 0)), left * rescale, is_async=True)
-        right *= rescale
-        left = warpgroup_mma_wait(0, deps=[pending])
-        pending = warpgroup_mma(weights, pipe.latent.index(stage(pipe, n, 1)), right, is_async=True)
+        rescales, weights = pipe.rescales.index(stage(pipe, n)), pipe.weights.index(stage(pipe, n))
+        row_max = pipe.row_maxes.index(stage(pipe, n)).load(_BY_ROW)
+        row_sum = pipe.row_sums.index(stage(pipe, n)).load(_BY_ROW)
+        if gl.max((rescales.load(_IN_EACH_WARP) != 1.0).to(gl.int32), 0) != 0:
+            rescale = rescales.load(_BY_ROW)[:, None]
+            left, right = left * rescale, right * rescale
+        left = warpgroup_mma(weights, pipe.latent.index(stage(pipe, n, 0)), left, is_async=True)
+        right = warpgroup_mma(weights, pipe.latent.index(stage(pipe, n, 1)), right, is_async=True)
+        left = warpgroup_mma_wait(1, deps=[left])
         arrive_stage(pipe, pipe.empty, n, 0)
-        right = warpgroup_mma_wait(0, deps=[pending])
+        right = warpgroup_mma_wait(0, deps=[right])
         arrive_stage(pipe, pipe.empty, n, 1)
         n += 1
     return (Softmax(row_max, row_sum, left), Softmax(row_max, row_sum, right)), n

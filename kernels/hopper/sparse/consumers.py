@@ -30,8 +30,8 @@ _TOKENS = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 
 
 @jit
-def _hide_strays(products: gl.tensor, lists: Lists, item: Item, start: gl.tensor, entries: gl.tensor) -> gl.tensor:
-    """Most tiles have none."""
+def _apply_list(products: gl.tensor, lists: Lists, item: Item, start: gl.tensor, entries: gl.tensor) -> gl.tensor:
+    """Hide the entries that are no key. Most tiles have none."""
     if gl.min(is_key(lists, entries).to(gl.int32), 0) == 0:
         position = start + gl.arange(0, KEYS, gl.SliceLayout(0, products.type.layout))
         products = gl.where(is_key(lists, load_entries(lists, item, position))[None, :], products, -float("inf"))
@@ -58,6 +58,7 @@ def score_keys(
     """Where there are two scorers, they take the tiles in turn, each with its own copy of q."""
     CONVERTS: gl.constexpr = pipe.latent.dtype.is_fp8()
     SCORES: gl.constexpr = scores_layout(TILING.rows, 16, CONVERTS or TILING.rows < ROWS)
+    SLACK: gl.constexpr = 8 if TILING.rows == ROWS and not CONVERTS else 0  # its sums are dear to rescale
     n = gl.to_tensor(0)
     for index in range(item_count(shares, gl.program_id(0), TILING)):
         item = list_item(lists, shares, gl.program_id(0), index, TILING)
@@ -74,13 +75,14 @@ def score_keys(
         for start in range(first, last + 1, KEYS):
             if SCORERS == 1 or n & 1 == TURN:
                 entries = load_entries(lists, item, start + gl.arange(0, KEYS, _IN_EACH_WARP))
-                products = _hide_strays(_multiply(query, pipe, scales, n, SCORES), lists, item, start, entries)
-                if SCORERS > 1 and start > first:
+                products = _apply_list(_multiply(query, pipe, scales, n, SCORES), lists, item, start, entries)
+                if SCORERS > 1 and n > 0:  # between items too, so that neither laps the other
                     wait_stage(pipe, pipe.scored, n - 1)
+                if SCORERS > 1 and start > first:
                     row_max = pipe.row_maxes.index(stage(pipe, n - 1)).slice(0, TILING.rows).load(row_max.type.layout)
                     row_sum = pipe.row_sums.index(stage(pipe, n - 1)).slice(0, TILING.rows).load(row_sum.type.layout)
                 if scales is None:
-                    row_max, weights, rescale = exponentiate(row_max, products, unit)
+                    row_max, weights, rescale = exponentiate(row_max, products, unit, SLACK)
                     tile_sum = gl.sum(weights, 1)
                 else:
                     exponents = scales.exponents.index(stage(pipe, n))
@@ -111,7 +113,6 @@ def accumulate(
             store_unsplit(problem.result, item, halves, TILING)
         else:
             row = gl.arange(0, TILING.rows, halves[0].row_max.type.layout)
-            store_partial(
-                partials, item.slot.to(gl.int64) * TILING.rows + row, item_rows(item, row, TILING).live, halves
-            )
+            offset = item.slot.to(gl.int64) * TILING.rows + row
+            store_partial(partials, offset, item_rows(item, row, TILING).live, halves)
             count_split(timer)
