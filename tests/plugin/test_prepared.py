@@ -610,3 +610,15 @@ def test_prepared_cache_writes_are_right(full_calls):
         weft_attn.write_cache(*rows, *caches, ints(range(tokens)))
         assert torch.equal(caches[:, 0, :tokens], rows) and not caches[:, 0, tokens:].any()
     assert len(full_calls) == 1
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 576), (FP8, 576), (torch.uint8, 656)])
+def test_sparse_calls_of_changing_sizes(dtype, width, compare):
+    """Lists are split in some of them, and first so in a later call."""
+    sizes = [(3, 64, 9), (4, 2048, 50), (3, 64, 7), (3, 900, 9), (70, 2048, 9), (128, 2048, 9), (90, 2048, 9)]
+    for tokens, entries, rows in sizes:
+        q, cache = torch.zeros(tokens, 16, 576).half(), torch.zeros(rows, 1, width, dtype=dtype)
+        pair, indices = (q[..., :512], torch.zeros(tokens, 16, 64).half()), torch.zeros(tokens, entries).int()
+        options = {"k_scale": torch.ones(()) if dtype == FP8 else None, "sinks": torch.ones(16), "return_lse": True}
+        compare(functools.partial(weft_attn.sparse_attention, pair, cache, None, indices, indices[:, 0], **options))
+    assert len(eager.sparse_calls) == 2

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from batches import DEVICE, DTYPES, LAYOUTS, QUANTISED, Batch, nans
+from lists import Sparse
 
 import weft_attn
 from weft_attn import telemetry
@@ -189,3 +190,12 @@ def test_a_graph_capture_is_not_checked(verify):
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         weft_attn.attention(*batch.arguments)
     assert _verify._calls.total() == 1
+
+
+def test_a_sparse_call_is_checked(verify, request):
+    errors, batch = verify(1), Sparse([40, 0], cache="ds_mla", q_split=512)
+    batch.run()
+    assert not errors() and telemetry.snapshot().verifications == {"match": 1}
+    request.getfixturevalue("broken_kernels")
+    batch.run()
+    assert len(errors()) == 1
