@@ -5,7 +5,10 @@ paths. Rounding sets the tolerance: twice the built-in's own distance from the s
 round differently, as where only a decode's queries are FP8, so each is held to the built-in's same phase.
 """
 
+import json
 import math
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -106,6 +109,17 @@ def test_a_sparse_model_where_deep_gemm_finds_no_nvcc(engines, models, tmp_path,
     result = engines.run(engine, "generate", PROMPTS, NEW_TOKENS, CUDA_HOME=str(tmp_path / "absent"))
     assert "Weft's indexer takes the place" in result.log and "Graph capturing finished" in result.log
     assert_as_close_as("FLASH_ATTN_MLA_SPARSE", engines, models["sparse"], result.output, {})
+
+
+def test_compare_judges_a_sparse_model(models, tmp_path):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("\n".join(map(json.dumps, random_prompts(300, 3100))))
+    command = [sys.executable, "-m", "weft_attn.integrations.cli", "compare", models["sparse"].folder, "--json"]
+    flags = "--skip-tokenizer-init --enforce-eager --max-model-len=4096 --gpu-memory-utilization=0.05"
+    command += ["--against=auto", "--max-tokens=16", f"--prompts={prompts}", "--", *flags.split()]
+    run = subprocess.run([*command, f"--kv-cache-memory-bytes={1 << 28}"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr[-3000:]
+    assert ("sparse", "hopper") in {(each["kernel"], each["tier"]) for each in json.loads(run.stdout)["kernels"]}
 
 
 def test_mla_contexts_that_outgrow_one_chunk(engines, models):
