@@ -20,7 +20,7 @@ from weft_attn.integrations.cli._preflight import check_model, check_settings, r
 _IN_TRANSFORMERS = ("eager", "sdpa")
 _NEW_TOKENS = {"cuda": 64, "cpu": 4}  # the interpreter takes seconds for each token
 _RUNS = {"cuda": 8, "cpu": 2}
-_ATTENDING = ("prefill", "decode", "reference")
+_ATTENDING = ("prefill", "decode", "sparse", "reference")
 _WIDTH = 120  # a narrow terminal then wraps the lines, where rich would cut the figures short
 
 
