@@ -3,11 +3,7 @@
 import torch
 from torch import Tensor
 
-from weft_attn._host.settings import flag
-
-DENSE = "batch", "tokens", "heads", "dim"
-PACKED = "tokens", "heads", "dim"
-_INDICES = torch.int32, torch.int64
+from weft_attn._host.checks import INDICES, should_check
 
 
 def check_axes(name: str, tensor: object, axes: tuple[str, ...]) -> None:
@@ -20,7 +16,7 @@ def check_axes(name: str, tensor: object, axes: tuple[str, ...]) -> None:
 def check_index(name: str, tensor: Tensor, axes: tuple[str, ...], like: Tensor, size: int | None = None) -> None:
     """`size` is that of its first axis, and `like` a tensor on its device."""
     check_axes(name, tensor, axes)
-    if tensor.dtype not in _INDICES:
+    if tensor.dtype not in INDICES:
         raise TypeError(f"{name} must have dtype torch.int32 or torch.int64; got {tensor.dtype}")
     if size is not None and tensor.shape[0] != size:
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but {axes[0]} is {size}")
@@ -30,11 +26,10 @@ def check_index(name: str, tensor: Tensor, axes: tuple[str, ...], like: Tensor, 
 
 def check_range(name: str, values: Tensor, highest: int, why: str) -> None:
     """As in Weft's own functions, contents are read on the CPU, and on a GPU only under WEFT_CHECK=1."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not should_check(values):
         return
-    if values.is_cpu or (flag("WEFT_CHECK", False) and not torch.cuda.is_current_stream_capturing()):
-        if len(outside := values[(values < 0) | (values > highest)]):
-            raise ValueError(f"{name} must lie between 0 and {highest}, {why}; got {int(outside[0])}")
+    if len(outside := values[(values < 0) | (values > highest)]):
+        raise ValueError(f"{name} must lie between 0 and {highest}, {why}; got {int(outside[0])}")
 
 
 def unstack(name: str, stacked: Tensor, parts: int, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 import weft_attn
-from weft_attn.integrations._checks import DENSE, PACKED, check_index, unstack
+from weft_attn._host.checks import DENSE, PACKED
+from weft_attn.integrations._checks import check_index, unstack
 from weft_attn.integrations._flash import calls, kvcache
 from weft_attn.integrations._flash.options import Options, bound_queries, translate
 from weft_attn.integrations._flash.rotary import make_rotary

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import weft_attn
-from weft_attn.integrations._checks import DENSE, check_axes, unstack
+from weft_attn._host.checks import DENSE
+from weft_attn.integrations._checks import check_axes, unstack
 from weft_attn.integrations._flash import calls, kvcache
 from weft_attn.integrations._flash.options import Descales, Options, add_descales, bound_queries, translate
 from weft_attn.integrations._flash.packing import Packing

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import weft_attn
-from weft_attn.integrations._checks import DENSE, PACKED, check_axes, check_index, check_range
+from weft_attn._host.checks import DENSE, PACKED
+from weft_attn.integrations._checks import check_axes, check_index, check_range
 from weft_attn.integrations._flash import calls
 from weft_attn.integrations._flash.options import Options, bound_queries
 from weft_attn.integrations._flash.packing import Packing, even_offsets

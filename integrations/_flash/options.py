@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from weft_attn._host.kernels import DECODE_QUERIES
 from weft_attn.integrations._checks import check_axes
 
 Options = dict[str, Any]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-_DECODE_QUERIES = 16  # a larger `max_query_length` saves no launch
 
 
 def translate(
@@ -41,7 +40,7 @@ def bound_queries(options: Options, max_seqlen_q: int | Tensor | None) -> None:
 
     Each bound has its own kernels, so it is rounded up to a power of two. A tensor gives none: to read it is to wait.
     """
-    if isinstance(max_seqlen_q, int) and 0 < max_seqlen_q <= _DECODE_QUERIES:
+    if isinstance(max_seqlen_q, int) and 0 < max_seqlen_q <= DECODE_QUERIES:  # a larger bound saves no launch
         options["max_query_length"] = 1 << (max_seqlen_q - 1).bit_length()
 
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from weft_attn.integrations._checks import DENSE, PACKED, check_axes, check_index
+from weft_attn._host.checks import DENSE, PACKED
+from weft_attn.integrations._checks import check_axes, check_index
 from weft_attn.integrations._flash.packing import Packing
 
 Spans = tuple[Tensor, Tensor]

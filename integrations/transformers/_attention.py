@@ -67,19 +67,17 @@ def attention_forward(
         options["sinks"] = s_aux
     if dropout and module.training:
         options["dropout_p"] = dropout
+    extras = {"position_bias": position_bias, "sinks": sinks, "indices": indices, "block_indices": block_indices}
     if invariant := invariant_by_default() if batch_invariant is None else batch_invariant:
         check_invariant_layer(module, options.get("dropout_p"))
-        extras = {"position_bias": position_bias, "sinks": sinks, "indices": indices, "block_indices": block_indices}
         _refuse(module, "with batch_invariant", **extras)
         options["batch_invariant"] = True
 
     if unread.get("read_index") is not None:
-        extras = {"attention_mask": attention_mask, "position_bias": position_bias, "sinks": sinks}
-        _refuse(module, "in continuous batching", **extras, indices=indices, block_indices=block_indices)
+        _refuse(module, "in continuous batching", attention_mask=attention_mask, **extras)
         return _in_layer(module, attend_in_batch, module, q, k, v, cu_seq_lens_q, cu_seq_lens_k, options, unread), None
 
     if tree := tree_keyword(unread):
-        extras = {"position_bias": position_bias, "sinks": sinks, "indices": indices, "block_indices": block_indices}
         _refuse(module, f"beside `{tree}`", **extras, cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
         return _in_layer(module, _attend_in_tree, module, q, k, v, attention_mask, is_causal, options, unread), None
 

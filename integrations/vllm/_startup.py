@@ -1,8 +1,6 @@
 """What a worker does as vLLM creates its builders: it checks its settings, says what it serves, and starts metrics."""
 
 from collections import Counter
-from functools import partial
-from typing import Literal
 
 import torch
 from vllm.config import VllmConfig
@@ -13,7 +11,7 @@ from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from weft_attn import Chip, telemetry
-from weft_attn._host.kernels import Shape, explain, explain_sparse, runs_kernels
+from weft_attn._host.kernels import Phase, Shape, explain, runs_kernels
 from weft_attn._host.settings import batch_invariant, check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
 from weft_attn.integrations.vllm import _contract, _vision
@@ -106,11 +104,10 @@ def _kernels(layer: Layer, device: torch.device) -> str:
     return f"{prefill} for prefill and {decode} for decode"
 
 
-def _kernel(shape: Shape | None, device: torch.device, phase: Literal["prefill", "decode", "sparse"]) -> str:
+def _kernel(shape: Shape | None, device: torch.device, phase: Phase) -> str:
     if not runs_kernels(device):
         return "the PyTorch reference"
-    dense = partial(explain, decode=phase == "decode", batch_invariant=batch_invariant())
-    tier = shape and (explain_sparse if phase == "sparse" else dense)(shape, Chip.of(device)).tier
+    tier = shape and explain(shape, Chip.of(device), phase, batch_invariant=batch_invariant()).tier
     return "the Hopper kernel" if tier == "hopper" else "the portable kernel"
 
 

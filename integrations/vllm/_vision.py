@@ -77,7 +77,7 @@ def _shape(layer: MMEncoderAttention) -> Shape:
 def _gets_hopper_kernel(shape: Shape, device: torch.device) -> bool:
     if not runs_kernels(device):
         return False
-    return explain(shape, weft_attn.Chip.of(device), decode=False, batch_invariant=batch_invariant()).tier == "hopper"
+    return explain(shape, weft_attn.Chip.of(device), "prefill", batch_invariant=batch_invariant()).tier == "hopper"
 
 
 class EncoderAttention:

@@ -24,9 +24,8 @@ NEEDS = {
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
 _MAX_HEADS = 32  # of a tile
-_DECODE_ROWS = (
-    32  # of a request and a KV head: up to so many, or half as many wide ones, the portable decode is as fast
-)
+# Of a request and a KV head. Up to so many rows, or half as many wide ones, the portable decode is as fast.
+_DECODE_ROWS = 32
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:

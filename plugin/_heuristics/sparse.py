@@ -57,7 +57,7 @@ def shape_reason(shape: Shape) -> str | None:
     return None if shape.head_dim in (512, 576) and shape.value_dim == 512 else "head_size"
 
 
-def is_copyable(view: View) -> bool:
+def _is_copyable(view: View) -> bool:
     """Rows are copied 16 bytes at a time, and Triton knows of a stride only whether 16 divides it."""
     *strides, last = view.strides
     return last == 1 and math.gcd(view.base.data_ptr(), *strides) % 16 == 0
@@ -68,11 +68,8 @@ def layout_reason(problem: Problem) -> str | None:
         return "dtype"
     parts = (problem.q,) if problem.q_rotary is None else (problem.q, problem.q_rotary)
     is_split_there = len(parts) == 1 or problem.q.width.value == 512
-    return (
-        None
-        if problem.cache.latent and is_split_there and all(map(is_copyable, (*parts, problem.cache.k)))
-        else "layout"
-    )
+    fits = problem.cache.latent and is_split_there and all(map(_is_copyable, (*parts, problem.cache.k)))
+    return None if fits else "layout"
 
 
 def share_out(tokens: int, tiles: int, workers: int, num_splits: int | None) -> Shares:

@@ -10,8 +10,12 @@ from weft_attn._base.shape import Shape, make_shape
 from weft_attn._dispatch.attention import constraints_of
 from weft_attn._heuristics import hopper_mla, hopper_prefill
 from weft_attn._heuristics.chooser import choose_kernel
+from weft_attn._heuristics.portable import DECODE_QUERIES
+from weft_attn._heuristics.registry import Phase
 
-__all__ = ["MAX_MLA_QUERIES", "Shape", "explain", "explain_sparse", "make_shape", "runs_kernels", "takes_fp8_queries"]
+__all__ = [
+    "DECODE_QUERIES", "MAX_MLA_QUERIES", "Phase", "Shape", "explain", "make_shape", "runs_kernels", "takes_fp8_queries",
+]  # fmt: skip
 
 MAX_MLA_QUERIES = hopper_mla.MAX_QUERIES
 
@@ -22,19 +26,16 @@ class Explanation(NamedTuple):
 
 
 def explain(
-    shape: Shape, chip: Chip, *, decode: bool, batch_invariant: bool = False, bias: bool = False
+    shape: Shape, chip: Chip, phase: Phase, *, batch_invariant: bool = False, bias: bool = False
 ) -> Explanation:
-    """The kernel of a long prompt or of a one-token decode, under the present settings."""
+    """The kernel of a long prompt, a one-token decode or `sparse_attention`, under the present settings.
+
+    An `fp8_ds_mla` cache counts as float8_e4m3fn.
+    """
     constraints = constraints_of(shape, chip, Options(batch_invariant=batch_invariant))
     if bias:
         constraints = constraints._replace(features=constraints.features | {"bias"})
-    kernel, fallback = choose_kernel("decode" if decode else "prefill", shape, chip, constraints)
-    return Explanation(kernel.tier, fallback and fallback.reason)
-
-
-def explain_sparse(shape: Shape, chip: Chip) -> Explanation:
-    """The kernel of `sparse_attention`. An `fp8_ds_mla` cache counts as float8_e4m3fn."""
-    kernel, fallback = choose_kernel("sparse", shape, chip, constraints_of(shape, chip, Options()))
+    kernel, fallback = choose_kernel(phase, shape, chip, constraints)
     return Explanation(kernel.tier, fallback and fallback.reason)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from weft_attn._host.kernels import make_shape
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._doctor.finding import Finding
-from weft_attn.integrations.cli._doctor.model_kernels import assumed_chip, name_kernel, name_sparse_kernel
+from weft_attn.integrations.cli._doctor.model_kernels import assumed_chip, name_kernel
 from weft_attn.integrations.cli._output import describe_layers
 from weft_attn.integrations.transformers._cli.layers import find_layers
 
@@ -32,9 +32,10 @@ def model_in_transformers(model: str) -> Iterator[Finding]:
         try:
             shape = make_shape(layer.heads, layer.kv_heads, layer.head_dim, layer.value_dim, dtype, None, None)
             bias = layer.bias or layer.indexed  # the kernels that take a bias are those that take a mask
-            prefill, decode = (name_kernel(shape, chip, decode=decode, bias=bias) for decode in (False, True))
+            prefill = name_kernel(shape, chip, "prefill", bias=bias)
+            decode = name_kernel(shape, chip, "decode", bias=bias)
             if layer.indexed:
-                decode += f"; sparse decode: {name_sparse_kernel(shape, chip)}"
+                decode += f"; sparse decode: {name_kernel(shape, chip, 'sparse')}"
             yield Finding("ok", _SUBJECT, f"{heading}\nprefill: {prefill}; decode: {decode}")
         except (ValueError, TypeError) as error:
             yield Finding("problem", _SUBJECT, f"{heading}\n{error}", _OTHER)

@@ -8,7 +8,7 @@ from typing import Any
 from weft_attn import Chip
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._doctor.finding import Finding
-from weft_attn.integrations.cli._doctor.model_kernels import H100, assumed_chip, name_kernel, name_sparse_kernel
+from weft_attn.integrations.cli._doctor.model_kernels import H100, assumed_chip, name_kernel
 from weft_attn.integrations.cli._isolation import run_isolated
 from weft_attn.integrations.cli._output import describe_layers, one_line
 
@@ -59,13 +59,11 @@ def examine(model: str, flags: list[str], chip: Chip, where: str) -> Iterator[Fi
 
 
 def _kernels(layer: Any, chip: Chip, batch_invariant: bool) -> str:
-    prefill = layer.other_prefill or name_kernel(layer.prefill, chip, decode=False, batch_invariant=batch_invariant)
+    prefill = layer.other_prefill or name_kernel(layer.prefill, chip, "prefill", batch_invariant=batch_invariant)
     if layer.sparse:
-        sparse = f"sparse attention: {name_sparse_kernel(layer.decode, chip)}"
+        sparse = f"sparse attention: {name_kernel(layer.decode, chip, 'sparse')}"
         return sparse if layer.prefill is None else f"{sparse}; dense prefill: {prefill}"
-    return (
-        f"prefill: {prefill}; decode: {name_kernel(layer.decode, chip, decode=True, batch_invariant=batch_invariant)}"
-    )
+    return f"prefill: {prefill}; decode: {name_kernel(layer.decode, chip, 'decode', batch_invariant=batch_invariant)}"
 
 
 def _failure(error: Exception) -> Finding:
