@@ -42,6 +42,13 @@ def _parse(words: list[str]) -> argparse.Namespace:
     if unknown:
         hint = f". {whose_flags} flags go after --" if whose_flags else ""
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
+    if arguments.command == "compare" and not (arguments.against or arguments.kv_cache_dtype):
+        parser.error("compare needs --against BACKEND, or --kv-cache-dtype NAMES before any --")
+    if arguments.command == "compare" and arguments.against and arguments.kv_cache_dtype:
+        parser.error(
+            "--kv-cache-dtype compares caches on Weft, so it takes no --against. To compare backends over one cache, "
+            "put --kv-cache-dtype after --"
+        )
     return arguments
 
 
@@ -60,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary, define in (
         ("demo", "answer a prompt on Weft's kernels and check the answer", _define_demo),
         ("doctor", "check the installation, and show which kernels a model would get", _define_doctor),
-        ("compare", "compare Weft with another backend on your own model", _define_compare),
+        ("compare", "compare Weft with another backend, or KV cache dtypes, on your own model", _define_compare),
         ("bench", "check and time the kernels beside their peers on this GPU", _define_bench),
         ("serve", "start transformers' server on Weft, with its metrics", _define_serve),
     ):
@@ -100,18 +107,25 @@ def _define_doctor(doctor: argparse.ArgumentParser) -> None:
 
 
 def _define_compare(compare: argparse.ArgumentParser) -> None:
-    compare.usage = "%(prog)s MODEL --against BACKEND [options] [-- vLLM flags]"
+    compare.usage = "%(prog)s MODEL (--against BACKEND | --kv-cache-dtype NAMES) [options] [-- vLLM flags]"
     compare.description = (
         "Run a model on another backend and then on Weft, and compare log-probabilities, tokens, latency and cache "
-        "capacity. Exits with 1 if the log-probabilities differ by more than the tolerance."
+        "capacity. Or run it on Weft with quantised KV caches, and compare each with a cache in the model's dtype. "
+        "Exits with 1 if the log-probabilities differ by more than the tolerance."
     )
     compare.add_argument("model", metavar="MODEL", type=_text, help=f"a causal language model: {_MODEL}")
     compare.add_argument(
         "--against",
         metavar="BACKEND",
         type=_text,
-        required=True,
         help="eager or sdpa to compare in transformers; otherwise a backend of vLLM, such as FLASH_ATTN or auto",
+    )
+    compare.add_argument(
+        "--kv-cache-dtype",
+        metavar="NAMES",
+        type=_names,
+        action="extend",
+        help="the caches whose loss, capacity and speed to measure in vLLM, such as fp8,int4_per_token_head",
     )
     compare.add_argument(
         "--prompts",
@@ -133,7 +147,7 @@ def _define_compare(compare: argparse.ArgumentParser) -> None:
         "--tolerance",
         metavar="NATS",
         type=_tolerance,
-        help="the largest mean error of a prompt's log-probabilities that passes (default: from measured noise)",
+        help="the largest mean error of log-probabilities that passes (default: from measured noise; none for caches)",
     )
 
 
@@ -185,6 +199,10 @@ def _text(value: str) -> str:
     except UnicodeEncodeError:
         raise argparse.ArgumentTypeError("is not valid UTF-8") from None
     return value
+
+
+def _names(value: str) -> list[str]:
+    return _text(value.replace(",", " ")).lower().replace("-", "_").split()
 
 
 def _answer_length(value: str) -> int:

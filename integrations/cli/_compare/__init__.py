@@ -1,1 +1,1 @@
-"""`weft-attn compare`: runs a model on another backend and then on Weft, and says how they differ."""
+"""`weft-attn compare`: sets Weft against another backend, or a quantised cache against the model's own dtype."""

@@ -2,30 +2,29 @@
 
 import argparse
 from dataclasses import asdict, replace
-from functools import partial
 
 from rich.table import Table
 
 from weft_attn.integrations._errors import CommandError
+from weft_attn.integrations.cli._compare.caches import command as caches
 from weft_attn.integrations.cli._compare.comparison import Comparison, compare
-from weft_attn.integrations.cli._compare.prompts import Prompt, read_prompts
+from weft_attn.integrations.cli._compare.prompts import Prompt
+from weft_attn.integrations.cli._compare.running import check_weft_attended, first_trial, run_trial
 from weft_attn.integrations.cli._compare.tolerance import Error, judge
 from weft_attn.integrations.cli._compare.trial import Outcome, Trial
 from weft_attn.integrations.cli._compare.worker import measure
-from weft_attn.integrations.cli._device import choose_device
-from weft_attn.integrations.cli._isolation import run_isolated
 from weft_attn.integrations.cli._output import duration, figures_table, plain_console, print_json, printable
-from weft_attn.integrations.cli._preflight import check_model, check_settings, require
+from weft_attn.integrations.cli._preflight import require
 
 _IN_TRANSFORMERS = ("eager", "sdpa")
-_NEW_TOKENS = {"cuda": 64, "cpu": 4}  # the interpreter takes seconds for each token
 _RUNS = {"cuda": 8, "cpu": 2}
-_ATTENDING = ("prefill", "decode", "sparse", "reference")
 _WIDTH = 120  # a narrow terminal then wraps the lines, where rich would cut the figures short
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 0 if Weft's log-probabilities are within the tolerance, and 1 if not."""
+    if arguments.kv_cache_dtype:
+        return caches.run(arguments)
     baseline = _baseline(arguments)
     theirs = _run(baseline)
     if theirs.kernels:
@@ -44,17 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _run(trial: Trial) -> Outcome:
-    """Telemetry says whether Weft ran. In float32, another backend's Triton kernels would multiply in TF32."""
-    environment = {"WEFT_METRICS": "1"} | ({"TRITON_F32_DEFAULT": "ieee"} if trial.dtype == "float32" else {})
-    return run_isolated(partial(measure, trial), f"{trial.framework} with {trial.backend}", **environment)
+    return run_trial(measure, trial, f"{trial.framework} with {trial.backend}")
 
 
 def _check_conclusive(trial: Trial, theirs: Outcome, result: Comparison) -> None:
-    if not any(kernel.kernel in _ATTENDING for kernel in result.kernels):
-        raise CommandError(
-            f"Weft did not run: no layer of {trial.model} attended through it in {trial.framework}. "
-            "`weft-attn doctor MODEL` shows what serves each layer"
-        )
+    check_weft_attended(trial, result.kernels)
     if result.passed and theirs.control and all(error.share <= 1 for error in judge(theirs.runs, [theirs.control])):
         raise CommandError(
             f"{trial.model} cannot show wrong attention: with other prompts, its log-probabilities change no more "
@@ -70,24 +63,8 @@ def _baseline(arguments: argparse.Namespace) -> Trial:
     if arguments.flags and not in_vllm:
         raise CommandError(f"the flags after -- are for vLLM, but --against {against} runs in transformers")
     require("vllm" if in_vllm else "transformers", f"--against {arguments.against}")
-    check_settings()
-    check_model(arguments.model)
-    prompts = None if arguments.prompts is None else read_prompts(arguments.prompts)
-    device = choose_device()
-    if device == "cpu" and arguments.dtype == "bfloat16":
-        raise CommandError("without a GPU the kernels run under Triton's interpreter, which has no --dtype bfloat16")
-    return Trial(
-        framework="vLLM" if in_vllm else "transformers",
-        backend=against.upper() if in_vllm else against,
-        model=arguments.model,
-        dtype="float32" if (device, arguments.dtype) == ("cpu", "auto") else arguments.dtype,
-        device=device,
-        flags=arguments.flags,
-        prompts=prompts,
-        new_tokens=arguments.max_tokens or _NEW_TOKENS[device],
-        runs=_RUNS[device] if arguments.tolerance is None else 1,
-        with_control=arguments.tolerance is None,
-    )
+    trial = first_trial(arguments, "vLLM" if in_vllm else "transformers", against.upper() if in_vllm else against)
+    return trial if arguments.tolerance is not None else replace(trial, runs=_RUNS[trial.device], with_control=True)
 
 
 def _show(trial: Trial, result: Comparison) -> None:

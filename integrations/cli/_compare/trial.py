@@ -18,6 +18,7 @@ class Trial:
     new_tokens: int
     runs: int = 1  # of the scores. In each after the first, other weights are off by their last bit
     with_control: bool = False
+    kv_cache_dtype: str | None = None  # None leaves it to the flags, and "auto" is the model's dtype
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,21 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._compare.probes import activity, nudge
-from weft_attn.integrations.cli._compare.prompts import logbook, quote
+from weft_attn.integrations.cli._compare.prompts import Prompt, logbook, quote
 from weft_attn.integrations.cli._compare.trial import Kernel, Outcome, Reply, Scores, Trial
 from weft_attn.integrations.cli._output import one_line
+
+if TYPE_CHECKING:
+    from weft_attn.integrations.vllm._cli.engine import Engine as VllmEngine
 
 _BUILT_IN_LENGTHS = {"cuda": (50, 300, 1500, 4000), "cpu": (40,)}
 # So many requests share so long a prefix. With one KV head of 64 in FP8, that saves 32 MB, and an H100 asks for 17.
@@ -48,21 +52,28 @@ class Engine(Protocol):
         """`function(model, *arguments)` from each process that holds the model. Cached keys are forgotten."""
 
 
-def measure(trial: Trial) -> Outcome:
+@contextmanager
+def setting_up(trial: Trial) -> Iterator[None]:
+    """Turns what fails before the engine starts into a message."""
     try:
-        engine = _open(trial)
-        prompts = _tokenize(trial, engine)
+        yield
     except CommandError:
         raise
     except Exception as error:  # the hub, the files and the flags each fail with types of their own
         raise CommandError(f"cannot run {trial.model} with {trial.backend}: {one_line(error)}") from error
+
+
+def measure(trial: Trial) -> Outcome:
+    with setting_up(trial):
+        engine = _open(trial)
+        prompts = _tokenize(trial, engine)
     with engine:
         at_start = engine.apply(activity)
         for prompt in prompts * (trial.device == "cuda"):  # a warm-up
             engine.answer(prompt, trial.new_tokens)
         replies = [Reply(prompt, *engine.answer(prompt, trial.new_tokens)) for prompt in prompts]
         first = _score(engine, prompts, trial.new_tokens)
-        kernels = _kernels_between(at_start, engine.apply(activity))
+        kernels = kernels_between(at_start, engine.apply(activity))
         nudged = [_score_nudged(engine, prompts, trial.new_tokens, run) for run in range(1, trial.runs)]
         control = _control(engine, prompts, trial.new_tokens, first) if trial.with_control else None
         dtype = str(engine.dtype).removeprefix("torch.")
@@ -96,7 +107,7 @@ def _control(engine: Engine, prompts: list[list[int]], length: int, scores: Scor
     return replace(scores, decodes=[right[:1] + wrong[1:] for right, wrong in pairs])
 
 
-def _kernels_between(before: list[Any], after: list[Any]) -> list[Kernel]:
+def kernels_between(before: list[Any], after: list[Any]) -> list[Kernel]:
     """Summed over the processes."""
     launches: Counter[tuple[str, str]] = Counter()
     saved: Counter[tuple[str, str]] = Counter()
@@ -112,24 +123,37 @@ def _open(trial: Trial) -> Engine:
         from weft_attn.integrations.transformers._cli.engine import Engine as TransformersEngine
 
         return TransformersEngine(trial.model, trial.backend, trial.dtype, trial.device)
+    return open_vllm(trial)
+
+
+def open_vllm(trial: Trial) -> "VllmEngine":
     if trial.device == "cpu":
         from weft_attn.integrations.vllm._cli.cpu_platform import install_platform
 
         install_platform()
     from weft_attn.integrations.vllm._cli.engine import Engine as VllmEngine
 
-    return VllmEngine(trial.model, trial.backend, trial.dtype, trial.flags, nudged=trial.runs > 1)
+    return VllmEngine(trial.model, trial.backend, trial.dtype, trial.flags, trial.runs > 1, trial.kv_cache_dtype)
 
 
-def _tokenize(trial: Trial, engine: Engine) -> list[list[int]]:
+def room_for_prompt(trial: Trial, engine: Engine) -> int:
     room = (engine.max_length or sys.maxsize) - trial.new_tokens
     if room < 1:
         raise CommandError(f"--max-tokens leaves no room for a prompt in the model's {engine.max_length} positions")
+    return room
+
+
+def _tokenize(trial: Trial, engine: Engine) -> list[list[int]]:
     prompts = trial.prompts
     if prompts is None:
-        lengths = sorted({min(length, room) for length in _BUILT_IN_LENGTHS[trial.device]})
+        lengths = sorted({min(length, room_for_prompt(trial, engine)) for length in _BUILT_IN_LENGTHS[trial.device]})
         tokens = engine.encode(logbook(entries=lengths[-1] // 10 + 1))
         prompts = [tokens[:length] for length in lengths]
+    return encode_prompts(trial, engine, prompts)
+
+
+def encode_prompts(trial: Trial, engine: Engine, prompts: Sequence[Prompt]) -> list[list[int]]:
+    room = room_for_prompt(trial, engine)
     encoded = [engine.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
     for number, tokens in enumerate(encoded, 1):
         if not tokens:

@@ -4,11 +4,12 @@ import difflib
 import itertools
 import pkgutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from vllm import LLMEngine, SamplingParams
+from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -25,16 +26,20 @@ _GREEDY = {"temperature": 0, "ignore_eos": True, "detokenize": False}
 class Engine:
     """It is configured when made, so that mistakes show early, and runs within a `with` block."""
 
-    def __init__(self, model: str, backend: str, dtype: str, flags: Sequence[str], nudged: bool) -> None:
+    def __init__(
+        self, model: str, backend: str, dtype: str, flags: Sequence[str], nudged: bool, cache_dtype: str | None = None
+    ) -> None:
         if problem := plugin_problem():
             raise ValueError(problem)
-        self._config = _configure(model, backend, dtype, flags, nudged)
+        self._config = _configure(model, backend, dtype, flags, nudged, cache_dtype)
         self._requests = itertools.count()
         self._salt = time.time_ns()  # keeps requests from the keys of other weights and backends, wherever cached
         self.dtype: torch.dtype = self._config.model_config.dtype
         self.vocabulary: int = self._config.model_config.get_vocab_size()
         self.max_length: int | None = self._config.model_config.max_model_len
         self.shares_prefixes: bool = self._config.cache_config.enable_prefix_caching and not current_platform.is_cpu()
+        self.max_requests: int = self._config.scheduler_config.max_num_seqs
+        self.unquantized_layers: list[str] = list(self._config.cache_config.kv_cache_dtype_skip_layers)
 
     def encode(self, text: str) -> list[int]:
         if (tokenizer := cached_tokenizer_from_config(self._config.model_config)) is None:
@@ -61,6 +66,25 @@ class Engine:
             seconds += [time.perf_counter() - start] * len(output.outputs[0].token_ids)
         return tokens, seconds
 
+    def answer_together(self, prompts: list[list[int]], length: int, limit: int) -> list[tuple[float, list[int]]]:
+        """After each step, the seconds so far and the tokens that each request has. Nothing is shared or cached.
+
+        It ends once every request has `length` tokens, or once one has `limit`.
+        """
+        sampling = SamplingParams(
+            max_tokens=limit, skip_reading_prefix_cache=True, output_kind=RequestOutputKind.DELTA, **_GREEDY
+        )
+        start, steps, counts = time.perf_counter(), [], Counter[str]()
+        names = self._add((prompt, sampling) for prompt in prompts)
+        while min(counts[name] for name in names) < length:
+            if outputs := self._engine.step():
+                counts.update({output.request_id: len(output.outputs[0].token_ids) for output in outputs})
+                steps.append((time.perf_counter() - start, [counts[name] for name in names]))
+            if any(output.finished for output in outputs):
+                break
+        self._engine.abort_request(names)
+        return steps
+
     def score_prompt(self, prompt: list[int]) -> list[float]:
         (output,) = self._finish([(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0, **_GREEDY))])
         return _logprobs(prompt[1:], output.prompt_logprobs[1:])
@@ -79,10 +103,16 @@ class Engine:
         self._salt += 1
         return self._engine.collective_rpc(WorkerExtension.weft_apply.__name__, args=(name, *arguments))
 
-    def _run(self, requests: Iterable[tuple[list[int], SamplingParams]]) -> Iterator[Any]:
+    def _add(self, requests: Iterable[tuple[list[int], SamplingParams]]) -> list[str]:
+        names = []
         for prompt, sampling in requests:
+            names.append(str(next(self._requests)))
             tokens = {"type": "token", "prompt_token_ids": prompt, "cache_salt": str(self._salt)}
-            self._engine.add_request(str(next(self._requests)), tokens, sampling)
+            self._engine.add_request(names[-1], tokens, sampling)
+        return names
+
+    def _run(self, requests: Iterable[tuple[list[int], SamplingParams]]) -> Iterator[Any]:
+        self._add(requests)
         while self._engine.has_unfinished_requests():
             yield from self._engine.step()
 
@@ -98,10 +128,13 @@ class WorkerExtension:
         return pkgutil.resolve_name(function)(self.get_model(), *arguments)
 
 
-def _configure(model: str, backend: str, dtype: str, flags: Sequence[str], nudged: bool) -> Any:
+def _configure(model: str, backend: str, dtype: str, flags: Sequence[str], nudged: bool, cache: str | None) -> Any:
     parsed = parse_flags(model, [f"--dtype={dtype}", *flags])
     if parsed.attention_backend is not None or parsed.attention_config.backend is not None:
-        raise ValueError("leave the attention backend out of vLLM's flags, and give it to --against")
+        reason = "every cache runs on Weft" if cache else "give it to --against"
+        raise ValueError(f"leave the attention backend out of vLLM's flags: {reason}")
+    if cache and parsed.kv_cache_dtype != "auto":
+        raise ValueError("leave --kv-cache-dtype out of vLLM's flags: name every cache before the --")
     if parsed.data_parallel_size > 1:
         raise ValueError("one replica is enough to compare: leave out --data-parallel-size")
     if nudged and parsed.load_format in _SHARED_WEIGHTS:
@@ -114,12 +147,20 @@ def _configure(model: str, backend: str, dtype: str, flags: Sequence[str], nudge
     parsed.logprobs_mode, parsed.stream_interval = "raw_logprobs", 1
     if current_platform.is_cpu():
         adapt_flags(parsed)
+    if cache:
+        parsed.kv_cache_dtype = _unquantized(parsed) if cache == "auto" else cache
     config = configure(parsed)
     if config.model_config.runner_type != "generate":
         raise ValueError("it is not a model that generates text")
     if current_platform.is_cpu() and hasattr(config.model_config.hf_text_config, "index_topk"):
         raise ValueError("vLLM's own backends for sparse attention all need a GPU: compare this model on one")
     return config
+
+
+def _unquantized(parsed: Any) -> str:
+    """The model's dtype by its name, since under "auto" a checkpoint can ask for a quantised cache."""
+    dtype = EngineArgs.from_cli_args(parsed).create_model_config().dtype
+    return {torch.bfloat16: "bfloat16", torch.float16: "float16"}.get(dtype, "auto")  # vLLM has no name for float32
 
 
 def _logprobs(tokens: list[int], candidates: Iterable[Any]) -> list[float]:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from weft_attn.integrations.cli._compare import command
+from weft_attn.integrations.cli._compare import command, running
 from weft_attn.integrations.cli._compare.comparison import compare
 from weft_attn.integrations.cli._compare.worker import measure
 from weft_attn.integrations.cli._main import main
@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 def test_against_auto_without_a_gpu(model, tmp_path, monkeypatch, capsys):
     trials, run = {}, command._run
-    monkeypatch.setattr(command, "choose_device", lambda: "cpu")
+    monkeypatch.setattr(running, "choose_device", lambda: "cpu")
     monkeypatch.setattr(command, "_run", lambda trial: trials.setdefault(trial.backend, (trial, run(trial)))[1])
     for name in "TRITON_INTERPRET", "HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS":
         monkeypatch.setenv(name, "1")
