@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         sparse_attention,
         write_cache,
     )
-    from weft_attn._api.layouts import from_interleaved, pack_mask, to_interleaved
+    from weft_attn._api.layouts import from_interleaved, make_cache, pack_mask, to_interleaved
     from weft_attn._api.plan import Plan
     from weft_attn._api.tree import PrefixTree
     from weft_attn._base.chip import Chip
@@ -31,6 +31,7 @@ __all__ = [
     "combine",
     "dropout_mask",
     "from_interleaved",
+    "make_cache",
     "pack_mask",
     "paged_attention",
     "plan_attention",

@@ -10,10 +10,12 @@ import weft_attn
 from weft_attn import telemetry
 from weft_attn._arguments.options import Options, parse_options
 from weft_attn._reference import attention as _reference
+from weft_attn.kernels.tiles.formats import NAMED_FORMATS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * torch.cuda.is_available()
 QUANTISED = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
+NAMED = ["int4_per_token_head", "turboquant_4bit_nc", "turboquant_k8v4", "nvfp4"]
 LAYOUTS = ["dense", "ragged", "paged"]
 
 
@@ -114,6 +116,17 @@ class Batch:
         if self.latent:
             self.v, scales["v_scale"] = self.k[..., : self.value_dim], scales["k_scale"]
         return scales
+
+    def compress(self, kv_dtype):
+        """Store a paged K and V in a named format. Unused bytes are 0xFF, which is NaN in every kind of scale."""
+        pages, page_size = self.k.shape[:2]
+        sizes = pages, page_size, self.kv_heads, self.dim, self.value_dim
+        caches = weft_attn.make_cache(*sizes, kv_dtype=kv_dtype, device=DEVICE)
+        slots = torch.arange(pages * page_size, device=DEVICE).masked_fill(self.k[:, :, 0, 0].flatten().isnan(), -1)
+        for real, cache, stored in zip((self.k, self.v), caches, NAMED_FORMATS[kv_dtype], strict=True):
+            _reference.write_cache(real.flatten(0, 1), cache.fill_(0xFF), slots, None, stored)
+        self.k, self.v = caches
+        return {"kv_dtype": kv_dtype}
 
     def run(self, **options):
         """(output, LSE) from the public function, into memory that held NaN."""

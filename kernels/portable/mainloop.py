@@ -6,15 +6,17 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.steps.cache import load_values, multiply_keys
+from weft_attn.kernels.steps.cache import load_keys, load_values, multiply_keys
 from weft_attn.kernels.steps.dropout import kept_pairs
-from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_keys, locate_run
+from weft_attn.kernels.steps.keys import Place, key_positions, locate_keys, locate_run
 from weft_attn.kernels.steps.masks import apply_tables, leading_spans, read_tables, row_spans, within
+from weft_attn.kernels.steps.planes import query_planes
 from weft_attn.kernels.steps.products import load_operand
 from weft_attn.kernels.steps.scores import score
 from weft_attn.kernels.steps.tma import Descriptors, tma_load_tile
-from weft_attn.kernels.tiles.formats import PLAIN
+from weft_attn.kernels.tiles.formats import PLAIN, has_nibbles
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows
+from weft_attn.kernels.tiles.views import load_columns
 
 
 class Scored(NamedTuple):
@@ -59,7 +61,11 @@ def load_q(problem: Problem, rows: Rows) -> tl.tuple:
     """Products are taken in the dtype of q or k, whichever is not 8-bit, and in float16 if both are."""
     K_DTYPE: tl.constexpr = problem.cache.k.base.dtype.element_ty if problem.cache.k.encoding == PLAIN else tl.float16
     DTYPE: tl.constexpr = problem.q.base.dtype.element_ty if problem.q.encoding == PLAIN else K_DTYPE
-    return load_operand(problem.q, at_rows(problem.q, rows), rows.live, DTYPE)
+    starts = at_rows(problem.q, rows)
+    if has_nibbles(problem.cache.k.encoding):
+        return query_planes(problem.cache.k, load_columns(problem.q, starts, rows.live, 0, problem.q.padded))
+    else:
+        return load_operand(problem.q, starts, rows.live, DTYPE)
 
 
 @triton.jit
@@ -81,7 +87,7 @@ def _step_tile(
             allowed &= within(key, keys.lo, keys.hi)
         live = tl.max(allowed.to(tl.int32), 0) != 0
 
-    k = load_operand(problem.cache.k, at_place(problem.cache.k, place), live, tile.q[0].dtype)
+    k = load_keys(problem.cache, tile.q, place, live)
     products = multiply_keys(problem.cache, tile.q, k, place, live, False)
     scores = score(products, problem.scoring, problem.masking.band, tile.item, tile.rows, key)
     if problem.masking.has_tables:

@@ -7,10 +7,11 @@ import torch
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.portable.quantise import store_quantised
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Cost, Timer, count_launch, read_timer, stop_timer
 from weft_attn.kernels.steps.keys import Place, at_place
-from weft_attn.kernels.tiles.formats import largest
+from weft_attn.kernels.tiles.formats import has_nibbles, largest
 from weft_attn.kernels.tiles.views import Table, View, load_columns, load_head_scale, row_starts, store_rows
 
 _ELEMENTS = 1024  # per program: one 16-byte access a thread
@@ -32,7 +33,7 @@ def _load(copy: Copy, token: tl.tensor, head: tl.tensor, live: tl.tensor) -> tl.
 
 
 @triton.jit
-def _store(copy: Copy, rows: tl.tensor, place: Place, live: tl.tensor) -> None:
+def _store(copy: Copy, rows: tl.tensor, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> None:
     if copy.scale is not None:
         rows = tl.div_rn(rows.to(tl.float32), copy.scale)
     elif copy.scales is not None:
@@ -44,7 +45,10 @@ def _store(copy: Copy, rows: tl.tensor, place: Place, live: tl.tensor) -> None:
             scale = tl.div_rn(tl.maximum(amax, 1e-30), largest(copy.cache.encoding))
             tl.store(at_place(copy.scales, place), scale, live)
         rows = tl.div_rn(rows, scale[:, None])
-    store_rows(copy.cache, at_place(copy.cache, place), tl.arange(0, copy.rows.padded), rows, live)
+    if has_nibbles(copy.cache.encoding):
+        store_quantised(copy.cache, rows.to(tl.float32), place, live, PAGE_SIZE)
+    else:
+        store_rows(copy.cache, at_place(copy.cache, place), tl.arange(0, copy.rows.padded), rows, live)
 
 
 @Launcher
@@ -63,8 +67,8 @@ def _write_cache(
     if timer is not None and tl.program_id(0) == 0:
         count_launch(timer, reading, now, True, Cost(moved, 0.0))
     place = Place(slot // PAGE_SIZE, slot * 0, head, slot % PAGE_SIZE)
-    _store(k, keys, place, slot >= 0)
-    _store(v, values, place, slot >= 0)
+    _store(k, keys, place, slot >= 0, PAGE_SIZE)
+    _store(v, values, place, slot >= 0, PAGE_SIZE)
     stop_timer(timer)
 
 
@@ -72,7 +76,7 @@ def prepare(k: Copy, v: Copy, timer: Timer | None, dependent: bool) -> Callable[
     """Tokens with a negative slot are skipped."""
     _, page_size, heads, _ = k.cache.base.shape
     rows = _ELEMENTS // max(k.rows.padded.value, v.rows.padded.value)
-    moved = float(heads * (k.rows.width.value + v.rows.width.value) * (k.rows.base.itemsize + k.cache.base.itemsize))
+    moved = float(heads * sum(each.base.shape[-1] * each.base.itemsize for each in (*k[:2], *v[:2])))
     write = _write_cache.prepare(dependent=dependent)
 
     def launch(k: Copy, v: Copy, slots: torch.Tensor | int, tokens: int) -> None:

@@ -75,13 +75,13 @@ def exponentiate(
 
 @triton.jit
 def _weigh(weights: tl.tensor, values: tl.tuple, acc: tl.tensor) -> tl.tensor:
-    """acc + weights @ values, whose one or two tiles stand side by side."""
+    """acc + weights @ values, whose one, two or four tiles stand side by side."""
     if len(values) == 1:
         acc = tl.dot(weights, values[0], acc, input_precision="ieee")
     else:
         left, right = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
-        left = tl.dot(weights, values[0], left, input_precision="ieee")
-        right = tl.dot(weights, values[1], right, input_precision="ieee")
+        left = _weigh(weights, values[: len(values) // 2], left)
+        right = _weigh(weights, values[len(values) // 2 :], right)
         acc = tl.join(left, right).permute(0, 2, 1).reshape(acc.shape)
     return acc
 

@@ -3,6 +3,7 @@
 Kernels hold FP8 as bytes, so that chips without the type can use it too.
 """
 
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,16 @@ import triton.language as tl
 
 # How a tensor's elements are stored. E4M3_NATIVE is E4M3 on a chip with an instruction to convert it.
 PLAIN, INT8, E5M2, E4M3, E4M3_NATIVE = map(tl.constexpr, range(5))
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no assembly
+# Four bits, with scales of their own. `nibbles.py` reads them.
+INT4, AFFINE, LLOYD_MAX, NVFP4 = map(tl.constexpr, range(5, 9))
+NVFP4_BLOCK = tl.constexpr(16)  # columns that share an e4m3 scale
+# Before its Hadamard transform, INT4 negates the columns whose bits are set. The draw is vLLM's.
+INT4_SIGNS = int(
+    "75625346365fdb8932d9dff1cfc7869167fc4ca6e46ae22557563834b291e3cc"
+    "05dfbc5fcdf467b754503bbeb55b747e9480abc759bbc2937f7fca4e9a8ca6f2",
+    16,
+)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no assembly
 
 
 class CacheFormat(NamedTuple):
@@ -19,9 +29,18 @@ class CacheFormat(NamedTuple):
     encoding: tl.constexpr = PLAIN
     native: tl.constexpr = PLAIN  # the encoding on a chip that converts FP8
     largest: float | None = None  # at which a quantised element saturates
+    row_scales: int = 0  # bytes
+
+    @property
+    def rotates(self) -> bool:
+        return self.encoding in (INT4, LLOYD_MAX)
 
     def row_bytes(self, dim: int) -> int:
-        return dim * self.bits // 8
+        return dim * self.bits // 8 + self.row_scales + dim // NVFP4_BLOCK.value * (self.encoding.value == NVFP4.value)
+
+    def dim(self, row_bytes: int) -> int:
+        """Rounded down, if no head size has such rows."""
+        return (row_bytes - self.row_scales) * 16 // (self.row_bytes(16) - self.row_scales)
 
 
 FORMATS = {
@@ -32,7 +51,37 @@ FORMATS = {
     torch.float8_e5m2: CacheFormat(8, E5M2, E5M2, 57344.0),
     torch.int8: CacheFormat(8, INT8, INT8, 127.0),
 }
-_LARGEST = {encoding.value: each.largest for each in FORMATS.values() for encoding in (each.encoding, each.native)}
+_HALF_RANGE = 57344.0  # float16 holds what such values are read as, which may be half a step more
+_INT4 = CacheFormat(4, INT4, INT4, _HALF_RANGE, row_scales=4)
+_AFFINE = CacheFormat(4, AFFINE, AFFINE, _HALF_RANGE, row_scales=4)
+_NVFP4 = CacheFormat(4, NVFP4, NVFP4, 6 * 448.0)
+# Of K and of V, in the caches that have a name and no dtype. Their tensors hold bytes.
+NAMED_FORMATS = {
+    "int4_per_token_head": (_INT4, _INT4),
+    "turboquant_4bit_nc": (CacheFormat(4, LLOYD_MAX, LLOYD_MAX, _HALF_RANGE, row_scales=2), _AFFINE),
+    "turboquant_k8v4": (FORMATS[torch.float8_e4m3fn], _AFFINE),
+    "nvfp4": (_NVFP4, _NVFP4),
+}
+_LARGEST = {
+    encoding.value: each.largest
+    for each in chain(FORMATS.values(), *NAMED_FORMATS.values())
+    for encoding in (each.encoding, each.native)
+}
+
+
+def cache_formats(kv_dtype: torch.dtype | str) -> tuple[CacheFormat, CacheFormat]:
+    return NAMED_FORMATS[kv_dtype] if isinstance(kv_dtype, str) else (FORMATS[kv_dtype], FORMATS[kv_dtype])
+
+
+@triton.constexpr_function
+def has_nibbles(encoding: int) -> bool:
+    return encoding >= INT4.value
+
+
+@triton.constexpr_function
+def rotation_block(encoding: int, width: int) -> int:
+    """A row is rotated in blocks of so many columns."""
+    return width & -width if encoding in (INT4.value, LLOYD_MAX.value) else 1
 
 
 # A row of `fp8_ds_mla` holds the latent in e4m3, a float32 scale for each block of it, and the rotary part in bfloat16.
@@ -87,7 +136,7 @@ def _gather_and_convert(byte: int) -> str:
 @triton.jit
 def decode_byte(pairs: tl.tensor, BYTE: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
     """Decode the low or the high byte of each 16-bit element."""
-    if ENCODING == E4M3_NATIVE and _COMPILED:
+    if ENCODING == E4M3_NATIVE and COMPILED:
         values = tl.inline_asm_elementwise(_gather_and_convert(BYTE), "=r,r", [pairs], tl.float16, True, 2)
     else:
         values = decode((pairs >> 8 * BYTE).to(tl.int8 if ENCODING == INT8 else tl.uint8), ENCODING)
@@ -110,11 +159,16 @@ def _to_fp8(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def saturate(values: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """NaN becomes 0."""
+    return tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), -largest(ENCODING)), largest(ENCODING))
+
+
+@triton.jit
 def encode(values: tl.tensor, ENCODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Round to nearest. 8-bit elements saturate, and NaN becomes 0."""
+    """Round to nearest. 8-bit elements saturate."""
     if ENCODING != PLAIN:
-        values = values.to(tl.float32)
-        values = tl.minimum(tl.maximum(tl.where(values == values, values, 0.0), -largest(ENCODING)), largest(ENCODING))
+        values = saturate(values.to(tl.float32), ENCODING)
         if ENCODING == INT8:
             values = _round(values)
         else:

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.tiles.formats import FORMATS, decode, encode
+from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat, decode, encode
 
 constant = functools.lru_cache(typed=True)(tl.constexpr)
 
@@ -49,15 +49,17 @@ def column_tiles(width: int, padded: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _constants(width: int, narrowest: int, dtype: torch.dtype, native_fp8: bool) -> tuple[tl.constexpr, ...]:
-    encoding = FORMATS[dtype].native if native_fp8 else FORMATS[dtype].encoding
+def _constants(size: int, narrowest: int, stored: CacheFormat, native_fp8: bool) -> tuple[tl.constexpr, ...]:
+    width, encoding = stored.dim(size) if stored.bits == 4 else size, stored.native if native_fp8 else stored.encoding
     return tl.constexpr(width), tl.constexpr(padded_width(width, narrowest)), encoding
 
 
-def view(tensor: torch.Tensor, narrowest: int = 16, native_fp8: bool = False) -> View:
+def view(
+    tensor: torch.Tensor, narrowest: int = 16, native_fp8: bool = False, stored: CacheFormat | None = None
+) -> View:
     """A packed [tokens, heads, width] tensor gets an outer stride of 0: every request finds its rows by offset."""
-    strides, dtype = tensor.stride(), tensor.dtype
-    constants = _constants(tensor.shape[-1], narrowest, dtype, native_fp8)
+    strides = tensor.stride()
+    constants = _constants(tensor.shape[-1], narrowest, stored or FORMATS[tensor.dtype], native_fp8)
     return View(tensor, strides if len(strides) == 4 else (0, *strides), *constants)
 
 

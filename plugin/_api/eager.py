@@ -12,10 +12,10 @@ from weft_attn._api.autograd import needs_gradients, refuse_backward, refuse_tra
 from weft_attn._api.plan import Plan
 from weft_attn._arguments import checks, contents, memory
 from weft_attn._arguments.options import FIXED_OPTIONS, Options, Scale, parse_options
-from weft_attn._arguments.sparse import check_sparse
+from weft_attn._arguments.sparse import check_sparse, value_dim
 from weft_attn._arguments.tensors import check_size
 from weft_attn._base.chip import Chip, chip_for
-from weft_attn._base.shape import Shape
+from weft_attn._base.shape import Shape, parse_format
 from weft_attn._base.values import parse_scale
 from weft_attn._dispatch import keys, problems
 from weft_attn._dispatch.attention import AttentionCall
@@ -30,6 +30,7 @@ from weft_attn._reference import dropout, sparse, verify
 from weft_attn.kernels.planner.schedule import Capacity
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import in_dry_run
+from weft_attn.kernels.tiles.formats import cache_formats
 from weft_attn.telemetry import _recorder
 
 dense_calls, packed_calls, sparse_calls, cache_writes = (PreparedCalls() for _ in range(4))
@@ -121,9 +122,11 @@ def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapp
     if not isinstance(plan, Plan | None):
         raise TypeError(f"plan must be a Plan or None; got {type(plan).__name__}")
     q, k_cache, v_cache, offsets, key_lengths, page_table = arguments
-    shape = checks.check_qkv(q, k_cache, v_cache, checks.PAGED)
+    options = parse_options(keywords) if plan is None else plan._call_options(keywords)
+    shape = checks.check_qkv(q, k_cache, v_cache, checks.PAGED, options.kv_dtype)
     requests = checks.check_paging(offsets, key_lengths, page_table, k_cache.shape[1], q.device)
-    options = parse_options(keywords) if plan is None else plan._admit(q, page_table, shape, requests, keywords)
+    if plan is not None:
+        plan._admit(q, page_table, shape, requests)
     checks.check_options(options, q, k_cache, shape, requests)
     refuse_transforms(q, k_cache, v_cache, *options)
     if contents.should_check(offsets):
@@ -137,10 +140,11 @@ def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapp
 
 def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
     q, k, v, offsets, key_lengths, page_table = arguments
+    fixed = {name: getattr(options, name) for name in FIXED_OPTIONS} | {"kv_dtype": options.kv_dtype or k.dtype}
     plan = Plan(
-        heads=q.shape[1], kv_heads=k.shape[2], head_dim=q.shape[2], value_dim=v.shape[3], page_size=k.shape[1],
-        dtype=q.dtype, kv_dtype=k.dtype, device=q.device, max_requests=len(key_lengths), max_tokens=len(q),
-        max_pages=page_table.shape[1], **{name: getattr(options, name) for name in FIXED_OPTIONS},
+        heads=q.shape[1], kv_heads=k.shape[2], head_dim=q.shape[2], value_dim=value_dim(k, v, options.kv_dtype),
+        page_size=k.shape[1], dtype=q.dtype, device=q.device, max_requests=len(key_lengths), max_tokens=len(q),
+        max_pages=page_table.shape[1], **fixed,
     )  # fmt: skip
     plan.update(offsets, key_lengths, page_table)
     return plan
@@ -152,7 +156,7 @@ def _attend(
 ) -> Any:  # fmt: skip
     """Run checked arguments through the kernels or the reference, whichever serves their device."""
     q, k, v = arguments[:3]
-    size, dtype = (*q.shape[:-1], v.shape[-1]), options.output_dtype(q)
+    size, dtype = (*q.shape[:-1], shape.value_dim), options.output_dtype(q)
     chip = chip_for(q.device, q.dtype, k.dtype, dtype, options.partial_dtype)
     if chip is not None and 0 not in size:
         memory.check_plain(q=q, k=k, v=v, q_rotary=q_rotary, **options._asdict())
@@ -180,13 +184,17 @@ def _attend(
 
 
 def write_cache(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
-) -> None:
-    if prepared := cache_writes.get(key := keys.cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)):
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale,
+    kv_dtype: str | None,
+) -> None:  # fmt: skip
+    key = keys.cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, kv_dtype)
+    if prepared := cache_writes.get(key):
         prepared(k, v, k_cache, v_cache, slots, k_scale, v_scale)
         return
     k_scale, v_scale = parse_scale("k_scale", k_scale), parse_scale("v_scale", v_scale)
-    checks.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+    kv_dtype = None if kv_dtype is None else parse_format("kv_dtype", kv_dtype)
+    checks.check_cache_write(k, v, k_cache, v_cache, slots, k_scale, v_scale, kv_dtype)
+    formats = cache_formats(kv_dtype or k_cache.dtype)
     operands = k, v, k_cache, v_cache, k_scale, v_scale
     refuse_transforms(*operands)
     if contents.should_check(slots):
@@ -196,11 +204,11 @@ def write_cache(
     if chip_for(k.device, k.dtype) is None:
         with _recorder.time_reference():
             v = v.clone()  # it may lie in K's cache
-            reference.write_cache(k, k_cache, slots, k_scale)
-            reference.write_cache(v, v_cache, slots, v_scale)
+            reference.write_cache(k, k_cache, slots, k_scale, formats[0])
+            reference.write_cache(v, v_cache, slots, v_scale, formats[1])
     elif k.shape[0]:
         memory.check_plain(k=k, v=v, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
-        call = CacheWrite(k.device)
+        call = CacheWrite(k.device, *formats)
         refuse_backward(call(k, v, k_cache, v_cache, slots, k_scale, v_scale), operands)
         cache_writes.keep(key, call, *operands)
 

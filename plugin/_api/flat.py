@@ -10,6 +10,9 @@ from weft_attn._arguments.options import Causal, Options, Scale, Window
 from weft_attn._base.chip import INTERPRETER
 from weft_attn._base.shape import ELEMENTS
 from weft_attn._heuristics.config import KernelConfig, Workload
+from weft_attn.kernels.tiles.formats import NAMED_FORMATS
+
+_DTYPES: tuple[Any, ...] = *ELEMENTS, *NAMED_FORMATS
 
 
 def split_scale(scale: Scale) -> tuple[Tensor | None, float | None]:
@@ -27,12 +30,12 @@ def _numbers(config: KernelConfig) -> list[int]:
     sizes = work.queries, work.heads, work.kv_heads, work.head_dim, work.value_dim or work.head_dim
     sizes_and_page = *sizes, work.page_size or 0
     tile = config.rows, config.keys, config.warps, config.stages
-    return [int(config.tier == "hopper"), *tile, *sizes_and_page, *(ELEMENTS.index(dtype) for dtype in dtypes)]
+    return [int(config.tier == "hopper"), *tile, *sizes_and_page, *(_DTYPES.index(dtype) for dtype in dtypes)]
 
 
 def _config(numbers: list[int]) -> KernelConfig:
     hopper, rows, keys, warps, stages, queries, heads, kv_heads, head_dim, value_dim, page_size, *dtypes = numbers
-    partial_dtype, dtype, kv_dtype = (ELEMENTS[index] for index in dtypes)
+    partial_dtype, dtype, kv_dtype = (_DTYPES[index] for index in dtypes)
     workload = Workload(
         batch=1, queries=queries, keys=1, heads=heads, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim,
         dtype=dtype, kv_dtype=kv_dtype, page_size=page_size or None,
@@ -57,6 +60,7 @@ _SCHEMAS: dict[object, _Schema] = {
     int | None: _Schema(("SymInt?",)),
     float: _Schema(("float",)),
     float | None: _Schema(("float?",)),
+    str | None: _Schema(("str?",)),
     torch.dtype | None: _Schema(("ScalarType?",)),
     Tensor | None: _Schema(("Tensor?",)),
     int | Tensor | None: _Schema(("Tensor?",)),  # a seed, which has to be a tensor by now

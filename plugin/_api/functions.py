@@ -142,17 +142,19 @@ def sparse_attention(
 
 
 def write_cache(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale = None, v_scale: Scale = None
-) -> None:
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale = None, v_scale: Scale = None,
+    *, kv_dtype: str | None = None,
+) -> None:  # fmt: skip
     """Store [tokens, kv_heads, dim] keys and values. A token's slot is `page * page_size + place`; -1 skips it.
 
     Values are divided by their scale: a number, or a tensor of shape [] or [kv_heads]. For an 8-bit cache, a scale of
     shape [pages, page_size, kv_heads] is filled instead, so that each token and head uses the full range.
+    `kv_dtype` names the format of caches from `make_cache`.
     """
     k, v = autocast(k, v, cache=k_cache)
     if is_compiling():
-        return ops.write_cache(k, v, k_cache, v_cache, slots, *split_scale(k_scale), *split_scale(v_scale))
-    eager.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+        return ops.write_cache(k, v, k_cache, v_cache, slots, *split_scale(k_scale), *split_scale(v_scale), kv_dtype)
+    eager.write_cache(k, v, k_cache, v_cache, slots, k_scale, v_scale, kv_dtype)
 
 
 def combine(

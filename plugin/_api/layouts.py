@@ -1,12 +1,32 @@
-"""Converters between Weft's tensors and two packed layouts."""
+"""Packed layouts: masks in bits, interleaved INT8, and caches of bytes."""
 
 import torch
 from torch import Tensor
 
 from weft_attn._arguments.tensors import check_tensor
-from weft_attn._base.shape import ELEMENTS
+from weft_attn._base.shape import ELEMENTS, make_shape, parse_format
+from weft_attn._base.values import parse_int
 
 _LANES = 32
+
+
+def make_cache(
+    pages: int, page_size: int, kv_heads: int, head_dim: int, value_dim: int | None = None, *, kv_dtype: str,
+    device: torch.device | str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Zeroed caches for K and V in a named format, each uint8 [pages, page_size, kv_heads, bytes].
+
+    Only whole pages of a head have a meaning of their own: within one, all codes come before all scales.
+    """
+    shape = make_shape(
+        kv_heads, kv_heads, head_dim, value_dim, torch.half, parse_format("kv_dtype", kv_dtype), page_size
+    )
+    k_row, v_row = shape.row_bytes
+    blocks = torch.zeros(
+        parse_int("pages", pages, 0), kv_heads, page_size * (k_row + v_row), dtype=torch.uint8, device=device
+    )
+    k, v = blocks.split([page_size * k_row, page_size * v_row], 2)
+    return k.unflatten(2, (page_size, k_row)).transpose(1, 2), v.unflatten(2, (page_size, v_row)).transpose(1, 2)
 
 
 def pack_mask(mask: Tensor) -> Tensor:

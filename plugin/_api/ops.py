@@ -33,7 +33,7 @@ def attend(op: Any, arguments: tuple[Any, ...], options: Options) -> Any:
     seed = dropout.seed_tensor(options.dropout_seed, q.device) if options.dropout_p else None
     dtype = options.out_dtype
     if given is not None:  # the op never sees it
-        check_size("out", given, (*q.shape[:-1], value_dim(*arguments[1:3])))
+        check_size("out", given, (*q.shape[:-1], value_dim(arguments[1], arguments[2], options.kv_dtype)))
         check_dtype("out", given.dtype, ELEMENTS if dtype is None else (dtype,))
         dtype = given.dtype
     out, lse = op(*arguments, *flatten(options._replace(dropout_seed=seed, out_dtype=dtype)))
@@ -61,7 +61,8 @@ def _attention_op(name: str, function: Callable[..., Any], layout: str = "", v_k
         return out, lse.contiguous()
 
     def fake(q: Tensor, k: Tensor, v: Tensor | None, *values: Any) -> tuple[Tensor, Tensor]:
-        out = q.new_empty((*q.shape[:-1], value_dim(k, v)), dtype=_named(values)["out_dtype"] or q.dtype)
+        named = _named(values)
+        out = q.new_empty((*q.shape[:-1], value_dim(k, v, named["kv_dtype"])), dtype=named["out_dtype"] or q.dtype)
         return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
     schema = f"(Tensor q, Tensor k, {v_kind} v, {layout}{SCHEMA}) -> (Tensor, Tensor)"
@@ -122,8 +123,10 @@ ragged_attention.register_autograd(_pull_back, setup_context=_save)
 def write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
     k_scale: Tensor | None, k_number: float | None, v_scale: Tensor | None, v_number: float | None,
+    kv_dtype: str | None,
 ) -> None:  # fmt: skip
-    eager.write_cache(k, v, k_cache, v_cache, slots, join_scale(k_scale, k_number), join_scale(v_scale, v_number))
+    scales = join_scale(k_scale, k_number), join_scale(v_scale, v_number)
+    eager.write_cache(k, v, k_cache, v_cache, slots, *scales, kv_dtype)
 
 
 @torch.library.custom_op("weft::_combine", mutates_args=())

@@ -18,7 +18,7 @@ from weft_attn._arguments import checks, contents
 from weft_attn._arguments.options import FIXED_OPTIONS, Causal, Keywords, Options, Window, parse_options
 from weft_attn._base.chip import chip_for
 from weft_attn._base.limits import MAX_LENGTH
-from weft_attn._base.shape import Shape, make_shape
+from weft_attn._base.shape import KVDtype, Shape, make_shape
 from weft_attn._base.values import check_limit, parse_bool, parse_int
 from weft_attn._dispatch import keys
 from weft_attn._dispatch.planned import Launches, Planning
@@ -51,7 +51,7 @@ class Plan:
         value_dim: int | None = None,
         page_size: int,
         dtype: torch.dtype,
-        kv_dtype: torch.dtype | None = None,
+        kv_dtype: KVDtype | None = None,
         device: torch.device | str,
         max_requests: int,
         max_tokens: int,
@@ -71,6 +71,7 @@ class Plan:
             "causal": causal,
             "window": window,
             "leading_keys": leading_keys,
+            "kv_dtype": kv_dtype if isinstance(kv_dtype, str) else None,
             "num_splits": num_splits,
             "max_query_length": max_query_length,
             "batch_invariant": batch_invariant,
@@ -170,18 +171,18 @@ class Plan:
         pages = self._capacity.keys // self._page_size
         check_limit("the width of page_table, against the plan's max_pages,", page_table.shape[1], pages)
 
-    def _admit(
-        self, q: Tensor, page_table: Tensor, shape: Shape, requests: int, keywords: Mapping[str, Any]
-    ) -> Options:
+    def _call_options(self, keywords: Mapping[str, Any]) -> Options:
         """The options of a call that agrees with this plan."""
         options = parse_options(keywords, base=self._options)
         check_agreement(options, self._options)
+        return options
+
+    def _admit(self, q: Tensor, page_table: Tensor, shape: Shape, requests: int) -> None:
         if shape != self._shape or q.device != self._device:
             raise ValueError(f"the plan is for {self._shape} on {self._device}, but the call has {shape} on {q.device}")
         self._check_capacity(requests, q.shape[0], page_table)
         if not self._updated:
             raise ValueError("the plan is empty: call plan.update(input_row_offsets, key_lengths, page_table) first")
-        return options
 
 
 def check_agreement(options: Options, planned: Options) -> None:

@@ -11,6 +11,7 @@ from weft_attn._arguments.tensors import Extents, check_exact, check_scale, chec
 from weft_attn._base.limits import MAX_LENGTH, MAX_PAGES, MAX_VALUE_DIM
 from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES, QUANTISED, Shape, kv_dtypes_for, make_shape
 from weft_attn._base.values import check_dtype, check_limit
+from weft_attn.kernels.tiles.formats import NAMED_FORMATS, CacheFormat
 
 DENSE = ("batch", "tokens", "heads", "dim")
 PACKED = ("tokens", "heads", "dim")
@@ -28,17 +29,46 @@ def check_kv(
     check_limit("the number of pages", k.shape[0], MAX_PAGES if axes is PAGED else math.inf)
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor, kv_axes: tuple[str, ...]) -> Shape:
+def _check_named_cache(name: str, cache: Tensor, stored: CacheFormat, kv_dtype: str) -> int:
+    """Returns its head size."""
+    row, (page_stride, token_stride, head_stride, step) = cache.shape[3], cache.stride()
+    if stored.row_bytes(dim := stored.dim(row)) != row:
+        raise ValueError(f"{name} has rows of {row} bytes, which no head size has in {kv_dtype}")
+    if cache.numel() and (
+        (token_stride, step) != (row, 1) or (page_stride | head_stride | cache.storage_offset()) % 16
+    ):
+        raise ValueError(
+            f"{name} holds {kv_dtype}, so each head's part of a page must be contiguous and start at a multiple of 16 "
+            f"bytes, as from make_cache; got strides {list(cache.stride())} from byte {cache.storage_offset()}"
+        )
+    return dim
+
+
+def check_stored(
+    k: Tensor, v: Tensor, dtypes: Collection[torch.dtype], device: torch.device, axes: tuple[str, ...], name: str | None
+) -> tuple[int, int]:
+    """K and V in one of the dtypes, or else in the format of that name. Returns their head sizes."""
+    if name is None and axes is PAGED and isinstance(k, Tensor) and k.dtype == torch.uint8:
+        raise TypeError(f"k_cache holds bytes, so kv_dtype must name its format: one of {', '.join(NAMED_FORMATS)}")
+    check_kv(k, v, dtypes if name is None else (torch.uint8,), device, axes)
+    if name is None:
+        return k.shape[-1], v.shape[-1]
+    k_format, v_format = NAMED_FORMATS[name]
+    return _check_named_cache("k_cache", k, k_format, name), _check_named_cache("v_cache", v, v_format, name)
+
+
+def check_qkv(q: Tensor, k: Tensor, v: Tensor, kv_axes: tuple[str, ...], kv_dtype: str | None = None) -> Shape:
     check_tensor("q", q, ELEMENTS, None, DENSE if kv_axes is DENSE else PACKED)
-    check_kv(k, v, kv_dtypes_for(q.dtype), q.device, kv_axes)
-    (tokens, heads, head_dim), (keys, kv_heads, key_dim) = q.shape[-3:], k.shape[-3:]
+    key_dim, value_dim = check_stored(k, v, kv_dtypes_for(q.dtype), q.device, kv_axes, kv_dtype)
+    (tokens, heads, head_dim), (keys, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     if key_dim != head_dim:
         raise ValueError(f"q and k must have the same head size; got {head_dim} and {key_dim}")
     if kv_axes is DENSE and k.shape[0] != q.shape[0]:
         raise ValueError(f"q and k must have the same batch size; got {q.shape[0]} and {k.shape[0]}")
     check_limit("the number of tokens in q", tokens, MAX_LENGTH)
     check_limit("the number of tokens in k", keys, MAX_LENGTH)
-    return make_shape(heads, kv_heads, head_dim, v.shape[-1], q.dtype, k.dtype, keys if kv_axes is PAGED else None)
+    page_size = keys if kv_axes is PAGED else None
+    return make_shape(heads, kv_heads, head_dim, value_dim, q.dtype, kv_dtype or k.dtype, page_size)
 
 
 def check_offsets(name: str, offsets: Tensor, device: torch.device) -> int:
@@ -68,7 +98,8 @@ def check_paging(offsets: Tensor, key_lengths: Tensor, page_table: Tensor, page_
 def check_options(options: Options, q: Tensor, k: Tensor, shape: Shape, batch: int) -> None:
     """Check the options that hold tensors or speak of them."""
     queries, keys = (q.shape[1], k.shape[1]) if q.ndim == len(DENSE) else (None, None)
-    call = Extents(q.device, batch, shape.heads, queries, keys, (*q.shape[:-1], shape.value_dim), k.shape[:-1])
+    slots = None if options.kv_dtype else k.shape[:-1]
+    call = Extents(q.device, batch, shape.heads, shape.kv_heads, queries, keys, (*q.shape[:-1], shape.value_dim), slots)
     for name, check in CHECKS.items():
         if (value := getattr(options, name)) is not None:
             check(name, value, call)
@@ -79,15 +110,20 @@ def check_options(options: Options, q: Tensor, k: Tensor, shape: Shape, batch: i
 
 
 def check_cache_write(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale
-) -> None:
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Scale, v_scale: Scale,
+    kv_dtype: str | None,
+) -> None:  # fmt: skip
     check_tensor("k", k, ELEMENTS, None)
     check_kv(k, v, ELEMENTS, k.device, PACKED)
-    check_kv(k_cache, v_cache, (k.dtype,) if k.dtype in QUANTISED else kv_dtypes_for(k.dtype), k.device, PAGED)
+    check_stored(
+        k_cache, v_cache, (k.dtype,) if k.dtype in QUANTISED else kv_dtypes_for(k.dtype), k.device, PAGED, kv_dtype
+    )
     tokens, heads, head_dim = k.shape
-    make_shape(heads, heads, head_dim, v.shape[2], k.dtype, None, k_cache.shape[1])
-    for name, rows, cache, scale in ("k", k, k_cache, k_scale), ("v", v, v_cache, v_scale):
-        check_size(f"{name}_cache", cache, cache.shape[:2] + rows.shape[1:])
+    shape = make_shape(heads, heads, head_dim, v.shape[2], k.dtype, kv_dtype or k_cache.dtype, k_cache.shape[1])
+    for name, rows, cache, scale, stored in zip(
+        "kv", (k, v), (k_cache, v_cache), (k_scale, v_scale), shape.formats, strict=True
+    ):
+        check_size(f"{name}_cache", cache, (*cache.shape[:2], heads, stored.row_bytes(rows.shape[2]) // cache.itemsize))
         check_writable(f"{name}_cache", cache)
         check_scale(f"{name}_scale", scale, k.device, heads, cache.shape[:-1] if cache.dtype in QUANTISED else None)
         if isinstance(scale, Tensor) and scale.ndim > 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from weft_attn._arguments import tensors
 from weft_attn._base.limits import MAX_FACTOR, MAX_LENGTH, MAX_SEED, MAX_SPLITS
-from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES, QUANTISED
+from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES, QUANTISED, parse_format
 from weft_attn._base.values import (
     check_dtype,
     parse_bool,
@@ -104,6 +104,7 @@ class Keywords(TypedDict, total=False):
     k_scale: Scale
     v_scale: Scale
     out_scale: Scale
+    kv_dtype: str | None
     num_splits: int | None
     max_query_length: int | None
     batch_invariant: bool
@@ -132,6 +133,7 @@ class Options(NamedTuple):
     k_scale: Annotated[Scale, Option(parse_scale, tensors.cache_scale)] = None
     v_scale: Annotated[Scale, Option(parse_scale, tensors.cache_scale)] = None
     out_scale: Annotated[Scale, Option(parse_scale, tensors.query_scale)] = None
+    kv_dtype: Annotated[str | None, Option(parse_format, fixed_by_plan=True)] = None
     num_splits: Annotated[int | None, Option(_integer(1, MAX_SPLITS), fixed_by_plan=True)] = None
     max_query_length: Annotated[int | None, Option(_integer(1), fixed_by_plan=True)] = None
     batch_invariant: Annotated[bool, Option(parse_bool, fixed_by_plan=True)] = False
@@ -201,6 +203,8 @@ def parse_options(keywords: Mapping[str, Any], base: Options = _DEFAULTS, with_l
     for name, value in keywords.items():
         if name not in (_DECLARED if with_lengths else Keywords.__annotations__):
             raise TypeError(f"unknown option {name!r}; the options are {', '.join(Keywords.__annotations__)}")
+        if name == "kv_dtype" and with_lengths and value is not None:
+            raise TypeError("kv_dtype names the format of a paged cache, so only paged_attention takes it")
         if name in _PARSERS and value is not Options._field_defaults[name]:
             parsed[name] = _PARSERS[name](name, value)
     options = base._replace(**parsed)

@@ -10,9 +10,9 @@ from weft_attn._arguments.checks import PACKED, check_options
 from weft_attn._arguments.options import Options, parse_options
 from weft_attn._arguments.tensors import check_exact, check_size, check_tensor
 from weft_attn._base.limits import MAX_LENGTH, MAX_LIST, MAX_PAGES, MAX_VALUE_DIM
-from weft_attn._base.shape import FLOATS, INDICES, Shape, kv_dtypes_for, make_shape
+from weft_attn._base.shape import FLOATS, INDICES, Shape, kv_dtypes_for, make_shape, parse_format
 from weft_attn._base.values import check_limit
-from weft_attn.kernels.tiles.formats import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROTARY
+from weft_attn.kernels.tiles.formats import DS_MLA_BYTES, DS_MLA_LATENT, DS_MLA_ROTARY, NAMED_FORMATS
 
 Query = Tensor | tuple[Tensor, Tensor]
 
@@ -36,8 +36,11 @@ def split_query(q: Query) -> tuple[Tensor, Tensor | None]:
     return q[0], None if isinstance(q[1], Tensor) and q[1].shape[-1:] == (0,) else q[1]
 
 
-def value_dim(k_cache: Tensor, v_cache: Tensor | None) -> int:
-    return min(k_cache.shape[-1], MAX_VALUE_DIM) if v_cache is None else v_cache.shape[-1]
+def value_dim(k_cache: Tensor, v_cache: Tensor | None, kv_dtype: str | None = None) -> int:
+    if v_cache is None:
+        return min(k_cache.shape[-1], MAX_VALUE_DIM)
+    row = v_cache.shape[-1]
+    return row if kv_dtype is None else NAMED_FORMATS[parse_format("kv_dtype", kv_dtype)][1].dim(row)
 
 
 def _check_ds_mla(cache: Tensor, v_cache: Tensor | None, dim: int, options: Options) -> None:

@@ -16,10 +16,11 @@ class Extents(NamedTuple):
     device: torch.device
     batch: int
     heads: int
+    kv_heads: int
     queries: int | None
     keys: int | None
     out: tuple[int, ...]
-    slots: tuple[int, ...]  # K's shape without its last axis
+    slots: tuple[int, ...] | None  # K's shape without its last axis, unless it holds its tokens' scales itself
 
 
 Check = Callable[[str, Any, Extents], None]
@@ -117,7 +118,7 @@ def query_scale(name: str, scale: float | Tensor, call: Extents) -> None:
 
 
 def cache_scale(name: str, scale: float | Tensor, call: Extents) -> None:
-    check_scale(name, scale, call.device, call.slots[-1], call.slots)
+    check_scale(name, scale, call.device, call.kv_heads, call.slots)
 
 
 def output(name: str, out: Tensor, call: Extents) -> None:

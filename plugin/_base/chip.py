@@ -37,7 +37,7 @@ _INTERPRETED = triton.knobs.runtime.interpret  # Triton reads it when kernels ar
 _OLDEST_CAPABILITY = 80
 
 
-def chip_for(device: torch.device, *dtypes: torch.dtype | None) -> Chip | None:
+def chip_for(device: torch.device, *dtypes: torch.dtype | str | None) -> Chip | None:
     """None stands for the reference."""
     chip = _describe(device)
     if chip is INTERPRETER and torch.bfloat16 in dtypes:

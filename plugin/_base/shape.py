@@ -7,13 +7,15 @@ import torch
 
 from weft_attn._base.limits import MAX_HEAD_DIM, MAX_HEADS, MAX_LENGTH, MAX_VALUE_DIM
 from weft_attn._base.values import check_dtype, parse_int
-from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat
+from weft_attn.kernels.tiles.formats import FORMATS, LLOYD_MAX, NAMED_FORMATS, CacheFormat, cache_formats
 from weft_attn.kernels.tiles.views import column_tiles, narrowest_tile, padded_width
 
 ELEMENTS = tuple(FORMATS)
 FLOATS = tuple(dtype for dtype in ELEMENTS if FORMATS[dtype].largest is None)
 QUANTISED = tuple(dtype for dtype in ELEMENTS if dtype not in FLOATS)
 INDICES = (torch.int32, torch.int64)
+KVDtype = torch.dtype | str  # or the name of a format
+_NAMED_MULTIPLE = 16
 
 
 class Shape(NamedTuple):
@@ -22,7 +24,7 @@ class Shape(NamedTuple):
     head_dim: int
     value_dim: int
     dtype: torch.dtype
-    kv_dtype: torch.dtype
+    kv_dtype: KVDtype
     page_size: int | None  # None unless the keys are paged
 
     @property
@@ -30,8 +32,18 @@ class Shape(NamedTuple):
         return self.heads // self.kv_heads
 
     @property
-    def format(self) -> CacheFormat:
-        return FORMATS[self.kv_dtype]
+    def formats(self) -> tuple[CacheFormat, CacheFormat]:
+        """Of K and of V."""
+        return cache_formats(self.kv_dtype)
+
+    @property
+    def bits(self) -> int:
+        """Of an element of V. K's are no fewer."""
+        return self.formats[1].bits
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        return row_bytes(self.kv_dtype, self.head_dim, self.value_dim)
 
     @property
     def is_latent(self) -> bool:
@@ -40,12 +52,13 @@ class Shape(NamedTuple):
 
     def key_bytes(self, latent: bool = False) -> int:
         """What the cache holds for one key of one head. A latent's values are part of its keys."""
-        return self.format.row_bytes(self.head_dim) + (0 if latent else self.format.row_bytes(self.value_dim))
+        return self.row_bytes[0] if latent else sum(self.row_bytes)
 
     @property
     def key_columns(self) -> tuple[int, int]:
         """The widths of the one or two tiles that hold a row of q or k."""
-        return column_tiles(self.head_dim, padded_width(self.head_dim, narrowest_tile(self.head_dim, self.value_dim)))
+        padded = padded_width(self.head_dim, narrowest_tile(self.head_dim, self.value_dim))
+        return (padded, 0) if self.formats[0].bits == 4 else column_tiles(self.head_dim, padded)
 
     @property
     def value_columns(self) -> int:
@@ -56,13 +69,38 @@ class Shape(NamedTuple):
         return product_dtype(self.dtype, self.kv_dtype)
 
 
-def product_dtype(dtype: torch.dtype, kv_dtype: torch.dtype) -> torch.dtype:
-    """What q, k and v are multiplied in."""
-    return next(choice for choice in (dtype, kv_dtype, torch.float16) if choice in FLOATS)
+def row_bytes(kv_dtype: KVDtype, head_dim: int, value_dim: int) -> tuple[int, int]:
+    """Of one head's key, and of its value."""
+    k, v = cache_formats(kv_dtype)
+    return k.row_bytes(head_dim), v.row_bytes(value_dim)
+
+
+def product_dtype(dtype: torch.dtype, kv_dtype: KVDtype) -> torch.dtype:
+    """What q, k and v are multiplied in, or else a finer dtype of its size is."""
+    return next(each for each in (dtype, kv_dtype, torch.float16) if isinstance(each, torch.dtype) and each in FLOATS)
 
 
 def kv_dtypes_for(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
     return ELEMENTS if dtype in QUANTISED else (dtype, *QUANTISED)
+
+
+def parse_format(name: str, value: object) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in NAMED_FORMATS:
+        raise ValueError(f"{name} must name one of {', '.join(NAMED_FORMATS)}; got {value!r}")
+    return value.strip().lower()
+
+
+def _check_named(shape: Shape) -> None:
+    what, dims = f"a cache of {shape.kv_dtype}", (shape.head_dim, shape.value_dim)
+    check_dtype(f"q, and the keys and values written to {what},", shape.dtype, FLOATS)
+    if shape.page_size is None or shape.page_size % _NAMED_MULTIPLE:
+        raise ValueError(f"{what} needs pages of a multiple of {_NAMED_MULTIPLE} tokens; got {shape.page_size}")
+    if any(dim % _NAMED_MULTIPLE or dim > MAX_VALUE_DIM for dim in dims):
+        raise ValueError(
+            f"{what} needs head sizes that are multiples of {_NAMED_MULTIPLE}, up to {MAX_VALUE_DIM}; got {dims}"
+        )
+    if shape.formats[0].encoding == LLOYD_MAX and shape.head_dim.bit_count() != 1:
+        raise ValueError(f"{what} needs keys whose head size is a power of two; got {shape.head_dim}")
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -72,12 +110,15 @@ def make_shape(
     head_dim: int,
     value_dim: int | None,
     dtype: torch.dtype,
-    kv_dtype: torch.dtype | None,
+    kv_dtype: KVDtype | None,
     page_size: int | None,
 ) -> Shape:
     """Check the parts of a shape. V's head size defaults to K's, and the dtype of both to q's."""
     check_dtype("q", dtype, ELEMENTS)
-    check_dtype("k and v", kv_dtype or dtype, kv_dtypes_for(dtype))
+    if isinstance(kv_dtype, str):
+        kv_dtype = parse_format("kv_dtype", kv_dtype)
+    else:
+        check_dtype("k and v", kv_dtype or dtype, kv_dtypes_for(dtype))
     shape = Shape(
         parse_int("the number of heads", heads, 1, MAX_HEADS),
         parse_int("the number of KV heads", kv_heads, 1),
@@ -89,4 +130,6 @@ def make_shape(
     )
     if heads % kv_heads:
         raise ValueError(f"q's {heads} heads must be a multiple of the {kv_heads} heads of k and v")
+    if isinstance(kv_dtype, str):
+        _check_named(shape)
     return shape

@@ -196,13 +196,14 @@ def sparse(
 
 
 def cache_write(
-    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Any, v_scale: Any
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: Any, v_scale: Any, kv_dtype: Any
 ) -> Key:
     try:
         mode, tokens = _mode(), k.shape[0]
         return (
             mode, _packed(k, tokens), _packed(v, tokens), _exact(k_cache), _exact(v_cache), _index(slots, tokens),
             tokens == 0, k_scale is None or _value(k_scale), v_scale is None or _value(v_scale),
+            kv_dtype is None or _value(kv_dtype),
         )  # fmt: skip
     except _MALFORMED:
         return None

@@ -46,7 +46,7 @@ def lengths(options: Options) -> Lengths:
 
 def _has_byte_pairs(v: Tensor) -> bool:
     *strides, last = v.stride()
-    return v.itemsize == 1 and last == 1 and all(x % 2 == 0 for x in (*strides, v.shape[-1], v.data_ptr()))
+    return last == 1 and all(x % 2 == 0 for x in (*strides, v.shape[-1], v.data_ptr()))
 
 
 def holds_tensors(value: object) -> bool:
@@ -96,15 +96,19 @@ def attention(
     q, k, v, out, lse = operands
     (k_scale, v_scale), epilogue, scoring, masking, dropping = (make(options, out, shape) for make in _PARTS)
     narrowest = narrowest_tile(shape.head_dim, shape.value_dim)
-    q_view, k_view, v_view = (view(x, narrowest, chip.converts_fp8) for x in (q, k, v))
-    latent = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and shape.value_dim == shape.key_columns[0]
-    paired = not latent and shape.value_columns >= 32 and _has_byte_pairs(v)
+    q_view, k_view, v_view = (
+        view(x, narrowest, chip.converts_fp8, stored)
+        for x, stored in zip((q, k, v), (None, *shape.formats), strict=True)
+    )
+    is_shared = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and shape.bits > 4
+    latent = is_shared and shape.value_dim == shape.key_columns[0]
+    paired = not latent and shape.bits == 8 and shape.value_columns >= 32 and _has_byte_pairs(v)
     page_size = shape.page_size and constant(shape.page_size)
     cache = Cache(k_view, v_view, k_scale, v_scale, page_size, constant(latent), constant(paired))
     result = Result(view(out, narrowest), None if lse is None else view(lse[..., None]), *epilogue)
 
     token_bytes = shape.heads * (shape.head_dim * q.itemsize + shape.value_dim * out.itemsize)
-    key_bytes = shape.kv_heads * k.itemsize * (k.shape[-1] + (0 if latent else shape.value_dim))
+    key_bytes = shape.kv_heads * k.itemsize * (k.shape[-1] + (0 if latent else v.shape[-1]))
     pair_flops = 2 * shape.heads * (shape.head_dim + shape.value_dim)
     rates = Rates(*(float(rate * (len(q) if q.ndim == 4 else 1)) for rate in (token_bytes, key_bytes, pair_flops)))
     return Problem(

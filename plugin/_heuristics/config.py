@@ -8,7 +8,7 @@ import torch
 
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH, MAX_SPLITS
-from weft_attn._base.shape import FLOATS, Shape, make_shape
+from weft_attn._base.shape import FLOATS, KVDtype, Shape, make_shape
 from weft_attn._base.values import check_dtype, parse_bool, parse_int
 from weft_attn._heuristics import portable
 from weft_attn._heuristics.chooser import Choice, select, select_dense
@@ -38,13 +38,14 @@ class Workload:
     head_dim: int
     value_dim: int | None = None
     dtype: torch.dtype
-    kv_dtype: torch.dtype | None = None
+    kv_dtype: KVDtype | None = None
     page_size: int | None = None
     num_splits: int | None = None
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        _shape_of(self)
+        if isinstance(kv_dtype := _shape_of(self).kv_dtype, str):
+            object.__setattr__(self, "kv_dtype", kv_dtype)  # in its one spelling
         for name in "batch", "queries", "keys":
             parse_int(name, getattr(self, name), 1, MAX_LENGTH)
         if self.num_splits is not None:

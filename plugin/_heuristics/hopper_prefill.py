@@ -72,6 +72,8 @@ def takes_head_size(dim: int, kv_dtype: torch.dtype) -> bool:
 
 
 def shape_reason(shape: Shape) -> str | None:
+    if isinstance(shape.kv_dtype, str):
+        return "dtype"
     if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
         return "dtype"
     if not all(takes_head_size(dim, shape.kv_dtype) for dim in (shape.head_dim, shape.value_dim)):

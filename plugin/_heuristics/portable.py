@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 
 from weft_attn._base.chip import Chip
-from weft_attn._base.shape import Shape
+from weft_attn._base.shape import Shape, row_bytes
 from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.steps.planes import goes_by_planes
 from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 from weft_attn.kernels.tiles.views import padded_width
@@ -16,6 +17,7 @@ from weft_attn.kernels.tiles.views import padded_width
 DECODE_QUERIES = 16  # if no request has more, only the decode kernel runs
 _SEGMENT_KEYS = 2048
 SEGMENT_SCRATCH = 128 << 20
+_NIBBLE_EXTRAS = 32  # bytes a key: its page, and second copies of its scales
 
 
 def clamp(value: int, lowest: int, highest: int) -> int:
@@ -33,8 +35,14 @@ def shared_memory(config: LaunchConfig, shape: Shape, pair_bytes: int = 0) -> in
     (key_bytes, value_bytes), keys = tile_row_bytes(shape), config.tiling.keys
     rows = max(config.rows, config.shared_rows)
     stage = keys * (key_bytes + value_bytes + rows * pair_bytes)
-    weights = rows * keys * shape.product_dtype.itemsize
-    mainloop = rows * key_bytes + config.stages * stage + weights
+    weights, unpacked = rows * keys * shape.product_dtype.itemsize, 0
+    if shape.bits == 4:  # the stages hold codes, and only a tile that does not go by planes is stored in 16 bits
+        columns = sum(shape.key_columns), shape.value_columns
+        stage = keys * (sum(row_bytes(shape.kv_dtype, *columns)) + _NIBBLE_EXTRAS + rows * pair_bytes)
+        unpacked = (
+            0 if goes_by_planes(min(columns), rows) and shape.formats[0].bits == 4 else keys * (key_bytes + value_bytes)
+        )
+    mainloop = rows * key_bytes + config.stages * stage + weights + unpacked
     return max(mainloop, rows * shape.value_columns * 4)  # the output changes layout on its way out
 
 
@@ -61,7 +69,7 @@ def _can_use_tma(shape: Shape, chip: Chip, keys: int) -> bool:
     """One TMA copy has to bring a whole tile, just as the tensor cores take it."""
     (columns, rest), in_one_page = shape.key_columns, (shape.page_size or 0) % keys == 0
     is_narrow = not rest and max(columns, shape.value_columns) <= 256
-    return chip.has_tma and shape.format.bits == 16 and is_narrow and in_one_page
+    return chip.has_tma and shape.bits == 16 and is_narrow and in_one_page
 
 
 def make_config(
@@ -104,7 +112,7 @@ def invariant(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """
     rows, keys = _decode_rows(shape, chip, 64), _stream_keys(shape)
     config = fit(make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False, invariant=True), shape, chip)
-    if queries > DECODE_QUERIES or chip.capability != 90 or (shape.dtype.itemsize, shape.format.bits) != (2, 16):
+    if queries > DECODE_QUERIES or chip.capability != 90 or (shape.dtype.itemsize, shape.bits) != (2, 16):
         return config
     rows, keys = _decode_rows(shape, chip, queries), config.tiling.keys
     return make_config(shape, chip, rows, keys, config.stages, peels_masked_tiles=False, invariant=True)
@@ -115,12 +123,14 @@ def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
     rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
     keys = _stream_keys(shape)
-    if chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
+    if shape.bits == 4 and rows <= 32:
+        keys *= 2
+    elif chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
         keys = 128
     elif chip.capability == 90 and rows == 16 and shape.key_bytes() <= 512:  # wide heads in 8 bits
         keys = 64
     config = fit(make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False), shape, chip)
-    return look_ahead(config, shape, chip) if shape.format.bits < 16 else config  # a tile is half the bytes
+    return look_ahead(config, shape, chip) if shape.bits < 16 else config  # a tile is half the bytes
 
 
 @functools.lru_cache(maxsize=256)

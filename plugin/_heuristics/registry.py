@@ -40,7 +40,8 @@ def _scales(form: str, names: str = "q k v out") -> set[str]:
 
 # What the band, the epilogue and the host code give every kernel.
 COMMON = frozenset(
-    {"causal", "window", "scale", "sinks", "return_lse", "out", "out_dtype", "max_query_length", "config", *_scales("")}
+    {"causal", "window", "scale", "sinks", "return_lse", "out", "out_dtype", "max_query_length", "config", "kv_dtype"}
+    | _scales("")
 )
 _PORTABLE = COMMON | {
     *scores.OPTIONS,

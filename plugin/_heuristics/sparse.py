@@ -42,7 +42,7 @@ def for_batch(config: LaunchConfig, shape: Shape, chip: Chip, tokens: int) -> La
 
     Batches share a prepared call up to a power of two of tokens.
     """
-    pays = shape.format.bits == 8 and config.tiling.rows == 16 and padded_width(tokens) > chip.processors // 4
+    pays = shape.bits == 8 and config.tiling.rows == 16 and padded_width(tokens) > chip.processors // 4
     return replace(config, scorers=2) if pays else config
 
 

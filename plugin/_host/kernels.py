@@ -6,7 +6,7 @@ import torch
 
 from weft_attn._arguments.options import Options
 from weft_attn._base.chip import Chip, chip_for
-from weft_attn._base.shape import Shape, make_shape
+from weft_attn._base.shape import Shape, make_shape, row_bytes
 from weft_attn._dispatch.attention import constraints_of
 from weft_attn._heuristics import hopper_mla, hopper_prefill
 from weft_attn._heuristics.chooser import choose_kernel
@@ -14,7 +14,8 @@ from weft_attn._heuristics.portable import DECODE_QUERIES
 from weft_attn._heuristics.registry import Phase
 
 __all__ = [
-    "DECODE_QUERIES", "MAX_MLA_QUERIES", "Phase", "Shape", "explain", "make_shape", "runs_kernels", "takes_fp8_queries",
+    "DECODE_QUERIES", "MAX_MLA_QUERIES", "Phase", "Shape", "explain", "make_shape", "row_bytes", "runs_kernels",
+    "takes_fp8_queries",
 ]  # fmt: skip
 
 MAX_MLA_QUERIES = hopper_mla.MAX_QUERIES

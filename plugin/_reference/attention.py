@@ -13,7 +13,8 @@ from torch import Tensor
 
 from weft_attn._arguments.options import Options, Scale
 from weft_attn._base.shape import QUANTISED
-from weft_attn._reference import dropout
+from weft_attn._reference import dropout, nibbles
+from weft_attn.kernels.tiles.formats import NAMED_FORMATS, CacheFormat
 
 _SCORES = 2**26  # held at once, so that memory is linear in the length
 
@@ -177,6 +178,11 @@ def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, offsets: Tensor, key_lengths: Tensor, page_table: Tensor,
     options: Options, dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    if options.kv_dtype is not None:  # only the pages in use are decoded
+        in_use = torch.arange(page_table.shape[1], device=q.device) * k_cache.shape[1] < key_lengths[:, None]
+        used, page_table = (page_table[: len(in_use)] * in_use).clamp(0, len(k_cache) - 1).unique(return_inverse=True)
+        exact = torch.promote_types(dtype, torch.float32)
+        k_cache, v_cache = read_cache(k_cache[used], v_cache[used], options.kv_dtype, exact)
     pages, page_size = k_cache.shape[:2]
 
     def gather(cache: Tensor) -> Iterator[Tensor]:
@@ -187,10 +193,18 @@ def paged_attention(
     return _attend_packed(q, k_cache, v_cache, offsets.tolist(), gather, options, dtype)
 
 
-def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale) -> None:
-    """Write K, or V."""
+def read_cache(k_cache: Tensor, v_cache: Tensor, kv_dtype: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The values that a cache of a named format holds."""
+    k_format, v_format = NAMED_FORMATS[kv_dtype]
+    return nibbles.read(k_cache, k_format, dtype), nibbles.read(v_cache, v_format, dtype)
+
+
+def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale, named: CacheFormat | None = None) -> None:
+    """Write K, or V. A cache of bytes has a `named` format."""
     rows, slots = rows[slots >= 0], slots[slots >= 0]
     index = slots // cache.shape[1], slots % cache.shape[1]
+    if named and cache.dtype == torch.uint8:
+        return nibbles.write(stored(rows, scale, torch.float32), cache, index, named)
     if isinstance(scale, Tensor) and scale.ndim > 1:
         amax = rows.float().nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1e-30)
         scale[index] = amax / amax.new_tensor(_largest(cache.dtype))

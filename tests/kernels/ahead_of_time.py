@@ -25,6 +25,7 @@ from weft_attn import Chip
 from weft_attn._base import chip as _chip
 from weft_attn._dispatch import attention
 from weft_attn._heuristics import portable
+from weft_attn.kernels.tiles.formats import NAMED_FORMATS
 
 CHIPS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip("cuda", 80, 108, 166912)),
@@ -71,8 +72,13 @@ def pretend(name):
 
 def paged(dim, dtype=torch.bfloat16, value_dim=None, kv_dtype=None, heads=8, kv_heads=2, page_size=16, **options):
     """A mixed batch, unless `max_query_length` says otherwise. Its table is wide enough for shared prefixes."""
-    k = torch.zeros(2, page_size, kv_heads, dim, dtype=kv_dtype or dtype)
-    v = k[..., :value_dim] if value_dim else k.clone()
+    if isinstance(kv_dtype, str):
+        k, v = weft_attn.make_cache(2, page_size, kv_heads, dim, value_dim, kv_dtype=kv_dtype)
+        rows, options["kv_dtype"] = torch.zeros(1, kv_heads, dim, dtype=dtype), kv_dtype
+        weft_attn.write_cache(rows, rows[..., :value_dim], k, v, torch.tensor([0]), kv_dtype=kv_dtype)
+    else:
+        k = torch.zeros(2, page_size, kv_heads, dim, dtype=kv_dtype or dtype)
+        v = k[..., :value_dim] if value_dim else k.clone()
     queries = options.get("max_query_length", 20)
     layout = torch.tensor([0, queries, queries]), torch.tensor([20, 0]), torch.zeros(2, 2**14, dtype=torch.int64)
     weft_attn.paged_attention(torch.zeros(queries, heads, dim, dtype=dtype), k, v, *layout, causal=True, **options)
@@ -141,6 +147,7 @@ CASES = {
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
     "sparse": partial(sparse, 128, sinks=torch.ones(128), return_lse=True),
     "sparse_ds_mla": partial(sparse, 16, torch.uint8, tokens=64),
+    "int4": partial(paged, 128, kv_dtype="int4_per_token_head"),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
     "float32": partial(paged, 64, torch.float32),
     "backward": partial(backward, 128),
@@ -155,6 +162,10 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
     CASES[f"{name}_bias"] = partial(shape, bias=torch.ones(32, 32))
     CASES[f"{name}_backward"] = partial(backward, *shape.args)
     CASES[f"{name}_backward_bias"] = partial(backward, *shape.args, bias=torch.ones(32, 32).requires_grad_())
+for kv_dtype, dim in itertools.product(NAMED_FORMATS, [32, 64, 96, 128, 256, 512]):
+    if dim != 96 or kv_dtype != "turboquant_4bit_nc":
+        CASES[f"{kv_dtype}_{dim}"] = partial(paged, dim, kv_dtype=kv_dtype)
+        CASES[f"{kv_dtype}_{dim}_decode8"] = partial(paged, dim, kv_dtype=kv_dtype, max_query_length=8)
 for heads, kv_dtype, dim in itertools.product([16, 32, 64], [torch.bfloat16, FP8, torch.uint8], [512, 576]):
     CASES[f"sparse_{heads}x{dim}_{str(kv_dtype).removeprefix('torch.')}"] = partial(sparse, heads, kv_dtype, dim)
 

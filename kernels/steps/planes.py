@@ -1,0 +1,91 @@
+"""The portable kernel's steps over a 4-bit cache. A low tile of rows has a product for each plane of its keys.
+
+The planes thus go from registers straight to the tensor cores, and it is q and the sums whose columns change order.
+"""
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.steps.keys import Place
+from weft_attn.kernels.steps.products import multiply
+from weft_attn.kernels.steps.rotation import half_range, rotate, rotate_back
+from weft_attn.kernels.tiles.formats import NVFP4, NVFP4_BLOCK
+from weft_attn.kernels.tiles.nibbles import (
+    PLANES,
+    code_words,
+    dequantise,
+    head_block,
+    join_planes,
+    own_scales,
+    scale_bytes,
+    scale_words,
+    split_planes,
+    steps,
+)
+from weft_attn.kernels.tiles.views import View
+
+
+@triton.constexpr_function
+def goes_by_planes(columns: int, rows: int) -> bool:
+    """Tall tiles are multiplied from shared memory, and no product is narrower than 16."""
+    return rows < 64 and columns // PLANES.value >= 16
+
+
+@triton.jit
+def _load_nibbles(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's words, and scales that broadcast to them. Keys that are not live have scales of 0."""
+    block, token, live = head_block(view, place.outer, place.head), place.token + place.offset, live[:, None]
+    word = tl.arange(0, view.padded // PLANES)[None, :]
+    words = tl.load(code_words(view, block, token)[:, None] + word, live & (word < view.width // PLANES), 0)
+    if view.encoding == NVFP4:
+        BLOCKS: tl.constexpr = view.width // NVFP4_BLOCK
+        first, index = scale_bytes(view, block, PAGE_SIZE) + token * BLOCKS, tl.arange(0, view.padded // NVFP4_BLOCK)
+        scales = tl.load(first[:, None] + index[None, :], live & (index < BLOCKS)[None, :], 0)
+        scales = scales[:, :, None].broadcast_to(words.shape[0], index.shape[0], NVFP4_BLOCK // PLANES)
+        scales = scales.reshape(words.shape)
+    else:
+        scales = own_scales(view, tl.load(scale_words(view, block, token, PAGE_SIZE)[:, None], live, 0), token[:, None])
+    return words, scales
+
+
+@triton.jit
+def query_planes(k: View, q: tl.tensor) -> tl.tuple:
+    """q as the keys are stored, and then each row's factor. 16 bits become float16, in which planes are exact."""
+    rotated, factors = half_range(rotate(k, q.to(tl.float32), tl.arange(0, q.shape[1])))
+    rotated = rotated.to(tl.float32 if q.dtype == tl.float32 else tl.float16)
+    return (split_planes(rotated) if goes_by_planes(q.shape[1], q.shape[0]) else (rotated,)) + (factors,)
+
+
+@triton.jit
+def key_planes(k: View, q: tl.tuple, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
+    """Their scales follow them."""
+    words, scales = _load_nibbles(k, place, live, PAGE_SIZE)
+    planes = dequantise(k, words, scales, q[0].dtype, STEPPED=False)
+    return (planes if len(q) > PLANES else (join_planes(planes),)) + (scales,)
+
+
+@triton.jit
+def multiply_planes(view: View, q: tl.tuple, k: tl.tuple) -> tl.tensor:
+    products = multiply(q[0], tl.trans(k[0]), None, False)
+    for plane in tl.static_range(1, len(q) - 1):
+        products = multiply(q[plane], tl.trans(k[plane]), products, False)
+    if view.encoding != NVFP4:
+        products *= steps(view, k[len(k) - 1].reshape(products.shape[1])).to(tl.float32)[None, :]
+    return products * q[len(q) - 1][:, None]
+
+
+@triton.jit
+def value_planes(
+    v: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    words, scales = _load_nibbles(v, place, live, PAGE_SIZE)
+    planes = dequantise(v, words, scales, DTYPE, STEPPED=True)
+    return planes if goes_by_planes(v.padded, ROWS) else (join_planes(planes),)
+
+
+@triton.jit
+def restore_planes(v: View, acc: tl.tensor) -> tl.tensor:
+    """Sums of `value_planes` in the order of V's columns, and no longer rotated."""
+    if goes_by_planes(acc.shape[1], acc.shape[0]):
+        acc = acc.reshape(acc.shape[0], PLANES, acc.shape[1] // 8, 2).permute(0, 2, 1, 3).reshape(acc.shape)
+    return rotate_back(v, acc, tl.arange(0, acc.shape[1]))

@@ -1,0 +1,69 @@
+"""The Hadamard rotation, which spreads a row's outliers over all its columns before it is quantised.
+
+It keeps products, so attention runs on the rotated rows: q is rotated to meet them, and the sums are rotated back.
+"""
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.tiles.formats import INT4, INT4_SIGNS, rotation_block
+from weft_attn.kernels.tiles.views import View
+
+
+@triton.constexpr_function
+def _hypercube(rows: int, columns: int, block: int) -> list[int]:
+    return [rows, columns // block] + [2] * (block.bit_length() - 1)
+
+
+@triton.jit
+def _hadamard(tile: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Of each BLOCK columns, not normalised. A sum along one bit of the column is a butterfly in any layout."""
+    SHAPE: tl.constexpr = _hypercube(tile.shape[0], tile.shape[1], BLOCK)
+    cube, column = tile.reshape(SHAPE), column.broadcast_to(tile.shape).reshape(SHAPE)
+    for axis in tl.static_range(2, len(cube.shape)):
+        both = tl.sum(cube, axis, keep_dims=True)
+        cube = tl.where(column & (BLOCK >> axis - 1) == 0, both, both - 2 * cube)
+    return cube.reshape(tile.shape)
+
+
+@triton.constexpr_function
+def _sign_word(index: int) -> int:
+    return INT4_SIGNS >> 16 * index & 0xFFFF
+
+
+@triton.jit
+def _signs(column: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    word = column * 0
+    for index in tl.static_range(BLOCK // 16):
+        word = tl.where(column % BLOCK // 16 == index, _sign_word(index), word)
+    return tl.where(word >> (column & 15) & 1 == 0, 1.0, -1.0)
+
+
+@triton.jit
+def rotate(view: View, tile: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Rotate float32 rows as the view's are. The caller numbers the columns, since in Gluon that takes a layout."""
+    BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
+    if BLOCK > 1:
+        tile *= (_signs(column, BLOCK)[None, :] if view.encoding == INT4 else 1.0) * BLOCK**-0.5
+        tile = _hadamard(tile, column[None, :], BLOCK)
+    return tile
+
+
+@triton.jit
+def rotate_back(view: View, tile: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Only INT4 rotates its values."""
+    if view.encoding == INT4:
+        BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
+        tile = _hadamard(tile, column[None, :], BLOCK)
+        tile *= _signs(column, BLOCK)[None, :] * BLOCK**-0.5
+    return tile
+
+
+@triton.jit
+def half_range(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of float32 that float16 can hold, and the power of two by which each was divided."""
+    exponent = tl.max(tl.abs(q), 1).to(tl.int32, bitcast=True) >> 23 & 255
+    exponent = tl.minimum(tl.maximum(exponent, 64), 190)
+    return q * (254 - exponent << 23).to(tl.float32, bitcast=True)[:, None], (exponent << 23).to(
+        tl.float32, bitcast=True
+    )

@@ -1,0 +1,173 @@
+"""The read of a 4-bit cache: where a head's codes and scales lie in a page, and how they become float16 in registers.
+
+A page holds each head's rows of codes, and then their scales. Eight columns fill 32 bits, the even ones the low half.
+So the nibbles at one place of all 16-bit words, a bit plane four bits deep, unpack to a pair of columns a register.
+"""
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.tiles.formats import AFFINE, COMPILED, INT4, LLOYD_MAX, NVFP4, NVFP4_BLOCK, rotation_block
+from weft_attn.kernels.tiles.views import View
+
+PLANES = tl.constexpr(4)
+# What the three low bits of a code name, under a sign bit. Lloyd-Max's are those of a unit normal.
+LLOYD_MAX_LEVELS = tl.constexpr((0.128428, 0.388138, 0.656880, 0.942448, 1.256258, 1.617882, 2.068447, 2.730922))
+E2M1_LEVELS = tl.constexpr((0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+_E4M3_AS_HALF = tl.constexpr(256.0)  # its fields in float16's places are so many times too small
+
+
+@triton.constexpr_function
+def _has_ptx() -> bool:
+    return COMPILED.value and tl.target_info.is_cuda()
+
+
+@triton.constexpr_function
+def _half_bits(value: float) -> int:
+    return int(np.float16(value).view(np.uint16))
+
+
+@triton.constexpr_function
+def _splice(plane: int, bias: float) -> str:
+    nibbles, exponents = (0x10001 * each for each in (15 << plane % 2 * 4, _half_bits(bias)))
+    return f"{{.reg .b32 w; shr.b32 w, $1, {plane // 2 * 8}; lop3.b32 $0, w, {nibbles}, {exponents}, 0xea;}}"
+
+
+@triton.jit
+def _integers(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    """code - zero. A byte's low nibble counts as itself in the mantissa of 1024, and its high nibble in that of 64."""
+    BIAS: tl.constexpr = 64.0 if PLANE % 2 else 1024.0
+    if _has_ptx():
+        biased = tl.inline_asm_elementwise(_splice(PLANE, BIAS), "=r,r", [words], tl.float16, True, 2)
+    else:
+        biased = (words >> 4 * PLANE & 15).to(tl.float16) + BIAS
+    return biased - (zero + BIAS)
+
+
+@triton.constexpr_function
+def _permute(plane: int, levels: tuple[float, ...], gain: float) -> str:
+    """Eight levels' low bytes fill two registers and their high bytes two more, from which `prmt` picks by nibble.
+
+    All but the last instruction serve two planes, and ptxas keeps one copy of them.
+    """
+    halves, byte = (np.array(levels) * gain).astype("<f2"), plane // 2
+    low, high = ("{}, {}".format(*halves.view(np.uint8)[at::2].copy().view("<u4")) for at in (0, 1))
+    return f"""{{
+        .reg .b32 index, low, high, signs;
+        and.b32 index, $1, 0x77777777;
+        prmt.b32 index, index, 0, {0x20 + 0x11 * byte};
+        prmt.b32 low, {low}, index;
+        prmt.b32 high, {high}, index;
+        shl.b32 signs, $1, 4;
+        prmt.b32 signs, signs, $1, {0x6240 + 0x1111 * byte};
+        lop3.b32 high, signs, 0x80808080, high, 0xea;
+        prmt.b32 $0, low, high, {0x6240 + 0x1111 * (plane % 2)};
+    }}"""
+
+
+@triton.jit
+def level_of(codes: tl.tensor, LEVELS: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
+    bits = (codes & 8).to(tl.int32) << 12
+    for index in tl.static_range(8):
+        bits |= tl.where(codes & 7 == index, _half_bits(LEVELS[index] * GAIN), 0)
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _levels(words: tl.tensor, PLANE: tl.constexpr, LEVELS: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
+    if _has_ptx():
+        return tl.inline_asm_elementwise(_permute(PLANE, LEVELS, GAIN), "=r,r", [words], tl.float16, True, 2)
+    else:
+        return level_of(words >> 4 * PLANE, LEVELS, GAIN)
+
+
+@triton.jit
+def _half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def unpack(view: View, words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    """One plane, exactly, but for its rows' `steps`. `scales` broadcasts to the words."""
+    if view.encoding == INT4:
+        plane = _integers(words, (scales & 15).to(tl.float16), PLANE)
+    elif view.encoding == AFFINE:
+        plane = _integers(words, 0.0, PLANE)
+    elif view.encoding == LLOYD_MAX:
+        plane = _levels(words, PLANE, LLOYD_MAX_LEVELS, 1.0)
+    else:
+        plane = _levels(words, PLANE, E2M1_LEVELS, _E4M3_AS_HALF) * _half(scales.to(tl.uint16) << 7)
+    return plane
+
+
+@triton.jit
+def steps(view: View, scales: tl.tensor) -> tl.tensor:
+    """The factor of each row. INT4's is stored for a Hadamard transform that is not normalised."""
+    if view.encoding == INT4:
+        return (scales & -16).to(tl.float32, bitcast=True) * rotation_block(view.encoding, view.width) ** -0.5
+    else:
+        return _half(scales)
+
+
+@triton.jit
+def dequantise(view: View, words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, STEPPED: tl.constexpr) -> tl.tuple:
+    """The planes of a [keys, padded / 4] tile of words. Unless they are STEPPED, `steps` is left to the caller."""
+    planes: tl.tuple = ()
+    for index in tl.static_range(PLANES):
+        plane = unpack(view, words, scales, index).to(DTYPE)
+        if STEPPED and view.encoding == AFFINE:  # from the row's minimum
+            plane = plane * steps(view, scales).to(DTYPE) + _half(scales >> 16).to(DTYPE)
+        elif STEPPED and view.encoding != NVFP4:
+            plane *= steps(view, scales).to(DTYPE)
+        planes += (plane,)
+    return planes
+
+
+@triton.jit
+def join_planes(planes: tl.tuple) -> tl.tensor:
+    """One tile, with its columns in order."""
+    ROWS: tl.constexpr = planes[0].shape[0]
+    WORDS: tl.constexpr = planes[0].shape[1]
+    joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
+    return joined.reshape(ROWS, WORDS // 2, 2, 2, 2).permute(0, 1, 4, 3, 2).reshape(ROWS, PLANES * WORDS)
+
+
+@triton.jit
+def split_planes(tile: tl.tensor) -> tl.tuple:
+    ROWS: tl.constexpr = tile.shape[0]
+    WORDS: tl.constexpr = tile.shape[1] // PLANES
+    low, high = tile.reshape(ROWS, WORDS // 2, 2, 2, 2).permute(0, 1, 4, 3, 2).reshape(ROWS, WORDS, 2, 2).split()
+    return low.split() + high.split()
+
+
+@triton.jit
+def head_block(view: View, page: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """A pointer to the bytes that one head has in a page."""
+    return view.base + head.to(tl.int64) * view.strides[2] + page.to(tl.int64) * view.strides[0]
+
+
+@triton.jit
+def code_words(view: View, block: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return block.to(tl.pointer_type(tl.uint16)) + token * (view.width // PLANES)
+
+
+@triton.jit
+def scale_bytes(view: View, block: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    return block + PAGE_SIZE * view.width // 2
+
+
+@triton.jit
+def scale_words(view: View, block: tl.tensor, token: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """A pointer to the 32 bits in which a row's scales start. No narrower copy is asynchronous."""
+    words = scale_bytes(view, block, PAGE_SIZE).to(tl.pointer_type(tl.int32))
+    if view.encoding == NVFP4:
+        return words + token * (view.width // NVFP4_BLOCK // 4)
+    else:
+        return words + (token // 2 if view.encoding == LLOYD_MAX else token)
+
+
+@triton.jit
+def own_scales(view: View, word: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """Two rows of LLOYD_MAX share a word."""
+    return word >> (token & 1) * 16 if view.encoding == LLOYD_MAX else word
