@@ -17,7 +17,15 @@ from weft_attn.kernels.tiles.formats import (
     rotation_block,
     saturate,
 )
-from weft_attn.kernels.tiles.nibbles import E2M1_LEVELS, LLOYD_MAX_LEVELS, code_words, head_block, level_of, scale_bytes
+from weft_attn.kernels.tiles.nibbles import (
+    E2M1_LEVELS,
+    LLOYD_MAX_HALVES,
+    LLOYD_MAX_LEVELS,
+    code_words,
+    head_block,
+    level_of,
+    scale_bytes,
+)
 from weft_attn.kernels.tiles.views import View
 
 
@@ -63,7 +71,7 @@ def _lloyd_max(rows: tl.tensor, exists: tl.tensor, WIDTH: tl.constexpr) -> tuple
     """The step gives the levels the row's own length."""
     length = tl.sqrt(tl.sum(rows * rows, 1))[:, None]
     codes = _nearest(rows / (length + 1e-8) * WIDTH**0.5, LLOYD_MAX_LEVELS)
-    levels = tl.where(exists, level_of(codes, LLOYD_MAX_LEVELS, 1.0).to(tl.float32), 0.0)
+    levels = tl.where(exists, level_of(codes, LLOYD_MAX_HALVES).to(tl.float32), 0.0)
     step = length / tl.sqrt(tl.sum(levels * levels, 1))[:, None]
     return codes, tl.minimum(step, largest(LLOYD_MAX) / LLOYD_MAX_LEVELS[7]).to(tl.float16)
 

@@ -15,7 +15,14 @@ PLANES = tl.constexpr(4)
 # What the three low bits of a code name, under a sign bit. Lloyd-Max's are those of a unit normal.
 LLOYD_MAX_LEVELS = tl.constexpr((0.128428, 0.388138, 0.656880, 0.942448, 1.256258, 1.617882, 2.068447, 2.730922))
 E2M1_LEVELS = tl.constexpr((0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
-_E4M3_AS_HALF = tl.constexpr(256.0)  # its fields in float16's places are so many times too small
+
+
+def _halves(levels: tl.constexpr, gain: float = 1.0) -> tl.constexpr:
+    return tl.constexpr(tuple((np.array(levels.value) * gain).astype(np.float16).view(np.uint16).tolist()))
+
+
+LLOYD_MAX_HALVES = _halves(LLOYD_MAX_LEVELS)
+_E2M1_HALVES = _halves(E2M1_LEVELS, 256.0)  # an e4m3 scale's fields, in float16's places, are so many times too small
 
 
 @triton.constexpr_function
@@ -23,14 +30,14 @@ def _has_ptx() -> bool:
     return COMPILED.value and tl.target_info.is_cuda()
 
 
-@triton.constexpr_function
-def _half_bits(value: float) -> int:
-    return int(np.float16(value).view(np.uint16))
+@triton.jit
+def _half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
 
 
 @triton.constexpr_function
-def _splice(plane: int, bias: float) -> str:
-    nibbles, exponents = (0x10001 * each for each in (15 << plane % 2 * 4, _half_bits(bias)))
+def _splice(plane: int) -> str:
+    nibbles, exponents = (0x00F000F0, 0x54005400) if plane % 2 else (0x000F000F, 0x64006400)
     return f"{{.reg .b32 w; shr.b32 w, $1, {plane // 2 * 8}; lop3.b32 $0, w, {nibbles}, {exponents}, 0xea;}}"
 
 
@@ -39,26 +46,26 @@ def _integers(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tens
     """code - zero. A byte's low nibble counts as itself in the mantissa of 1024, and its high nibble in that of 64."""
     BIAS: tl.constexpr = 64.0 if PLANE % 2 else 1024.0
     if _has_ptx():
-        biased = tl.inline_asm_elementwise(_splice(PLANE, BIAS), "=r,r", [words], tl.float16, True, 2)
+        biased = tl.inline_asm_elementwise(_splice(PLANE), "=r,r", [words], tl.float16, True, 2)
     else:
         biased = (words >> 4 * PLANE & 15).to(tl.float16) + BIAS
     return biased - (zero + BIAS)
 
 
 @triton.constexpr_function
-def _permute(plane: int, levels: tuple[float, ...], gain: float) -> str:
+def _permute(plane: int, halves: tuple[int, ...]) -> str:
     """Eight levels' low bytes fill two registers and their high bytes two more, from which `prmt` picks by nibble.
 
     All but the last instruction serve two planes, and ptxas keeps one copy of them.
     """
-    halves, byte = (np.array(levels) * gain).astype("<f2"), plane // 2
-    low, high = ("{}, {}".format(*halves.view(np.uint8)[at::2].copy().view("<u4")) for at in (0, 1))
+    words = [sum((halves[at + i] >> shift & 255) << 8 * i for i in range(4)) for shift in (0, 8) for at in (0, 4)]
+    byte = plane // 2
     return f"""{{
         .reg .b32 index, low, high, signs;
         and.b32 index, $1, 0x77777777;
         prmt.b32 index, index, 0, {0x20 + 0x11 * byte};
-        prmt.b32 low, {low}, index;
-        prmt.b32 high, {high}, index;
+        prmt.b32 low, {words[0]}, {words[1]}, index;
+        prmt.b32 high, {words[2]}, {words[3]}, index;
         shl.b32 signs, $1, 4;
         prmt.b32 signs, signs, $1, {0x6240 + 0x1111 * byte};
         lop3.b32 high, signs, 0x80808080, high, 0xea;
@@ -67,24 +74,19 @@ def _permute(plane: int, levels: tuple[float, ...], gain: float) -> str:
 
 
 @triton.jit
-def level_of(codes: tl.tensor, LEVELS: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
+def level_of(codes: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
     bits = (codes & 8).to(tl.int32) << 12
     for index in tl.static_range(8):
-        bits |= tl.where(codes & 7 == index, _half_bits(LEVELS[index] * GAIN), 0)
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+        bits |= tl.where(codes & 7 == index, HALVES[index], 0)
+    return _half(bits)
 
 
 @triton.jit
-def _levels(words: tl.tensor, PLANE: tl.constexpr, LEVELS: tl.constexpr, GAIN: tl.constexpr) -> tl.tensor:
+def _levels(words: tl.tensor, PLANE: tl.constexpr, HALVES: tl.constexpr) -> tl.tensor:
     if _has_ptx():
-        return tl.inline_asm_elementwise(_permute(PLANE, LEVELS, GAIN), "=r,r", [words], tl.float16, True, 2)
+        return tl.inline_asm_elementwise(_permute(PLANE, HALVES), "=r,r", [words], tl.float16, True, 2)
     else:
-        return level_of(words >> 4 * PLANE, LEVELS, GAIN)
-
-
-@triton.jit
-def _half(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+        return level_of(words >> 4 * PLANE, HALVES)
 
 
 @triton.jit
@@ -95,9 +97,9 @@ def unpack(view: View, words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr)
     elif view.encoding == AFFINE:
         plane = _integers(words, 0.0, PLANE)
     elif view.encoding == LLOYD_MAX:
-        plane = _levels(words, PLANE, LLOYD_MAX_LEVELS, 1.0)
+        plane = _levels(words, PLANE, LLOYD_MAX_HALVES)
     else:
-        plane = _levels(words, PLANE, E2M1_LEVELS, _E4M3_AS_HALF) * _half(scales.to(tl.uint16) << 7)
+        plane = _levels(words, PLANE, _E2M1_HALVES) * _half(scales.to(tl.uint16) << 7)
     return plane
 
 
