@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
 from weft_attn._host.settings import MAX_VALUE_DIM
 from weft_attn.integrations.vllm import _refusals
-from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
+from weft_attn.integrations.vllm._cache import FORMATS, token_bytes
 from weft_attn.integrations.vllm._contract import selector_refusals
 from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._dense.impl import WeftImpl
@@ -67,9 +67,7 @@ class WeftDenseBackend(_Backend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        if spec.state_content_bytes is None and spec.kv_quant_mode.is_per_token_head:
-            return replace(spec, state_content_bytes=spec.head_size + spec.head_size_v + 2 * SCALE_BYTES)
-        return spec
+        return replace(spec, state_content_bytes=spec.state_content_bytes or token_bytes(spec))
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

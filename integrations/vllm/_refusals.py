@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from weft_attn._host.kernels import make_shape
 from weft_attn.integrations.vllm._cache import FORMATS, SCALE_BYTES
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -45,19 +46,27 @@ def refusal(feature: str, backend: str | None = None) -> str:
     return f"WEFT does not support {feature}: {advice}"
 
 
+def cache_backend(cache_dtype: str) -> str | None:
+    return next((backend for name, backend in CACHE_BACKENDS.items() if cache_dtype.startswith(name)), None)
+
+
 def cache_refusal(
     cache_dtype: str | None, dtype: torch.dtype, head_size: int, mla: bool, sparse: bool = False
 ) -> str | None:
     if cache_dtype is None:
         return None
     if cache_dtype not in (SPARSE_CACHE_DTYPES if sparse else MLA_CACHE_DTYPES if mla else FORMATS):
-        backend = next((backend for name, backend in CACHE_BACKENDS.items() if cache_dtype.startswith(name)), None)
         layers = " with sparse MLA" if sparse else " with dense MLA" if mla else ""
-        return refusal(f"the KV cache type {cache_dtype}{layers}", backend)
+        return refusal(f"the KV cache type {cache_dtype}{layers}", cache_backend(cache_dtype))
     if cache_dtype in ("float16", "bfloat16") and getattr(torch, cache_dtype) != dtype:
         return refusal(f"a {cache_dtype} KV cache under a {dtype} model")
     if not mla and FORMATS[cache_dtype].scaled_by_token and head_size % SCALE_BYTES:
         return refusal(f"the KV cache type {cache_dtype} with head size {head_size}, which leaves its scales unaligned")
+    if not mla and FORMATS[cache_dtype].packed:
+        try:
+            make_shape(1, 1, head_size, None, torch.float16, cache_dtype, BLOCK_MULTIPLE)
+        except ValueError as error:
+            return refusal(f"the KV cache type {cache_dtype} with head size {head_size} ({error})")
     if cache_dtype.startswith("fp8") and current_platform.is_fp8_fnuz():
         return refusal("this GPU's FP8 format (fnuz)", None if sparse else "TRITON_MLA" if mla else "TRITON_ATTN")
     return None

@@ -14,7 +14,8 @@ from weft_attn import Chip, telemetry
 from weft_attn._host.kernels import Phase, Shape, explain, runs_kernels
 from weft_attn._host.settings import batch_invariant, check_settings
 from weft_attn.integrations.prometheus._relay import publish_in_background
-from weft_attn.integrations.vllm import _contract, _vision
+from weft_attn.integrations.vllm import _contract, _packed_pages, _vision
+from weft_attn.integrations.vllm._cache import PACKED
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._planning.group import Group, Layer
 from weft_attn.integrations.vllm._planning.router import Router
@@ -33,6 +34,7 @@ def start_builder(layer_names: list[str], config: VllmConfig, device: torch.devi
     if not _started:
         _started = True
         check_settings()
+        _packed_pages.check_sharing(config)
         report(config, device)
         publish_in_background(_worker_labels(config))
     for name in layer_names:
@@ -55,6 +57,9 @@ def report(config: VllmConfig, device: torch.device) -> None:
     telemetry.set_layers(len(served) + in_encoders, total + in_encoders)  # one that is left to vLLM is no fault
     kernels = Counter(_kernels(layer, device) for layer in served)
     _logger.info("Weft serves %d of %d attention layers: %s.", len(served), total, _tally(kernels))
+    caches = Counter(layer.impl.kv_cache_dtype for layer in served)
+    if len(caches) > 1 and caches.keys() & PACKED:
+        _logger.info("Their caches differ in type: %s.", _tally(caches, "in"))
     if in_encoders:
         _logger.info("Weft serves %d layers of multimodal encoders, on the Hopper kernel.", in_encoders)
     for reason, count in left.items():
@@ -87,8 +92,8 @@ def _attends(layer: Layer) -> bool:
     return not issubclass(layer.get_attn_backend(), DeepseekV32IndexerBackend)
 
 
-def _tally(counts: Counter[str]) -> str:
-    return "; ".join(f"{count} on {name}" for name, count in counts.items())
+def _tally(counts: Counter[str], preposition: str = "on") -> str:
+    return "; ".join(f"{count} {preposition} {name}" for name, count in counts.items())
 
 
 def _kernels(layer: Layer, device: torch.device) -> str:

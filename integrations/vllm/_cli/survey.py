@@ -15,6 +15,7 @@ from weft_attn.integrations.vllm._cli.fake_gpu import WithoutStorage, first_of_r
 from weft_attn.integrations.vllm._cli.flags import configure, parse_flags
 from weft_attn.integrations.vllm._contract import check_layer
 from weft_attn.integrations.vllm._indexer import choice
+from weft_attn.integrations.vllm._packed_pages import check_sharing
 from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._startup import count_backends, split_layers
 from weft_attn.integrations.vllm._versions import NAME
@@ -49,6 +50,7 @@ def survey(model: str, flags: Sequence[str]) -> Survey:
     with set_current_vllm_config(config), first_of_ranks(config.parallel_config):
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), WithoutStorage():
             initialize_model(config)
+        check_sharing(config)
         ours, others = split_layers(config)
         served = Counter(_describe(layer, config) for layer in ours)
         indexer = choice.chosen(config)

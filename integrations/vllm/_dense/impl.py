@@ -14,7 +14,7 @@ import weft_attn
 from weft_attn._host import verify
 from weft_attn._host.kernels import Shape, make_shape, takes_fp8_queries
 from weft_attn._host.settings import batch_invariant
-from weft_attn.integrations.vllm import _cache, _contract
+from weft_attn.integrations.vllm import _cache, _contract, _packed_pages
 from weft_attn.integrations.vllm._planning import shards
 from weft_attn.integrations.vllm._planning.group import Layer
 from weft_attn.integrations.vllm._planning.metadata import WeftMetadata
@@ -52,7 +52,6 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
         self.scale = float(scale)
-        self.kv_cache_dtype = kv_cache_dtype
         self.attn_type = attn_type
         self.has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self.sliding_window = sliding_window
@@ -62,15 +61,18 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         self.sinks = sinks  # the parameter itself: its values load later
         self.reservation = Reservation()
         self._config, self._dtype = get_current_vllm_config(), torch.get_default_dtype()
+        self.kv_cache_dtype = _packed_pages.shared_cache_dtype(
+            kv_cache_dtype, kv_sharing_target_layer_name, self._config
+        )
         # Some models name their backend themselves, and so skip vLLM's checks.
-        refuse(cache_refusal(kv_cache_dtype, self._dtype, head_size, mla=False))
+        refuse(cache_refusal(self.kv_cache_dtype, self._dtype, head_size, mla=False))
+        _packed_pages.check_cache(self.kv_cache_dtype, self._config)
         if self.dcp_world_size > 1 and (alibi_slopes is not None or attn_type == AttentionType.ENCODER_DECODER):
             feature = "cross attention" if alibi_slopes is None else "ALiBi"
             refuse(f"WEFT does not support {feature} with decode context parallelism: use tensor parallelism alone")
-        self._format = _cache.FORMATS[kv_cache_dtype if self.has_cache else "auto"]
-        self._has_layer_scales = self._format.element is not None and not self._format.scaled_by_token
+        self._format = _cache.FORMATS[self.kv_cache_dtype if self.has_cache else "auto"]
         # The Hopper kernel can multiply FP8 queries with such a cache as it is, which is faster.
-        suits = self._format == _cache.Format(_FP8) and self._dtype.itemsize == 2 and takes_fp8_queries(head_size)
+        suits = self._format == _cache.FORMATS["fp8"] and self._dtype.itemsize == 2 and takes_fp8_queries(head_size)
         multiplies_fp8 = suits and current_platform.is_device_capability_family(90)
         self.supports_quant_query_input = multiplies_fp8 and self.dcp_world_size == 1
         self._q_dtype = _FP8 if self.supports_quant_query_input else self._dtype
@@ -100,7 +102,9 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         if key.shape[0] > tokens:  # rows that pad the batch to a graph's size
             key, value = key[:tokens], value[:tokens]
         k_cache, v_cache, k_scale, v_scale = self._cache_views(layer, kv_cache)
-        weft_attn.write_cache(key, value, k_cache, v_cache, slot_mapping, k_scale, v_scale)
+        weft_attn.write_cache(
+            key, value, k_cache, v_cache, slot_mapping, k_scale, v_scale, kv_dtype=self._format.packed
+        )
 
     def forward(
         self,
@@ -147,7 +151,7 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
     def cache_shape(self, layer: Layer) -> Shape:
         """With the smallest pages: each block size that we take gets the same tier."""
         sizes = self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v
-        return make_shape(*sizes, self._q_dtype, self._format.element, BLOCK_MULTIPLE)
+        return make_shape(*sizes, self._q_dtype, self._format.packed or self._format.element, BLOCK_MULTIPLE)
 
     def hopper_shapes(self, layer: Layer) -> tuple[Shape | None, Shape | None]:
         """Of a prefill and of a decode. None stays off the Hopper tier whatever its shape."""
@@ -176,6 +180,8 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         options = self._options()
         if spans is not None:
             options["key_spans"] = spans
+        if self._format.packed:
+            options["kv_dtype"] = self._format.packed
         if k_scale is not None:
             options.update(k_scale=k_scale, v_scale=v_scale)
         if self.supports_quant_query_input:
@@ -223,9 +229,10 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
         the one that it profiles with.
         """
         if self._views is None or self._views[0]() is not kv_cache:
-            self._views = weakref.ref(kv_cache, self._drop_views), _cache.split(kv_cache, self.head_size, self._format)
+            views = _cache.split(kv_cache, self.head_size, layer.head_size_v, self._format)
+            self._views = weakref.ref(kv_cache, self._drop_views), views
         views = self._views[1]
-        return _cache.Views(views.k, views.v, layer._k_scale, layer._v_scale) if self._has_layer_scales else views
+        return _cache.Views(views.k, views.v, layer._k_scale, layer._v_scale) if self._format.scaled_by_layer else views
 
     def _drop_views(self, source: object) -> None:
         self._views = None

@@ -24,6 +24,14 @@ CASES = {
     "llama -tp 4 -pp 2 --kv-cache-dtype fp8": "ok 2 layers: 8 heads of 128 on 8 KV for each GPU, cache in fp8",
     "llama --attention-backend WEFT --dtype float32": "prefill: portable (fallback reason: dtype)",
     "llama --block-size 8": "problem refuses to start: WEFT needs a --block-size that is a multiple of 16",
+    "llama --kv-cache-dtype int4_per_token_head": "for each GPU, cache in int4_per_token_head",
+    "llama --kv-cache-dtype turboquant_4bit_nc --hf-overrides.num_hidden_layers 5": (
+        "ok 1 layer: 32 heads of 128 on 32 KV for each GPU, cache in turboquant_4bit_nc"
+    ),
+    'llama --kv-cache-dtype nvfp4 --kv-transfer-config {"kv_connector":"ExampleConnector","kv_role":"kv_both"}': (
+        "problem refuses to start: WEFT does not support the KV connector ExampleConnector"
+    ),
+    "gpt_oss --kv-cache-dtype nvfp4": "window of 128, cache in nvfp4",
     "gpt_oss": "ok 1 layer: 64 heads of 64 on 8 KV for each GPU, window of 128",
     "deepseek_v3": "128 heads of 576 on 1 KV for each GPU, values of 512\nprefill: hopper; decode: hopper",
     "deepseek_v3 --kv-cache-dtype fp8": "decode: hopper",

@@ -109,8 +109,8 @@ class Request:
     causal: bool = True
     images: tuple = ()  # (first, last) positions
 
-    def double(self):
-        return replace(self, q=self.q.double(), k=self.k.double(), v=self.v.double())
+    def to(self, dtype):
+        return replace(self, q=self.q.to(dtype), k=self.k.to(dtype), v=self.v.to(dtype))
 
 
 def textbook_attention(layer, request):
@@ -142,8 +142,8 @@ def textbook_attention(layer, request):
 
 def assert_textbook(output, layer, requests, formula=textbook_attention):
     """Allow twice the error of the formula itself at the same precision. Returns the rows that are left over."""
-    exact = torch.cat([formula(layer, request.double()) for request in requests])
-    plain = torch.cat([formula(layer, request) for request in requests])
+    exact = torch.cat([formula(layer, request.to(torch.float64)) for request in requests])
+    plain = torch.cat([formula(layer, request.to(request.q.dtype)) for request in requests])
     rounding = 2 * torch.finfo(output.dtype).eps * exact.abs().max()
     assert (output[: len(exact)] - exact).abs().max() <= 2 * (plain - exact).abs().max() + rounding
     return output[len(exact) :]
@@ -212,7 +212,7 @@ class Runner:
             num_kv_heads=layer.num_kv_heads,
             head_size=layer.head_size,
             head_size_v=layer.head_size_v,
-            dtype=layer.kv_cache_torch_dtype if layer.kv_cache_dtype in ELEMENTS else self.dtype,
+            dtype=layer.kv_cache_torch_dtype if layer.kv_cache_dtype != "auto" else self.dtype,
             kv_quant_mode=get_kv_quant_mode(layer.kv_cache_dtype),
         )
 
@@ -227,6 +227,9 @@ class Runner:
             for size, scale in [(layer.head_size, layer._k_scale), (layer.head_size_v, layer._v_scale)]
         )
         return (q, k, v), torch.cat([k_bytes, v_bytes], dim=-1)
+
+    def store(self, pages, places, stored):
+        self.cache.view(torch.uint8)[pages, :, places] = stored
 
     def prepare(self, shapes, max_query_len=None, causal=True, images=None):
         """Pad the batch as a full graph does, on shuffled pages. All that is not a request's own data is NaN."""
@@ -243,7 +246,7 @@ class Runner:
             ours = positions // turn % ranks == rank
             local = (ours.cumsum(0) - 1).clamp(min=0)
             pages, places, old = free_pages[index, local // self.page], local % self.page, positions < total - new
-            self.cache.view(torch.uint8)[pages[ours & old], :, places[ours & old]] = stored[ours & old]
+            self.store(pages[ours & old], places[ours & old], stored[ours & old])
             self.table[index, local // self.page] = pages.int()
             self.slots[len(rows) : len(rows) + new] = (pages * self.page + places).where(ours, -1)[-new:]
             rows += torch.cat([tensor.flatten(1) for tensor in tensors], dim=1)[-new:]

@@ -18,6 +18,7 @@ from weft_attn.integrations.vllm._indexer.merge import merge_lists
 from weft_attn.integrations.vllm._planning.shards import Shard
 
 from .mla_runner import MLARunner, deepseek, make_mla_layer
+from .packed_runner import PackedRunner
 from .runner import DECODE, DEVICE, DIM, LLAMA, Runner, configured, make_layer
 from .sparse_runner import SparseRunner, make_sparse_layer, sparse_deepseek
 
@@ -46,6 +47,10 @@ class DenseRunner(Sharded, Runner):
     pass
 
 
+class ShardedPackedRunner(Sharded, PackedRunner):
+    pass
+
+
 class LatentRunner(Sharded, MLARunner):
     pass
 
@@ -68,6 +73,14 @@ def dense(config, rank):
     batch = runner.prepare([(1, 82), (1, 5), (1, 17)])
     runner.builder.update_draft_decode_metadata(metadata)
     runner.check(batch, metadata)
+
+
+def packed(config, rank):
+    config.cache_config.cache_dtype = "int4_per_token_head"
+    layer = make_layer(heads=(2, 1, DIM), cache_config=config.cache_config)
+    runner = ShardedPackedRunner(config, layer, shard=(rank, RANKS, 1))
+    runner.step(MIXED)
+    runner.step(DECODE)
 
 
 def latent(config, rank):
@@ -124,11 +137,12 @@ def join(rank, folder, model, work):
     ("model", "work"),
     [
         (LLAMA, dense),
+        (LLAMA, packed),
         (deepseek(rank=256), latent),
         (sparse_deepseek(), sparse),
         (sparse_deepseek(), sparse_with_shardq),
     ],
-    ids=["dense", "MLA", "sparse", "ShardQ"],
+    ids=["dense", "int4", "MLA", "sparse", "ShardQ"],
 )
 def test_two_ranks_match_the_textbook(tmp_path, monkeypatch, model, work):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

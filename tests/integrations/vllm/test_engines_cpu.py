@@ -112,6 +112,20 @@ def test_a_hybrid_model_traced_whole_by_torch_compile(run, make_model):
     assert_matches_eager(result, gemma.model)
 
 
+def test_turboquant_between_its_boundary_layers(run, make_llama):
+    """Pages of two sizes share vLLM's pool."""
+    from .built_in_formats import quantised_llama
+
+    llama = make_llama(torch.float32, **HEADS, **SMALL | {"num_hidden_layers": 5})
+    result = run(llama.folder, "generate", random_prompts(36), 2, kv_cache_dtype="turboquant_4bit_nc")
+    assert "4 in auto; 1 in turboquant_4bit_nc" in result.log
+    (request,) = result.output
+    with quantised_llama("turboquant_4bit_nc", [2]):
+        expected = llama.score(request["tokens"])
+    loss = (expected - llama.score(request["tokens"])).abs().max()
+    assert (torch.tensor(request["logprobs"]) - expected).abs().max() < 0.02 * loss  # float16 scales round differently
+
+
 def test_a_model_that_drafts_for_itself_is_always_accepted(run, llama):
     speculation = {"method": "draft_model", "model": str(llama.folder), "num_speculative_tokens": 3}
     result = run(llama.folder, "generate", random_prompts(14), 9, speculative_config=speculation)

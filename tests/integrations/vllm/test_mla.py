@@ -194,7 +194,7 @@ def test_many_heads_take_fp8_queries_and_the_hopper_kernel_takes_the_scales(conf
         output = runner.forward(layer, batch, runner.builder.build(0, batch.common))
     assert spy.call_args.args[0].dtype == (dtype or layer.act_dtype)
     assert features(Options(**spy.call_args.kwargs)) <= HOPPER_MLA.features
-    exact = torch.cat([textbook_mla(layer, request.double()) for request in batch.requests])
+    exact = torch.cat([textbook_mla(layer, request.to(torch.float64)) for request in batch.requests])
     assert (output[: len(exact)] - exact).norm() < (0.05 if dtype else 0.01) * exact.norm()
 
 

@@ -48,6 +48,9 @@ def reasons(**changes):
         {"head_size": 512, "kv_cache_dtype": "bfloat16", "block_size": 48, "has_sink": True},
         {"has_sliding_window": True, "use_mm_prefix": True, "use_non_causal": True},
         {"kv_cache_dtype": "fp8", "use_per_head_quant_scales": True, "use_kv_connector": True},
+        {"kv_cache_dtype": "int4_per_token_head", "head_size": 96, "use_non_causal": True},
+        {"kv_cache_dtype": "nvfp4", "head_size": 64, "has_sink": True, "use_dcp": True},
+        {"kv_cache_dtype": "turboquant_4bit_nc", "has_sliding_window": True, "use_mm_prefix": True},
         {"use_batch_invariant": True, "use_dcp": True, "use_adaptive_verification": True},
         {**MLA, "kv_cache_dtype": "fp8", "use_non_causal": True, "use_dcp": True, "use_batch_invariant": True},
         {**SPARSE, "kv_cache_dtype": "fp8_ds_mla", "has_sink": True, "use_dcp": True, "use_kv_connector": True},
@@ -105,9 +108,12 @@ def test_an_unknown_flag_is_refused(config):
         ({**MLA, "kv_cache_dtype": "fp8_ds_mla"}, "fp8_ds_mla with dense MLA: use --attention-backend FLASHMLA_SPARSE"),
         ({**MLA, "has_sink": True}, "attention sinks"),
         ({"use_mla": True, "head_size": 288}, "head size 288 with MLA"),
-        ({"kv_cache_dtype": "int4_per_token_head"}, "int4_per_token_head: use --attention-backend TRITON_ATTN"),
-        ({"kv_cache_dtype": "nvfp4"}, "nvfp4: use --attention-backend FLASHINFER"),
-        ({"kv_cache_dtype": "turboquant_4bit_nc"}, "turboquant_4bit_nc: use --attention-backend TURBOQUANT"),
+        ({**MLA, "kv_cache_dtype": "int4_per_token_head"}, "int4_per_token_head with dense MLA"),
+        ({"kv_cache_dtype": "nvfp4_4over6"}, "nvfp4_4over6: use --attention-backend FLASHINFER"),
+        ({"kv_cache_dtype": "turboquant_3bit_nc"}, "turboquant_3bit_nc: use --attention-backend TURBOQUANT"),
+        ({"kv_cache_dtype": "turboquant_k3v4_nc"}, "turboquant_k3v4_nc: use --attention-backend TURBOQUANT"),
+        ({"kv_cache_dtype": "turboquant_4bit_nc", "head_size": 96}, "turboquant_4bit_nc with head size 96"),
+        ({"kv_cache_dtype": "int4_per_token_head", "head_size": 72}, "int4_per_token_head with head size 72"),
         ({"kv_cache_dtype": "float16"}, "a float16 KV cache under a torch.bfloat16 model"),
         ({"kv_cache_dtype": "int8_per_token_head", "head_size": 50}, "head size 50"),
         ({"use_rswa": True}, "(R-SWA): use --attention-backend TRITON_ATTN"),
@@ -126,8 +132,8 @@ def test_the_backends_that_refusals_name_exist():
 
 
 def test_a_refusal_stops_the_layer_from_being_built(config):
-    config.cache_config.cache_dtype = "int4_per_token_head"
-    with pytest.raises(ValueError, match="WEFT does not support the KV cache type int4_per_token_head"):
+    config.cache_config.cache_dtype = "turboquant_3bit_nc"
+    with pytest.raises(ValueError, match="WEFT does not support the KV cache type turboquant_3bit_nc"):
         make_layer(cache_config=config.cache_config)
 
 
@@ -136,7 +142,7 @@ def test_a_refusal_stops_the_layer_from_being_built(config):
     [
         ({"topk": 4}, "the layer argument 'topk'"),
         ({"chunk_lookback": 1}, "'chunk_lookback': use --attention-backend TRITON_ATTN"),
-        ({"kv_cache_dtype": "nvfp4"}, "nvfp4: use --attention-backend FLASHINFER"),
+        ({"kv_cache_dtype": "nvfp4_4over6"}, "nvfp4_4over6: use --attention-backend FLASHINFER"),
     ],
 )
 def test_a_layer_that_skips_vllms_checks_is_refused(config, options, message):
@@ -163,6 +169,14 @@ def test_layers_that_bypass_weft_are_counted_and_named_once(config, log):
     assert re.fullmatch("WARNING Some attention layers bypass Weft.*: 1 on TRITON_ATTN.", log[1])
     assert sum("Weft serves" in line for line in log) == 1
     assert telemetry.snapshot().layers == (2, 3)
+
+
+def test_layers_that_vllm_keeps_out_of_a_four_bit_cache_are_counted(config, log):
+    config.cache_config.cache_dtype, config.cache_config.kv_cache_dtype_skip_layers = "turboquant_4bit_nc", ["0"]
+    for number in range(3):
+        make_layer(f"layers.{number}.attn", cache_config=config.cache_config)
+    _startup.report(config, torch.device("cpu"))
+    assert log[1] == "INFO Their caches differ in type: 1 in auto; 2 in turboquant_4bit_nc."
 
 
 @pytest.mark.parametrize("chosen", [None, AttentionBackendEnum.TRITON_ATTN])
