@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -129,6 +131,20 @@ def test_a_cache_that_cannot_run_costs_only_its_own_row(outcome, message, compar
 )
 def test_a_wrong_name_shows_before_anything_runs(names, message, compare):
     assert message in compare("--kv-cache-dtype", names, status=2, auto=CommandError("it ran"))
+
+
+@needs_vllm
+def test_the_names_are_those_that_the_backend_takes():
+    from weft_attn.integrations.vllm._cache import FORMATS
+    from weft_attn.integrations.vllm._refusals import SPARSE_CACHE_DTYPES
+
+    assert set(command._QUANTIZED) == {*FORMATS, *SPARSE_CACHE_DTYPES} - {"auto", "bfloat16", "float16"}
+
+
+def test_the_command_itself_loads_no_framework():
+    loaded = "{'vllm', 'transformers', 'triton'} & set(sys.modules)"
+    code = f"import sys, weft_attn.integrations.cli._compare.command; print({loaded})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_each_token_is_decoded_once_after_all_that_precede_it(monkeypatch):

@@ -14,10 +14,13 @@ from weft_attn.integrations.cli._compare.running import check_weft_attended, fir
 from weft_attn.integrations.cli._compare.trial import Trial
 from weft_attn.integrations.cli._output import print_error, print_json
 from weft_attn.integrations.cli._preflight import require
-from weft_attn.integrations.vllm._cache import FORMATS
 
 _UNQUANTIZED = ("auto", "bfloat16", "bf16", "float16", "fp16", "half", "float32", "fp32")
-_QUANTIZED = [name for name in (*FORMATS, "fp8_ds_mla") if name not in _UNQUANTIZED]
+# A test holds these to the backend's, which cannot be read without loading vLLM.
+_QUANTIZED = (
+    *("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head", "int8_per_token_head", "fp8_ds_mla"),
+    *("int4_per_token_head", "turboquant_4bit_nc", "turboquant_k8v4", "nvfp4"),
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
