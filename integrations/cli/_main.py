@@ -164,9 +164,9 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     )
     bench.add_argument(
         "--suite",
-        type=lambda value: value.strip().lower(),
-        choices=("core", "wide", "sparse"),
-        help="run common shapes, a wider range of models and batches, or sparse attention (default: core and wide)",
+        type=lambda value: value.strip().lower().replace("-", ""),
+        choices=("core", "wide", "sparse", "4bit"),
+        help="run common shapes, a wider range of them, sparse attention or 4-bit caches (default: core and wide)",
     )
     bench.add_argument("--model", type=_text, help=f"use the shapes of this model's layers: {_MODEL}")
     bench.add_argument("--only", metavar="REGEX", type=_pattern, help="run the workloads in whose names this is found")
@@ -174,7 +174,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
         "--peers",
         metavar="NAMES",
         type=_text,
-        help="some of fa3,fa4,triton,flashmla,flashinfer,cudnn, or weft for no peer (default: all)",
+        help="some of fa3,fa4,triton,turboquant,flashmla,flashinfer,cudnn, or weft for no peer (default: all)",
     )
     bench.add_argument(
         "--page-size", metavar="N", type=_page_size, help="the tokens in a page (default: 64, and 16 too in a sweep)"

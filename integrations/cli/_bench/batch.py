@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -13,6 +14,18 @@ from weft_attn.integrations.cli._bench.workload import Workload
 
 Call = Callable[[int], Tensor]  # attends in one layer, and returns [tokens, heads, value_dim]
 Variants = Iterator[Call]  # an implementation's settings that are worth trying, each already planned
+
+
+@dataclass(frozen=True)
+class OverOwnCache:
+    """A call over a cache that its implementation quantised, so it is checked against the values which that holds."""
+
+    call: Call
+    held: tuple[Tensor, Tensor]  # K and V of the first layer
+    tolerance: float | None = None  # if not the usual one
+
+    def __call__(self, layer: int) -> Tensor:
+        return self.call(layer)
 
 
 class Unsupported(Exception):

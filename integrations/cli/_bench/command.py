@@ -9,7 +9,8 @@ from pathlib import Path
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import implementations, suites
 from weft_attn.integrations.cli._bench.machine import find_machine, software
-from weft_attn.integrations.cli._bench.report import Mode, Report
+from weft_attn.integrations.cli._bench.quantized import MULTIPLE
+from weft_attn.integrations.cli._bench.report import Mode, Report, SuiteName
 from weft_attn.integrations.cli._bench.runner import Runner
 from weft_attn.integrations.cli._bench.saved import read_report, to_json
 from weft_attn.integrations.cli._bench.table import show, summary
@@ -61,24 +62,25 @@ def _read(arguments: argparse.Namespace) -> Report:
 def _measure(arguments: argparse.Namespace) -> Report:
     mode: Mode = "sweep" if arguments.sweep else "accuracy" if arguments.accuracy else "speed"
     standard = mode == "speed" and not arguments.model
-    sparse = arguments.suite == "sparse"
     if arguments.suite and (arguments.model or mode == "sweep"):
         raise CommandError(f"--{'model' if arguments.model else mode} has workloads of its own, so it takes no --suite")
-    if arguments.suite and mode == "accuracy" and not sparse:
-        raise CommandError("--accuracy has workloads of its own, so it takes no --suite but sparse")
-    names = _choose_implementations(arguments.peers, sparse)
+    if arguments.suite and mode == "accuracy" and arguments.suite not in ("sparse", "4bit"):
+        raise CommandError("--accuracy has workloads of its own, so it takes no --suite but sparse or 4bit")
+    if arguments.suite == "4bit" and arguments.page_size and arguments.page_size % MULTIPLE:
+        raise CommandError(f"a 4-bit cache needs a --page-size that is a multiple of {MULTIPLE}")
+    names = _choose_implementations(arguments.peers, arguments.suite)
     check_settings()
     suite, layers = _choose_suite(mode, arguments)
-    report = measure(mode, suite, names, sparse=sparse)
+    report = measure(mode, suite, names, arguments.suite)
     rows = [replace(row, suite=suites.suite_of(row.name)) for row in report.rows] if standard else report.rows
     return replace(report, model=arguments.model, layers=layers, rows=rows)
 
 
-def measure(mode: Mode, suite: suites.Suite, names: list[str], *, sparse: bool = False) -> Report:
+def measure(mode: Mode, suite: suites.Suite, names: list[str], suite_name: SuiteName | None = None) -> Report:
     """Take the named implementations through a suite, and show the progress on stderr."""
     machine, console = find_machine(), plain_console(stderr=True)
     console.print(f"Loading {', '.join(names)}")
-    present, absent = implementations.load(names, sparse=sparse)
+    present, absent = implementations.load(names, suite_name)
     if "flashinfer" in present:
         console.print("FlashInfer builds its kernels at their first use, which can take minutes")
     rows, measured = [], Runner(mode, machine, present).rows(suite)
@@ -89,11 +91,11 @@ def measure(mode: Mode, suite: suites.Suite, names: list[str], *, sparse: bool =
     return Report(mode, machine.name, software(), None, [], absent, rows)
 
 
-def _choose_implementations(peers: str | None, sparse: bool) -> list[str]:
-    known = list(implementations.available(sparse))
+def _choose_implementations(peers: str | None, suite: SuiteName | None) -> list[str]:
+    known = list(implementations.available(suite))
     wanted = set(known) if peers is None else {name.strip().lower() for name in peers.split(",")} | {"weft"}
     if unknown := wanted.difference(known):
-        where = " in the sparse suite" * sparse
+        where = f" in the {suite} suite" if suite else ""
         raise CommandError(f"there is no peer {min(unknown)!r}{where}: --peers takes {', '.join(known)}")
     return [name for name in known if name in wanted]
 
@@ -106,6 +108,8 @@ def _choose_suite(mode: Mode, arguments: argparse.Namespace) -> tuple[suites.Sui
     else:
         if arguments.suite == "sparse":
             suite = suites.SPARSE
+        elif arguments.suite == "4bit":
+            suite = suites.FOUR_BIT
         elif mode == "accuracy":
             suite = suites.ACCURACY_FOR_A_MODEL if model else suites.ACCURACY
         else:

@@ -12,8 +12,9 @@ from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from weft_attn.integrations.cli._bench import sparse_implementations
+from weft_attn.integrations.cli._bench import quantized_implementations, sparse_implementations
 from weft_attn.integrations.cli._bench.batch import Batch, Unsupported, Variants
+from weft_attn.integrations.cli._bench.report import SuiteName
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.cli._output import one_line
 from weft_attn.integrations.vllm._cli import peer_kernels
@@ -231,18 +232,26 @@ SPARSE_IMPLEMENTATIONS = {
     "flashmla": Implementation(peer_kernels.flash_mla_sparse, sparse_implementations.flashmla),
     "weft": IMPLEMENTATIONS["weft"]._replace(variants=sparse_implementations.weft),
 }
+QUANTIZED_IMPLEMENTATIONS = {
+    "triton": Implementation(peer_kernels.triton_int4, quantized_implementations.triton),
+    "turboquant": Implementation(peer_kernels.turboquant, quantized_implementations.turboquant),
+    "flashinfer": IMPLEMENTATIONS["flashinfer"]._replace(variants=quantized_implementations.flashinfer),
+    "weft": IMPLEMENTATIONS["weft"]._replace(variants=quantized_implementations.weft),
+}
 
 
-def available(sparse: bool) -> dict[str, Implementation]:
-    return SPARSE_IMPLEMENTATIONS if sparse else IMPLEMENTATIONS
+def available(suite: SuiteName | None) -> dict[str, Implementation]:
+    if suite == "sparse":
+        return SPARSE_IMPLEMENTATIONS
+    return QUANTIZED_IMPLEMENTATIONS if suite == "4bit" else IMPLEMENTATIONS
 
 
-def load(names: list[str], *, sparse: bool = False) -> tuple[dict[str, Prepare], dict[str, str]]:
+def load(names: list[str], suite: SuiteName | None = None) -> tuple[dict[str, Prepare], dict[str, str]]:
     """Those that can run here, and why each of the others cannot."""
     present: dict[str, Prepare] = {}
     absent = {}
     for name in names:
-        implementation = available(sparse)[name]
+        implementation = available(suite)[name]
         try:
             present[name] = functools.partial(implementation.variants, implementation.load())
         except ModuleNotFoundError as error:

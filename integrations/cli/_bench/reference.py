@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from weft_attn._host.verify import paged_attention, parse_options
-from weft_attn.integrations.cli._bench.batch import Batch
+from weft_attn.integrations.cli._bench.batch import Batch, OverOwnCache
 from weft_attn.integrations.cli._bench.report import Error
 
 _TOLERANCE, _FP8_TOLERANCE = 0.01, 0.1  # of the relative error in any one token
@@ -31,7 +31,7 @@ class Expected(NamedTuple):
         return f"a token's relative error is {worst:.2g}, past {self.tolerance}" if worst > self.tolerance else None
 
 
-def some_tokens(batch: Batch) -> Expected:
+def some_tokens(batch: Batch, own: OverOwnCache | None = None) -> Expected:
     """The first, middle and last tokens of requests from all over the batch, in float32. Each is taken as a decode."""
     lengths, ends = batch.lengths, batch.offsets[1:].tolist()
     spread = {place * (len(lengths) - 1) // (_CHECKED_REQUESTS - 1) for place in range(_CHECKED_REQUESTS)}
@@ -43,14 +43,21 @@ def some_tokens(batch: Batch) -> Expected:
             rows.append(ends[request] - 1 - later)
             keys.append(all_keys - later if batch.work.causal else all_keys)
     layout = batch.integers(list(range(len(rows) + 1))), batch.integers(keys), batch.table[requests]
-    return _attend(batch, batch.integers(rows).long(), layout, torch.float32)
+    return _attend(batch, own, batch.integers(rows).long(), layout, torch.float32)
 
 
-def every_token(batch: Batch) -> Expected:
+def every_token(batch: Batch, own: OverOwnCache | None = None) -> Expected:
     """In float64."""
-    return _attend(batch, slice(None), (batch.offsets, batch.key_lengths, batch.table), torch.float64)
+    return _attend(batch, own, slice(None), (batch.offsets, batch.key_lengths, batch.table), torch.float64)
 
 
-def _attend(batch: Batch, rows: Tensor | slice, layout: tuple[Tensor, Tensor, Tensor], dtype: torch.dtype) -> Expected:
-    values, _ = paged_attention(batch.q[rows], *batch.caches[0], *layout, parse_options(batch.options), dtype)
-    return Expected(rows, values, _FP8_TOLERANCE if batch.work.fp8 else _TOLERANCE)
+def _attend(
+    batch: Batch,
+    own: OverOwnCache | None,
+    rows: Tensor | slice,
+    layout: tuple[Tensor, Tensor, Tensor],
+    dtype: torch.dtype,
+) -> Expected:
+    k, v = own.held if own else batch.caches[0]
+    values, _ = paged_attention(batch.q[rows], k, v, *layout, parse_options(batch.options), dtype)
+    return Expected(rows, values, (own and own.tolerance) or (_FP8_TOLERANCE if batch.work.fp8 else _TOLERANCE))

@@ -6,13 +6,14 @@ from statistics import geometric_mean
 from typing import Literal
 
 Mode = Literal["speed", "sweep", "accuracy"]
-SuiteName = Literal["core", "wide", "sparse"]
+SuiteName = Literal["core", "wide", "sparse", "4bit"]
 
 TITLES = {
     "weft": "Weft",
     "fa3": "FA3",
     "fa4": "FA4",
     "triton": "vLLM Triton",
+    "turboquant": "TurboQuant",
     "flashmla": "FlashMLA",
     "flashinfer": "FlashInfer",
     "cudnn": "cuDNN",

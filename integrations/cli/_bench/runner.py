@@ -10,9 +10,10 @@ from torch import Tensor
 
 from weft_attn.integrations._errors import CommandError
 from weft_attn.integrations.cli._bench import timing
-from weft_attn.integrations.cli._bench.batch import Batch, Call, Unsupported, Variants
+from weft_attn.integrations.cli._bench.batch import Batch, Call, OverOwnCache, Unsupported, Variants
 from weft_attn.integrations.cli._bench.implementations import Prepare
 from weft_attn.integrations.cli._bench.machine import Machine
+from weft_attn.integrations.cli._bench.quantized import QuantizedBatch, QuantizedWorkload
 from weft_attn.integrations.cli._bench.reference import Expected, every_token, some_tokens
 from weft_attn.integrations.cli._bench.report import TITLES, Mode, Result, Row
 from weft_attn.integrations.cli._bench.sparse import SparseBatch, SparseWorkload
@@ -27,6 +28,7 @@ _NO_ROOM = "does not fit in the GPU's free memory"
 class Runner:
     def __init__(self, mode: Mode, machine: Machine, implementations: dict[str, Prepare]) -> None:
         self._mode, self._machine, self._implementations = mode, machine, implementations
+        self._expect = every_token if mode == "accuracy" else some_tokens
         self._method = timing.QUICK if mode == "sweep" else timing.CAREFUL
 
     def rows(self, suite: Suite) -> Iterator[Row]:
@@ -57,11 +59,8 @@ class Runner:
 
     def _fill(self, row: Row, work: Workload, pool: Tensor | None) -> Row:
         exact = self._mode == "accuracy"
-        layers, device = 1 if exact else self._method.layers(work), self._machine.device
-        batch = (
-            SparseBatch(work, layers, device) if isinstance(work, SparseWorkload) else Batch(work, layers, device, pool)
-        )
-        expected = every_token(batch) if exact else some_tokens(batch)
+        batch = _make_batch(work, 1 if exact else self._method.layers(work), self._machine.device, pool)
+        expected = self._expect(batch)
         measure = functools.partial(self._measure, batch, expected)
         results = {}
         for name, prepare in self._implementations.items():
@@ -71,6 +70,8 @@ class Runner:
         return replace(row, results=results, rounding=expected.error(expected.values.to(work.dtype)) if exact else None)
 
     def _measure(self, batch: Batch, expected: Expected, call: Call) -> Result:
+        if isinstance(call, OverOwnCache):
+            expected = self._expect(batch, call)
         batch.out.fill_(math.nan)
         out = call(0)
         error = expected.error(out) if self._mode == "accuracy" else None
@@ -88,6 +89,14 @@ class Runner:
             raise
         except RuntimeError as error:
             raise CommandError(f"the GPU is unusable after {failure}\nLeave it out with --peers or --only") from error
+
+
+def _make_batch(work: Workload, layers: int, device: str, pool: Tensor | None) -> Batch:
+    if isinstance(work, SparseWorkload):
+        return SparseBatch(work, layers, device)
+    if isinstance(work, QuantizedWorkload):
+        return QuantizedBatch(work, layers, device)
+    return Batch(work, layers, device, pool)
 
 
 def _best(variants: Variants, measure: Callable[[Call], Result], *, strict: bool) -> Result:

@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from itertools import product
 
+from weft_attn.integrations.cli._bench.quantized import INT4, NVFP4, TURBOQUANT, QuantizedWorkload
 from weft_attn.integrations.cli._bench.report import SuiteName
 from weft_attn.integrations.cli._bench.sparse import SparseWorkload
 from weft_attn.integrations.cli._bench.workload import Branches, Workload
@@ -112,6 +113,15 @@ SPARSE: Suite = {
     "sparse prefill fp8_ds_mla h16": SparseWorkload([(4 * _K, 32 * _K)], heads=16, ds_mla=True),
 }
 
+FOUR_BIT: Suite = {
+    **{
+        f"{name} decode {requests}x{keys}k": QuantizedWorkload([(1, keys * _K)] * requests, kv_dtype=kv_dtype)
+        for name, kv_dtype in (("int4", INT4), ("turboquant", TURBOQUANT), ("nvfp4", NVFP4))
+        for requests, keys in ((1, 32), (64, 8))
+    },
+    "int4 prefill chunk 2k of 32k": QuantizedWorkload([(2 * _K, 32 * _K)], kv_dtype=INT4),
+}
+
 FOR_A_MODEL: Suite = {
     name: CORE[name]
     for name in (
@@ -145,7 +155,8 @@ ACCURACY: Suite = ACCURACY_FOR_A_MODEL | {
 
 
 def suite_of(workload: str) -> SuiteName:
-    return "sparse" if workload in SPARSE else "wide" if workload in WIDE else "core"
+    named: dict[SuiteName, Suite] = {"sparse": SPARSE, "4bit": FOUR_BIT, "wide": WIDE}
+    return next((name for name, suite in named.items() if workload in suite), "core")
 
 
 def sweep(page_sizes: tuple[int, ...]) -> Suite:

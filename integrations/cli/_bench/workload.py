@@ -88,7 +88,12 @@ class Workload:
         seen = sum(min(keys, (self.window or keys) + queries - 1) for queries, keys in self.lengths)
         distinct = seen - self.shared_prefix * (len(self.lengths) - 1)
         distinct -= self.branches.keys * (len(self.lengths) - len(self.branch_pages))
-        return distinct * self.kv_heads * self._cache_width * self.input_dtype.itemsize
+        return distinct * self.kv_heads * self.bytes_per_key
+
+    @property
+    def bytes_per_key(self) -> int:
+        """Of one head's key and value."""
+        return self._cache_width * self.input_dtype.itemsize
 
     @property
     def _cache_width(self) -> int:

@@ -20,6 +20,22 @@ def triton_attention() -> tuple[Any, Any]:
     return unified_attention, KVQuantMode
 
 
+def triton_int4() -> tuple[Any, Any, Any]:
+    """The writer of an `int4_per_token_head` cache, and then as `triton_attention`."""
+    from vllm.v1.attention.ops.int4_per_token_head import reshape_and_cache_int4
+
+    return reshape_and_cache_int4, *triton_attention()
+
+
+def turboquant() -> tuple[Any, Any, Any]:
+    """The writer and the decode of the TURBOQUANT backend, and what gives the levels for a head size and its bits."""
+    from vllm.model_executor.layers.quantization.turboquant.centroids import get_centroids
+    from vllm.v1.attention.ops.triton_turboquant_decode import triton_turboquant_decode_attention
+    from vllm.v1.attention.ops.triton_turboquant_store import triton_turboquant_store
+
+    return triton_turboquant_store, triton_turboquant_decode_attention, get_centroids
+
+
 def flash_mla() -> tuple[tuple[Any, Any], tuple[Any, Any]]:
     """The planner and the kernel for a 16-bit cache, and those for FP8."""
     from vllm.v1.attention.ops import flashmla

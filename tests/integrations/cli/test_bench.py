@@ -15,6 +15,7 @@ from batches import DEVICE
 from weft_attn.integrations.cli import _preflight
 from weft_attn.integrations.cli._bench import command, implementations, machine, suites, timing
 from weft_attn.integrations.cli._bench.implementations import IMPLEMENTATIONS, Implementation, Unsupported
+from weft_attn.integrations.cli._bench.quantized import INT4, NVFP4, TURBOQUANT, QuantizedWorkload
 from weft_attn.integrations.cli._bench.reference import every_token
 from weft_attn.integrations.cli._bench.sparse import SparseWorkload
 from weft_attn.integrations.cli._bench.workload import Workload
@@ -124,6 +125,21 @@ def test_the_sparse_suite_is_checked_timed_and_saved(ds_mla, tiny, bench, monkey
     assert 1e-4 < row["rounding"]["relative"] <= row["results"]["weft"]["error"]["relative"] < 1e-3
     break_kernels(monkeypatch, lambda problem: True)
     assert "Weft was wrong or failed on: lists." in bench(*words, status=1)
+
+
+@pytest.mark.parametrize("kv_dtype", [INT4, TURBOQUANT, NVFP4])
+def test_the_4bit_suite_is_checked_against_the_dequantised_cache(kv_dtype, tiny, bench, monkeypatch, tmp_path):
+    work = QuantizedWorkload([(1, 40)], 2, 1, 64, 64, dtype=torch.float16, kv_dtype=kv_dtype)
+    monkeypatch.setattr(suites, "FOUR_BIT", {"codes": work})
+    words = "--suite", "4-Bit", "--peers", "weft", "--page-size", 16
+    (row,) = (report := bench(*words, "--json"))["rows"]
+    assert (row["suite"], row["share_of_limit"]) == ("4bit", pytest.approx(work.bytes / 1e9 / 10e-6))
+    (path := tmp_path / "result.json").write_text(json.dumps(report))
+    assert bench("--from", path, "--json") == report
+    (row,) = bench(*words, "--accuracy", "--json")["rows"]
+    assert 1e-4 < row["results"]["weft"]["error"]["relative"] < 2e-3
+    break_kernels(monkeypatch, lambda problem: True)
+    assert "Weft was wrong or failed on: codes." in bench(*words, status=1)
 
 
 def test_a_token_left_unwritten_fails_even_where_a_peer_wrote_it(tiny, bench):
@@ -317,6 +333,8 @@ def test_a_chart_that_fails_does_not_lose_the_result(saved, bench, tmp_path):
         (["--suite", "wide", "--sweep"], "--sweep has workloads of its own, so it takes no --suite"),
         (["--suite", "wide", "--accuracy"], "--accuracy has workloads of its own"),
         (["--suite", "sparse", "--peers", "cudnn"], "no peer 'cudnn' in the sparse suite: --peers takes fa3, flashmla"),
+        (["--suite", "4bit", "--peers", "fa3"], "no peer 'fa3' in the 4bit suite: --peers takes triton, turboquant"),
+        (["--suite", "4bit", "--page-size", "24"], "needs a --page-size that is a multiple of 16"),
         (["--suite", "sparse", "--accuracy", "--model", "."], "--model has workloads of its own"),
         (["--suite", "wide", "--model", "."], "--model has workloads of its own"),
         (["--from", "nothing.json", "--suite", "wide"], "takes no --suite"),
