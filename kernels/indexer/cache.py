@@ -9,12 +9,11 @@ import torch
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.indexer.quantization import DIM, quantize
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
-from weft_attn.kernels.tiles.formats import E4M3, encode, largest
 
-PAGE, DIM, SCALE_BYTES = map(tl.constexpr, (64, 128, 4))
-_SMALLEST_PEAK = tl.constexpr(1e-4)  # as in DeepSeek's quantisation
+PAGE, SCALE_BYTES = tl.constexpr(64), tl.constexpr(4)
 _ROWS = tl.constexpr(8)  # a program's
 
 
@@ -40,6 +39,15 @@ def load_scales(cache: KeyCache, page: tl.tensor, PACKED: tl.constexpr) -> tl.te
     return ((words & 0xFF) << 23 if PACKED else words).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def store_keys(cache: KeyCache, slot: tl.tensor, keys: tl.tensor, PACKED: tl.constexpr) -> None:
+    """A key with a negative slot is skipped."""
+    codes, scales = quantize(keys)
+    page, live, words = slot // PAGE, slot >= 0, scales.to(tl.int32, bitcast=True)
+    tl.store(codes_at(cache, page, slot % PAGE)[:, None] + tl.arange(0, DIM)[None, :], codes, live[:, None])
+    tl.store(_scales_at(cache, page, slot % PAGE), (words >> 23) * 0x01010101 if PACKED else words, live)
+
+
 @Launcher
 @triton.jit(do_not_specialize=["k", "k_stride", "slots", "tokens"])
 def _write_index_keys(
@@ -51,14 +59,7 @@ def _write_index_keys(
         start_timer(timer, clock(), True, Cost(tokens.to(tl.float32) * TOKEN_BYTES, 0.0))
     token, column = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS), tl.arange(0, DIM)[None, :]
     slot = tl.load(slots + token, token < tokens, -1)
-    live = slot >= 0
-    keys = tl.load(k + token[:, None] * k_stride + column, live[:, None], 0.0).to(tl.float32)
-    least = tl.div_rn(tl.maximum(tl.max(tl.abs(keys), 1), _SMALLEST_PEAK), largest(E4M3))
-    exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23  # rounded up
-    scale = (exponent << 23).to(tl.float32, bitcast=True)
-    codes = encode(tl.div_rn(keys, scale[:, None]), E4M3, tl.uint8)
-    tl.store(codes_at(cache, slot // PAGE, slot % PAGE)[:, None] + column, codes, live[:, None])
-    tl.store(_scales_at(cache, slot // PAGE, slot % PAGE), exponent * 0x01010101 if PACKED else exponent << 23, live)
+    store_keys(cache, slot, tl.load(k + token[:, None] * k_stride + column, slot[:, None] >= 0, 0.0), PACKED)
     stop_timer(timer)
 
 

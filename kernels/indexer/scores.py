@@ -13,7 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.indexer.cache import DIM, PAGE, SCALE_BYTES, KeyCache, codes_at, load_scales
+from weft_attn.kernels.indexer.cache import PAGE, SCALE_BYTES, KeyCache, codes_at, load_scales
+from weft_attn.kernels.indexer.quantization import DIM
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer
 from weft_attn.kernels.tiles.formats import E4M3, decode

@@ -12,15 +12,34 @@ from weft_attn._base.chip import Chip
 from weft_attn._base.shape import FLOATS, INDICES
 from weft_attn._base.values import parse_int
 from weft_attn.kernels.indexer import cache as _cache
+from weft_attn.kernels.indexer import pools as _pools
+from weft_attn.kernels.indexer import queries as _queries
+from weft_attn.kernels.indexer.quantization import DIM
 from weft_attn.kernels.indexer.scores import Tokens, score_keys
 from weft_attn.kernels.indexer.top_k import MAX_K, room, select_top_k
 from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.telemetry import _recorder
 
-PAGE_SIZE, HEAD_DIM = _cache.PAGE.value, _cache.DIM.value
+PAGE_SIZE, HEAD_DIM = _cache.PAGE.value, DIM.value
 KEY_BYTES = HEAD_DIM + _cache.SCALE_BYTES.value
-_MAX_HEADS = 128
+_MAX_HEADS, _MAX_POOL = 128, 64
 _INT32 = (torch.int32,)
+
+
+def quantize_queries(q: Tensor, weights: Tensor, scale: float, *, rotated: bool = False) -> tuple[Tensor, Tensor]:
+    """`[tokens, heads, 128]` queries in e4m3, and their weights in float32, times `scale` and each head's own scale.
+
+    `rotated` first applies the Hadamard transform, which `write_pools` applies to keys.
+    """
+    check_tensor("q", q, FLOATS, None, ("tokens", "heads", "dim"))
+    check_size("q", q, (*q.shape[:2], HEAD_DIM))
+    check_exact("weights", weights, FLOATS, q.device, tuple(q.shape[:2]))
+    Chip.of(q.device)
+    codes, scaled = q.new_empty(q.shape, dtype=torch.float8_e4m3fn), q.new_empty(weights.shape, dtype=torch.float32)
+    if q.numel():
+        weights = weights if weights.stride(1) == 1 else weights.contiguous()
+        _queries.quantize_queries(q.contiguous(), weights, codes, scaled, float(scale), rotated)
+    return codes, scaled
 
 
 def write_keys(k: Tensor, cache: Tensor, slots: Tensor, *, packed_scales: bool = False) -> None:
@@ -32,6 +51,47 @@ def write_keys(k: Tensor, cache: Tensor, slots: Tensor, *, packed_scales: bool =
     if len(k):
         k, timer = k if k.stride(1) == 1 else k.contiguous(), _recorder.timer(cache.device, "write_cache")
         _cache.write_keys(k, _pages(cache), slots.contiguous(), timer, packed_scales)
+
+
+def write_pools(
+    k: Tensor,
+    gates: Tensor,
+    bias: Tensor,
+    rings: Tensor,
+    ring_slots: Tensor,
+    lengths: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    packed_scales: bool = False,
+) -> None:
+    """Write one key for each pool of `len(bias)` tokens that ends here. Only a pool's last token has a slot.
+
+    The key is the Hadamard transform of the pool's `k`, averaged under `softmax(gates + bias)` in each column. `rings`
+    is `[rings, 2, size, 128]`, and keeps each request's latest `k` and `gates` for the next call. A request's tokens
+    are consecutive, and each has the ring slot `ring * size + position % size`. One that is padding has no slot, and a
+    length of 0 or a negative ring slot.
+    """
+    device = cache.device
+    check_tensor("k", k, FLOATS, device, ("tokens", "dim"))
+    check_size("k", k, (len(k), HEAD_DIM))
+    check_exact("gates", gates, (k.dtype,), device, tuple(k.shape))
+    check_tensor("bias", bias, (torch.float32,), device, ("pool", "dim"))
+    check_size("bias", bias, (_check_pool(len(bias)), HEAD_DIM))
+    check_tensor("rings", rings, (k.dtype,), device, ("rings", "2", "size", "dim"))
+    check_size("rings", rings, (len(rings), 2, rings.shape[2], HEAD_DIM))
+    if rings.stride()[2:] != (HEAD_DIM, 1) or rings.shape[2] % len(bias) or not rings.shape[2]:
+        raise ValueError(f"a ring must be contiguous, and hold whole pools of {len(bias)}; got {list(rings.shape)}")
+    check_exact("ring_slots", ring_slots, INDICES, device, (len(k),))
+    check_exact("lengths", lengths, _INT32, device, (len(k),))
+    check_exact("slots", slots, INDICES, device, (len(k),))
+    Chip.of(device)
+    if len(k):
+        k, gates, bias, ring_slots, lengths, slots = map(
+            Tensor.contiguous, (k, gates, bias, ring_slots, lengths, slots)
+        )
+        timer = _recorder.timer(device, "write_cache")
+        _pools.write_pools(k, gates, bias, rings, ring_slots, lengths, _pages(cache), slots, timer, packed_scales)
 
 
 def select_keys(
@@ -97,6 +157,28 @@ def top_k(scores: Tensor, lengths: Tensor, lists: Tensor) -> None:
     Chip.of(scores.device)
     if len(scores):
         select_top_k(scores.contiguous(), lengths.contiguous(), lists)
+
+
+def expand_pools(pools: Tensor, lengths: Tensor, lists: Tensor, pool: int) -> None:
+    """Fill each row of `lists` with the positions in its listed pools, and in the open pool that ends its length.
+
+    A pool of -1 leaves -1 in its places, which may lie amid a row.
+    """
+    check_tensor("pools", pools, _INT32, None, ("tokens", "k"))
+    check_exact("lengths", lengths, _INT32, pools.device, (len(pools),))
+    check_tensor("lists", lists, _INT32, pools.device, ("tokens", "width"))
+    width = (pools.shape[1] + 1) * _check_pool(pool) - 1
+    if len(lists) != len(pools) or lists.shape[1] < width or lists.stride(1) != 1:
+        raise ValueError(f"lists must have {len(pools)} contiguous rows of {width} or more; got {list(lists.shape)}")
+    Chip.of(pools.device)
+    if len(pools):
+        _pools.expand_pools(pools.contiguous(), lengths.contiguous(), lists, pool)
+
+
+def _check_pool(pool: int) -> int:
+    if parse_int("the size of the indexer's pools", pool, 2, _MAX_POOL) & pool - 1:
+        raise ValueError(f"the size of the indexer's pools must be a power of two; got {pool}")
+    return pool
 
 
 def _check_lists(lists: Tensor, lengths: Tensor, tokens: int, device: torch.device) -> None:

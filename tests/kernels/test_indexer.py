@@ -204,15 +204,23 @@ def test_they_compile_for_every_chip_and_fit():
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    assert run.stdout.splitlines() == [f"{chip} _write_index_keys _index_scores _index_top_k" for chip in CHIPS]
+    plain = "_write_index_keys _index_scores _index_top_k _quantize_index_queries"
+    pooled = "_write_index_pools _update_index_rings _expand_index_pools"
+    assert run.stdout.splitlines() == [f"{chip} {plain} {pooled}" for chip in CHIPS]
 
 
 def compile_for(chip):
     """A long list is slow to compile, so one chip has it."""
     kernels, k = ahead_of_time.pretend(chip), 2048 if chip == "sm_80" else 128
     batch = Batch([(1, k + 1)], heads=64, k=k)
-    indexer.write_keys(torch.zeros(1, DIM, dtype=torch.bfloat16), batch.cache, torch.tensor([0]))
+    key, slot = torch.zeros(1, DIM, dtype=torch.bfloat16), torch.tensor([0])
+    indexer.write_keys(key, batch.cache, slot)
     batch.select()
+    indexer.quantize_queries(key.expand(1, 32, DIM), torch.ones(1, 32), 1.0, rotated=True)
+    indexer.write_pools(
+        key, key, torch.zeros(4, DIM), key.new_zeros(1, 2, 8, DIM), slot, batch.lengths, batch.cache, slot
+    )
+    indexer.expand_pools(batch.lists[:, : k // 4], batch.lengths, batch.lists, 4)
     assert all(kernel.metadata.shared <= ahead_of_time.CHIPS[chip][1].shared_memory for kernel in kernels)
     return " ".join([chip, *(kernel.name for kernel in kernels)])
 

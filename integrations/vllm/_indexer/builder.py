@@ -33,6 +33,7 @@ from weft_attn.integrations.vllm._planning.spans import locate_rows
 class WeftIndexerMetadata(AttentionMetadata):
     step: WeftMetadata
     shard: Shard
+    slots: Tensor  # of each token's key
     requests: Tensor  # of each token that this rank scores
     lengths: Tensor  # of the keys in this rank's cache that the token sees
     max_length: int
@@ -90,7 +91,8 @@ class WeftIndexerMetadataBuilder(AttentionMetadataBuilder[WeftIndexerMetadata]):
 
     def _describe(self, step: WeftMetadata, max_length: int, one_token_each: bool) -> WeftIndexerMetadata:
         requests, lengths = self._requests[: step.num_actual_tokens], self._lengths[: step.num_actual_tokens]
-        metadata = WeftIndexerMetadata(step, self._shard, requests, lengths, max_length, one_token_each)
+        slots = step.slot_mapping
+        metadata = WeftIndexerMetadata(step, self._shard, slots, requests, lengths, max_length, one_token_each)
         self._locate(metadata)
         return metadata
 
@@ -98,7 +100,10 @@ class WeftIndexerMetadataBuilder(AttentionMetadataBuilder[WeftIndexerMetadata]):
         """Tokens that pad the batch lie past the end of its last request, and see no key."""
         rows = locate_rows(metadata.step)
         metadata.requests.copy_(rows.request)
-        metadata.lengths.copy_(self._shard.keys_before((rows.position + 1).mul_(rows.position < rows.keys)))
+        self._count_keys(metadata, (rows.position + 1).mul_(rows.position < rows.keys))
+
+    def _count_keys(self, metadata: WeftIndexerMetadata, visible: Tensor) -> None:
+        metadata.lengths.copy_(self._shard.keys_before(visible))
 
 
 class WeftIndexerBackend(DeepseekV32IndexerBackend):

@@ -10,13 +10,18 @@ from weft_attn._host.settings import flag
 MODELS = {
     "DeepseekV32ForCausalLM": "vllm.models.deepseek_v32:DeepseekV32ForCausalLM",
     "DeepseekV32MTPModel": "vllm.models.deepseek_v32:DeepseekV32MTP",
+    "Glm5NextForCausalLM": "vllm.models.glm5next:Glm5NextForCausalLM",
+    "Glm5NextForConditionalGeneration": "vllm.models.glm5next:Glm5NextForConditionalGeneration",
     "GlmMoeDsaForCausalLM": "vllm.models.deepseek_v32:GlmMoeDsaForCausalLM",
     "HYV4ForCausalLM": "vllm.models.hy_v4:HYV4ForCausalLM",
     "HYV4VLForConditionalGeneration": "vllm.models.hy_v4:HYV4VLForConditionalGeneration",
+    "KimiK31ForConditionalGeneration": "vllm.models.kimi_k3:KimiK3ForConditionalGeneration",
+    "KimiK3ForConditionalGeneration": "vllm.models.kimi_k3:KimiK3ForConditionalGeneration",
+    "KimiLinearForCausalLM": "vllm.models.kimi_k3:KimiLinearForCausalLM",
     "MistralLarge4ForCausalLM": "vllm.models.mistral.mistral_large4:MistralLarge4ForCausalLM",
     "PixtralForConditionalGeneration": "vllm.model_executor.models.pixtral:PixtralForConditionalGeneration",
 }
-# Those classes have Triton convert to e4m3, which it does only from sm_89 on. These can do without.
+# V3.2's classes have Triton convert to e4m3 throughout, which it does only from sm_89 on. These can do without.
 GENERIC_MODELS = {
     "DeepseekV32ForCausalLM": "vllm.model_executor.models.deepseek_v2:DeepseekV3ForCausalLM",
     "DeepseekV32MTPModel": "vllm.model_executor.models.deepseek_mtp:DeepSeekMTP",
@@ -30,12 +35,10 @@ _OLDEST_NVCC = 12, 9
 
 def choose(config: Any, architecture: str) -> None:
     """The model's class is replaced for this engine alone, and only if it needs Weft's indexer."""
-    if not hasattr(config.model_config.hf_text_config, "index_topk") or not (reason := reason_to_replace()):
+    if not getattr(config.model_config.hf_text_config, "index_topk", None) or not (reason := reason_to_replace()):
         return
     from vllm.logger import init_logger
 
-    if lacks_fp8() and architecture not in GENERIC_MODELS:
-        raise NotImplementedError(f"WEFT does not support {architecture} on this GPU: vLLM's layers for it need sm_89.")
     init_logger("vllm.weft").info("Weft's indexer takes the place of vLLM's: %s.", reason)
     ours = {name: f"{_CLASSES}:{name}" for name in (architecture, _DRAFT)}
     config.model_config.model_class_overrides = ours | config.model_config.model_class_overrides
@@ -52,9 +55,13 @@ def reason_to_replace() -> str | None:
 
 
 def lacks_fp8() -> bool:
+    return predates(89)
+
+
+def predates(capability: int) -> bool:
     from vllm.platforms import current_platform
 
-    return current_platform.is_cuda() and not current_platform.has_device_capability(89)
+    return current_platform.is_cuda() and not current_platform.has_device_capability(capability)
 
 
 @functools.cache

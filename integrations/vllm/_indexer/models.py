@@ -5,7 +5,6 @@ import pkgutil
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.model_executor.models.deepseek_v2 import Indexer
 
 from weft_attn.integrations.vllm._indexer import choice, op
 
@@ -14,25 +13,31 @@ from weft_attn.integrations.vllm._indexer import choice, op
 def __getattr__(architecture: str) -> type:
     if architecture not in choice.MODELS:
         raise AttributeError(f"module {__name__!r} has no attribute {architecture!r}")
-    lacks_fp8 = choice.lacks_fp8()
-    base: Any = pkgutil.resolve_name((choice.GENERIC_MODELS if lacks_fp8 else choice.MODELS)[architecture])
+    classes = choice.MODELS | choice.GENERIC_MODELS if choice.lacks_fp8() else choice.MODELS
+    base: Any = pkgutil.resolve_name(classes[architecture])
 
     class Model(base):
         def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-            op.register()
+            op.WeftIndexer.register_in_place()
+            if architecture.startswith("Glm5Next"):
+                from weft_attn.integrations.vllm._indexer.glm_flash import WeftPooledIndexer
+
+                WeftPooledIndexer.register_in_place()
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             if choice.chosen(vllm_config):
                 for module in self.modules():
-                    _adapt(module, lacks_fp8)
+                    _adapt(module)
 
     Model.__name__, Model.__qualname__ = base.__name__, architecture
     return Model
 
 
-def _adapt(module: Any, lacks_fp8: bool) -> None:
-    if isinstance(module, Indexer) and lacks_fp8:
-        module.use_fused_indexer_q = False
-    elif hasattr(module, "_sparse_indexer_and_attn"):  # its decoder layer takes no other class
+def _adapt(module: Any) -> None:
+    if hasattr(module, "_sparse_indexer_and_attn"):  # its decoder layer takes no other class
         from weft_attn.integrations.vllm._indexer.deepseek import WeftDeepseekV32Attention
 
         module.__class__ = WeftDeepseekV32Attention
+    elif getattr(module, "ihc_attn_boundary", None) is not None and choice.predates(90):
+        # HY V4 takes its fused hyper-connections on any GPU, but vLLM builds their kernels only from sm_90 on.
+        module.ihc_attn_boundary = module.ihc_mlp_boundary = None
+        module.hc_attn_layer.fused_post = module.hc_mlp_layer.fused_post = False

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention.sparse_mla_attention import SparseMLACommonImpl
 from vllm.v1.attention.backend import AttentionType
-from vllm.v1.attention.backends.mla import compressor_utils, indexer
 from vllm.v1.attention.backends.mla.sparse_utils import flat_kv_row_view, triton_filter_and_convert_dcp_index
 
 import weft_attn
@@ -18,8 +17,7 @@ from weft_attn._host.kernels import Shape, make_shape
 from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm import _contract
 from weft_attn.integrations.vllm._cache import FORMATS
-from weft_attn.integrations.vllm._indexer import choice
-from weft_attn.integrations.vllm._indexer.builder import WeftIndexerBackend
+from weft_attn.integrations.vllm._indexer.layers import prepare_indexer
 from weft_attn.integrations.vllm._mla.latent import SIZES, LatentImpl
 from weft_attn.integrations.vllm._mla.prefill import select_prefill
 from weft_attn.integrations.vllm._planning import shards
@@ -31,18 +29,6 @@ from weft_attn.integrations.vllm._sparse.builder import WeftSparseMetadata, Weft
 
 _LISTS = "indexer", "topk_indices_buffer", "index_group_builder"
 _WARM_UP_TOKENS = 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024  # how lists are split follows from the number of tokens
-
-
-def _prepare_indexer(module: Any, config: VllmConfig) -> None:
-    """If it is vLLM's, see that it can run. vLLM warms up its kernels only under the backends that it knows by name."""
-    if module.k_cache.get_attn_backend() is WeftIndexerBackend:
-        return
-    if reason := choice.reason_to_replace():
-        refuse(f"WEFT has no indexer for this model ({type(module).__name__}), and cannot use vLLM's: {reason}")
-    if config.kernel_config.enable_jit_warmup:
-        indexer._PREPARE_UNIFORM_DECODE_KERNEL.register_warmup()
-        indexer._BUILD_PREFILL_CHUNK_METADATA_KERNEL.register_warmup()
-        compressor_utils._COMPRESSED_SLOT_MAPPING_KERNEL.register_warmup()
 
 
 class WeftSparseImpl(LatentImpl, SparseMLACommonImpl[WeftSparseMetadata]):
@@ -88,7 +74,7 @@ class WeftSparseImpl(LatentImpl, SparseMLACommonImpl[WeftSparseMetadata]):
         self._attributes = _contract.attributes(self)
         select_prefill(self._config)
         if handed_on["indexer"] is not None:
-            _prepare_indexer(handed_on["indexer"], self._config)
+            prepare_indexer(handed_on["indexer"], self._config)
 
     def _forward_mqa_kernel(
         self,

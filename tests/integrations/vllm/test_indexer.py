@@ -25,8 +25,10 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
 from weft_attn.integrations.vllm._cli.fake_gpu import first_of_ranks
+from weft_attn.integrations.vllm._indexer import builder as builder_module
 from weft_attn.integrations.vllm._indexer import choice, models, op
 from weft_attn.integrations.vllm._indexer.builder import WeftIndexerBackend
+from weft_attn.integrations.vllm._indexer.packed import PooledBackend
 from weft_attn.integrations.vllm._planning import warm_up
 
 from .conftest import random_prompts
@@ -69,7 +71,6 @@ def test_vllms_indexer_stays_wherever_it_runs(monkeypatch, machine, reason):
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
     monkeypatch.setattr(current_platform, "is_cuda", lambda: machine.get("cuda", True))
     monkeypatch.setattr(current_platform, "support_deep_gemm", lambda: machine.get("supported", True))
-    monkeypatch.setattr(choice, "lacks_fp8", lambda: False)
     monkeypatch.setattr(choice, "find_spec", lambda name: machine.get("installed", True))
     monkeypatch.setattr(deep_gemm, "_deep_gemm_nvcc_path", lambda: machine.get("nvcc", "nvcc"))
     monkeypatch.setattr(deep_gemm, "_nvcc_version", lambda nvcc: machine.get("release", (12, 9)))
@@ -80,13 +81,10 @@ def test_vllms_indexer_stays_wherever_it_runs(monkeypatch, machine, reason):
     assert (V32 in model.model_class_overrides) == bool(reason)
 
 
-def test_before_sm_89_a_model_takes_vllms_generic_class_or_is_refused(config, monkeypatch):
-    monkeypatch.setenv("WEFT_INDEXER", "1")
+def test_before_sm_89_deepseek_takes_vllms_generic_class(monkeypatch):
     monkeypatch.setattr(choice, "lacks_fp8", lambda: True)
     monkeypatch.setitem(choice.MODELS, V32, f"vllm.models.deepseek_v32.nvidia.model:{V32}")
     assert getattr(models, V32).__base__.__module__ == "vllm.model_executor.models.deepseek_v2"
-    with pytest.raises(NotImplementedError, match=r"HYV4ForCausalLM on this GPU.*sm_89"):
-        choice.choose(config, "HYV4ForCausalLM")
 
 
 def test_each_class_is_the_one_that_vllm_registers():
@@ -95,13 +93,13 @@ def test_each_class_is_the_one_that_vllm_registers():
         assert path == f"{registered.module_name}:{registered.class_name}"
 
 
-def make_op(config, **options):
+def make_op(config, head_dim=128, **options):
     cache = DeepseekV32IndexerCache(132, torch.uint8, f"indexer{len(options)}", config.cache_config)
-    return SparseAttnIndexer(cache, 128, "ue8m0", TOP_K, 128, 96, 96, torch.empty(1, TOP_K), **options)
+    return SparseAttnIndexer(cache, 128, "ue8m0", TOP_K, head_dim, 96, 96, torch.empty(1, TOP_K), **options)
 
 
 def test_the_op_is_ours_only_in_the_engine_that_chose_it_and_refuses_what_it_lacks(config, monkeypatch):
-    op.register()
+    op.WeftIndexer.register_in_place()
     with mock.patch.object(SparseAttnIndexer, "__init__", autospec=True, return_value=None):
         assert type(make_op(config)) is SparseAttnIndexer
     monkeypatch.setenv("WEFT_INDEXER", "1")
@@ -110,6 +108,8 @@ def test_the_op_is_ours_only_in_the_engine_that_chose_it_and_refuses_what_it_lac
     assert make_op(config, skip_k_cache_insert=True).k_cache.get_attn_backend() is WeftIndexerBackend
     with pytest.raises(NotImplementedError, match="the layer argument 'use_fp4_cache'"):
         make_op(config, compress_ratio=1, use_fp4_cache=True)
+    with pytest.raises(NotImplementedError, match="heads of 128, and this model's are of 64"):
+        make_op(config, head_dim=64, compress_ratio=1, use_fp4_cache=False, skip_k_cache_insert=False)
 
 
 def test_a_model_whose_indexer_has_no_hook_is_refused_if_vllms_cannot_run(config, monkeypatch):
@@ -131,6 +131,35 @@ def test_a_graphs_tokens_follow_later_steps_and_a_drafter(config):
     runner.prepare([(1, 34), (1, 61)])
     builder.update_draft_decode_metadata(captured)
     assert captured.lengths.tolist() == [34, 61, 0, 0, 0, 0] and captured.requests[:2].tolist() == [0, 1]
+
+
+def test_a_pooled_cache_on_the_second_of_two_ranks_follows_a_drafter(config):
+    """The ranks take turns by two pools of four tokens."""
+    config.parallel_config.cp_kv_cache_interleave_size = 8
+    config.compilation_config.static_forward_context["indexer"] = SimpleNamespace()
+    spec = MLAAttentionSpec(block_size=4 * PAGE, num_kv_heads=1, head_size=132, dtype=torch.uint8, tokens_per_state=4)
+    with mock.patch.object(builder_module, "get_dcp_world_size_and_rank", lambda sharded: (2, 1)):
+        builder = PooledBackend.get_builder_cls()(spec, ["indexer"], config, DEVICE)
+        config.parallel_config.cp_kv_cache_interleave_size = 2
+        with pytest.raises(NotImplementedError, match="set --cp-kv-cache-interleave-size to 4"):
+            PooledBackend.get_builder_cls()(spec, ["indexer"], config, DEVICE)
+    offsets, lengths, table, slots = (
+        torch.tensor(values, dtype=torch.int32, device=DEVICE)
+        for values in ([0, 1, 2, 2], [11, 528, 0], [[5, 0], [7, 3], [0, 0]], [0, 0, -1])
+    )
+    common = CommonAttentionMetadata(
+        query_start_loc=offsets, query_start_loc_cpu=offsets.cpu(), seq_lens=lengths, num_reqs=3, num_actual_tokens=3,
+        max_query_len=1, max_seq_len=528, block_table_tensor=table, slot_mapping=slots.long(),
+    )  # fmt: skip
+    with mock.patch.object(warm_up, "before_step"):
+        metadata = builder.build(0, common)
+    assert (metadata.lengths.tolist(), metadata.slots.tolist()) == ([0, 66, 0], [-1, 3 * PAGE + 1, -1])
+    assert (metadata.num_decodes, metadata.num_decode_tokens, metadata.num_prefills) == (3, 3, 0)
+    lengths[:2] += 1
+    builder.update_draft_decode_metadata(metadata)
+    assert (metadata.lengths.tolist(), metadata.slots.tolist()) == ([1, 66, 0], [5 * PAGE, -1, -1])
+    assert metadata.visible.tolist() == [12, 529, 0]
+    assert metadata.shard.positions_of(torch.arange(4)).tolist() == [2, 3, 6, 7]
 
 
 class Engine:
