@@ -38,10 +38,12 @@ def choose(config: Any, architecture: str) -> None:
     if not getattr(config.model_config.hf_text_config, "index_topk", None) or not (reason := reason_to_replace()):
         return
     from vllm.logger import init_logger
+    from vllm.model_executor.model_loader import utils
 
     init_logger("vllm.weft").info("Weft's indexer takes the place of vLLM's: %s.", reason)
     ours = {name: f"{_CLASSES}:{name}" for name in (architecture, _DRAFT)}
     config.model_config.model_class_overrides = ours | config.model_config.model_class_overrides
+    utils._MODEL_ARCH_BY_HASH.clear()  # vLLM has looked a multimodal model's class up already, and would keep it
     config.additional_config = {**config.additional_config, _KEY: reason}
 
 

@@ -15,7 +15,12 @@ from vllm.model_executor import custom_op
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.model_executor.model_loader.utils import (
+    _MODEL_ARCH_BY_HASH,
+    get_model_cls,
+    initialize_model,
+    process_weights_after_loading,
+)
 from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.platforms import current_platform
@@ -85,6 +90,16 @@ def test_before_sm_89_deepseek_takes_vllms_generic_class(monkeypatch):
     monkeypatch.setattr(choice, "lacks_fp8", lambda: True)
     monkeypatch.setitem(choice.MODELS, V32, f"vllm.models.deepseek_v32.nvidia.model:{V32}")
     assert getattr(models, V32).__base__.__module__ == "vllm.model_executor.models.deepseek_v2"
+
+
+def test_a_class_that_vllm_has_looked_up_is_still_replaced(config, monkeypatch):
+    monkeypatch.setenv("WEFT_INDEXER", "1")
+    monkeypatch.setattr("vllm.config.model._REGISTERED_MODEL_CLASS_OVERRIDES", set())
+    config.model_config.hf_config.architectures = [V32]
+    with mock.patch.dict(ModelRegistry.models), mock.patch.dict(_MODEL_ARCH_BY_HASH):
+        theirs = get_model_cls(config.model_config)
+        choice.choose(config, V32)
+        assert get_model_cls(config.model_config).__base__ is theirs
 
 
 def test_each_class_is_the_one_that_vllm_registers():

@@ -29,6 +29,7 @@ ENGINE = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 1024,
     "long_prefill_token_threshold": 256,  # vLLM's pooled indexer takes only chunks that begin with a pool
+    "enable_prefix_caching": False,  # under which linear attention would move the chunks' ends
     "gpu_memory_utilization": 0.03,
     "kv_cache_memory_bytes": 1 << 28,
     "compilation_config": {
