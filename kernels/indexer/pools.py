@@ -56,8 +56,8 @@ def _write_index_pools(
         token, ring_slot = last - (POOL - 1) + member, last_ring_slot - (POOL - 1) + member
         is_new = (tl.load(ring_slots + token, token >= 0, -1) == ring_slot)[:, None]  # else that row is not ours
         new, kept = token[:, None] * DIM + column, _ring_keys(rings, ring_slot, RING)
-        keys = tl.load(tl.where(is_new, k + new, kept))
-        logits = tl.load(tl.where(is_new, gates + new, kept + rings.gate_offset)).to(tl.float32)
+        keys = tl.load(k + new, is_new, tl.load(kept, ~is_new))
+        logits = tl.load(gates + new, is_new, tl.load(kept + rings.gate_offset, ~is_new)).to(tl.float32)
         logits += tl.load(bias + member[:, None] * DIM + column)
         shares = tl.exp(logits - tl.max(logits, 0)[None, :])
         mean = tl.sum(shares * keys.to(tl.float32), 0) / tl.sum(shares, 0)

@@ -4,14 +4,16 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from .conftest import LOOPBACK
+pytest.importorskip("vllm")
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+from .conftest import LOOPBACK
+from .runner import needs_vllm
+
+pytestmark = needs_vllm("0.36")  # the script follows that release's engine
 
 PLAIN = {"_write_index_keys", "_index_scores", "_index_top_k"}
 POOLED = {"_write_index_pools", "_update_index_rings", "_index_scores", "_index_top_k", "_expand_index_pools"}
