@@ -22,9 +22,9 @@ from weft_attn.kernels.tiles.nibbles import (
     LLOYD_MAX_HALVES,
     LLOYD_MAX_LEVELS,
     code_words,
+    first_scale,
     head_block,
     level_of,
-    scale_bytes,
 )
 from weft_attn.kernels.tiles.views import View
 
@@ -107,6 +107,6 @@ def store_quantised(cache: View, rows: tl.tensor, place: Place, live: tl.tensor,
     tl.store(words, packed, live[:, None] & (word < cache.width // 8))
 
     SCALES: tl.constexpr = (scales.shape[1] * cache.width - 1) // rows.shape[1] + 1  # of a row, without its padding
-    first = scale_bytes(cache, block, PAGE_SIZE).to(tl.pointer_type(scales.dtype)) + place.offset * SCALES
+    first = first_scale(cache, block, PAGE_SIZE, scales.dtype) + place.offset * SCALES
     index = tl.arange(0, scales.shape[1])[None, :]
     tl.store(first[:, None] + index, scales, live[:, None] & (index < SCALES))

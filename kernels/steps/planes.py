@@ -9,16 +9,16 @@ import triton.language as tl
 from weft_attn.kernels.steps.keys import Place
 from weft_attn.kernels.steps.products import multiply
 from weft_attn.kernels.steps.rotation import half_range, rotate, rotate_back
-from weft_attn.kernels.tiles.formats import NVFP4, NVFP4_BLOCK
+from weft_attn.kernels.tiles.formats import NVFP4
 from weft_attn.kernels.tiles.nibbles import (
     PLANES,
     code_words,
-    dequantise,
+    dequantise_planes,
     head_block,
     join_planes,
     own_scales,
-    scale_bytes,
-    scale_words,
+    row_scales,
+    scale_count,
     split_planes,
     steps,
 )
@@ -37,15 +37,18 @@ def _load_nibbles(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.const
     block, token, live = head_block(view, place.outer, place.head), place.token + place.offset, live[:, None]
     word = tl.arange(0, view.padded // PLANES)[None, :]
     words = tl.load(code_words(view, block, token)[:, None] + word, live & (word < view.width // PLANES), 0)
-    if view.encoding == NVFP4:
-        BLOCKS: tl.constexpr = view.width // NVFP4_BLOCK
-        first, index = scale_bytes(view, block, PAGE_SIZE) + token * BLOCKS, tl.arange(0, view.padded // NVFP4_BLOCK)
-        scales = tl.load(first[:, None] + index[None, :], live & (index < BLOCKS)[None, :], 0)
-        scales = scales[:, :, None].broadcast_to(words.shape[0], index.shape[0], NVFP4_BLOCK // PLANES)
-        scales = scales.reshape(words.shape)
-    else:
-        scales = own_scales(view, tl.load(scale_words(view, block, token, PAGE_SIZE)[:, None], live, 0), token[:, None])
-    return words, scales
+    COUNT: tl.constexpr = scale_count(view.encoding, view.padded)
+    index, starts = tl.arange(0, COUNT)[None, :], row_scales(view, block, token, PAGE_SIZE)[:, None]
+    scales = tl.load(starts + index, live & (index < scale_count(view.encoding, view.width)), 0)
+    if COUNT > 1:
+        scales = scales[:, :, None].broadcast_to(words.shape[0], COUNT, words.shape[1] // COUNT).reshape(words.shape)
+    return words, own_scales(view, scales, token[:, None], word)
+
+
+@triton.jit
+def _one_tile(planes: tl.tuple) -> tl.tuple:
+    """Without the sum, Triton would move the reshape into shared memory, find no layout for it there, and abort."""
+    return (join_planes(planes) + 0.0,)
 
 
 @triton.jit
@@ -60,8 +63,8 @@ def query_planes(k: View, q: tl.tensor) -> tl.tuple:
 def key_planes(k: View, q: tl.tuple, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
     """Their scales follow them."""
     words, scales = _load_nibbles(k, place, live, PAGE_SIZE)
-    planes = dequantise(k, words, scales, q[0].dtype, STEPPED=False)
-    return (planes if len(q) > PLANES else (join_planes(planes),)) + (scales,)
+    planes = dequantise_planes(k, words, scales, q[0].dtype, STEPPED=False)
+    return (planes if len(q) > PLANES else _one_tile(planes)) + (scales,)
 
 
 @triton.jit
@@ -79,8 +82,8 @@ def value_planes(
     v: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr, ROWS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
     words, scales = _load_nibbles(v, place, live, PAGE_SIZE)
-    planes = dequantise(v, words, scales, DTYPE, STEPPED=True)
-    return planes if goes_by_planes(v.padded, ROWS) else (join_planes(planes),)
+    planes = dequantise_planes(v, words, scales, DTYPE, STEPPED=True)
+    return planes if goes_by_planes(v.padded, ROWS) else _one_tile(planes)
 
 
 @triton.jit

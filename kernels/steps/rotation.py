@@ -15,17 +15,6 @@ def _hypercube(rows: int, columns: int, block: int) -> list[int]:
     return [rows, columns // block] + [2] * (block.bit_length() - 1)
 
 
-@triton.jit
-def _hadamard(tile: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Of each BLOCK columns, not normalised. A sum along one bit of the column is a butterfly in any layout."""
-    SHAPE: tl.constexpr = _hypercube(tile.shape[0], tile.shape[1], BLOCK)
-    cube, column = tile.reshape(SHAPE), column.broadcast_to(tile.shape).reshape(SHAPE)
-    for axis in tl.static_range(2, len(cube.shape)):
-        both = tl.sum(cube, axis, keep_dims=True)
-        cube = tl.where(column & (BLOCK >> axis - 1) == 0, both, both - 2 * cube)
-    return cube.reshape(tile.shape)
-
-
 @triton.constexpr_function
 def _sign_word(index: int) -> int:
     return INT4_SIGNS >> 16 * index & 0xFFFF
@@ -40,23 +29,29 @@ def _signs(column: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _hadamard(view: View, tile: tl.tensor, column: tl.tensor, BACK: tl.constexpr) -> tl.tensor:
+    """A sum along one bit of the column is a butterfly in any layout."""
+    BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
+    SHAPE: tl.constexpr = _hypercube(tile.shape[0], tile.shape[1], BLOCK)
+    cube, column = tile.reshape(SHAPE), column[None, :].broadcast_to(tile.shape).reshape(SHAPE)
+    factor = (_signs(column, BLOCK) if view.encoding == INT4 else 1.0) * BLOCK**-0.5
+    if not BACK:
+        cube *= factor
+    for axis in tl.static_range(2, len(cube.shape)):
+        both = tl.sum(cube, axis, keep_dims=True)
+        cube = tl.where(column & (BLOCK >> axis - 1) == 0, both, both - 2 * cube)
+    return (cube * factor if BACK else cube).reshape(tile.shape)
+
+
+@triton.jit
 def rotate(view: View, tile: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Rotate float32 rows as the view's are. The caller numbers the columns, since in Gluon that takes a layout."""
-    BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
-    if BLOCK > 1:
-        tile *= (_signs(column, BLOCK)[None, :] if view.encoding == INT4 else 1.0) * BLOCK**-0.5
-        tile = _hadamard(tile, column[None, :], BLOCK)
-    return tile
+    return _hadamard(view, tile, column, False) if rotation_block(view.encoding, view.width) > 1 else tile
 
 
 @triton.jit
 def rotate_back(view: View, tile: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Only INT4 rotates its values."""
-    if view.encoding == INT4:
-        BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
-        tile = _hadamard(tile, column[None, :], BLOCK)
-        tile *= _signs(column, BLOCK)[None, :] * BLOCK**-0.5
-    return tile
+    return _hadamard(view, tile, column, True) if rotation_block(view.encoding, view.width) > 1 else tile
 
 
 @triton.jit

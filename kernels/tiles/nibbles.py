@@ -5,10 +5,20 @@ So the nibbles at one place of all 16-bit words, a bit plane four bits deep, unp
 """
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.tiles.formats import AFFINE, COMPILED, INT4, LLOYD_MAX, NVFP4, NVFP4_BLOCK, rotation_block
+from weft_attn.kernels.tiles.formats import (
+    AFFINE,
+    COMPILED,
+    INT4,
+    LLOYD_MAX,
+    NVFP4,
+    NVFP4_BLOCK,
+    has_nibbles,
+    rotation_block,
+)
 from weft_attn.kernels.tiles.views import View
 
 PLANES = tl.constexpr(4)
@@ -44,12 +54,13 @@ def _splice(plane: int) -> str:
 @triton.jit
 def _integers(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
     """code - zero. A byte's low nibble counts as itself in the mantissa of 1024, and its high nibble in that of 64."""
-    BIAS: tl.constexpr = 64.0 if PLANE % 2 else 1024.0
+    BIAS: tl.constexpr = 64 if PLANE % 2 else 1024
     if _has_ptx():
         biased = tl.inline_asm_elementwise(_splice(PLANE), "=r,r", [words], tl.float16, True, 2)
     else:
         biased = (words >> 4 * PLANE & 15).to(tl.float16) + BIAS
-    return biased - (zero + BIAS)
+    zero = _half(zero | 0x6400)
+    return biased - (zero - (1024 - BIAS) if PLANE % 2 else zero)
 
 
 @triton.constexpr_function
@@ -93,13 +104,13 @@ def _levels(words: tl.tensor, PLANE: tl.constexpr, HALVES: tl.constexpr) -> tl.t
 def unpack(view: View, words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
     """One plane, exactly, but for its rows' `steps`. `scales` broadcasts to the words."""
     if view.encoding == INT4:
-        plane = _integers(words, (scales & 15).to(tl.float16), PLANE)
+        plane = _integers(words, scales & 15, PLANE)
     elif view.encoding == AFFINE:
-        plane = _integers(words, 0.0, PLANE)
+        plane = _integers(words, tl.cast(0, tl.int32), PLANE)
     elif view.encoding == LLOYD_MAX:
         plane = _levels(words, PLANE, LLOYD_MAX_HALVES)
     else:
-        plane = _levels(words, PLANE, _E2M1_HALVES) * _half(scales.to(tl.uint16) << 7)
+        plane = _levels(words, PLANE, _E2M1_HALVES) * _half(scales << 7 & 0x3F80)
     return plane
 
 
@@ -113,7 +124,9 @@ def steps(view: View, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dequantise(view: View, words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, STEPPED: tl.constexpr) -> tl.tuple:
+def dequantise_planes(
+    view: View, words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, STEPPED: tl.constexpr
+) -> tl.tuple:
     """The planes of a [keys, padded / 4] tile of words. Unless they are STEPPED, `steps` is left to the caller."""
     planes: tl.tuple = ()
     for index in tl.static_range(PLANES):
@@ -155,21 +168,36 @@ def code_words(view: View, block: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_bytes(view: View, block: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    return block + PAGE_SIZE * view.width // 2
+def first_scale(view: View, block: tl.tensor, PAGE_SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return (block + PAGE_SIZE * view.width // 2).to(tl.pointer_type(DTYPE))
+
+
+@triton.constexpr_function
+def scale_count(encoding: int, columns: int) -> int:
+    """The int32s that hold the scales of so many columns of a row. No narrower copy would be asynchronous."""
+    return columns // (4 * NVFP4_BLOCK.value) if encoding == NVFP4.value else 1
 
 
 @triton.jit
-def scale_words(view: View, block: tl.tensor, token: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """A pointer to the 32 bits in which a row's scales start. No narrower copy is asynchronous."""
-    words = scale_bytes(view, block, PAGE_SIZE).to(tl.pointer_type(tl.int32))
-    if view.encoding == NVFP4:
-        return words + token * (view.width // NVFP4_BLOCK // 4)
-    else:
-        return words + (token // 2 if view.encoding == LLOYD_MAX else token)
+def row_scales(view: View, block: tl.tensor, token: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """A pointer to each row's first such int32. Two rows of LLOYD_MAX share one."""
+    index = token // 2 if view.encoding == LLOYD_MAX else token * scale_count(view.encoding, view.width)
+    return first_scale(view, block, PAGE_SIZE, tl.int32) + index
 
 
 @triton.jit
-def own_scales(view: View, word: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """Two rows of LLOYD_MAX share a word."""
-    return word >> (token & 1) * 16 if view.encoding == LLOYD_MAX else word
+def own_scales(view: View, scales: tl.tensor, token: tl.tensor, word: tl.tensor) -> tl.tensor:
+    """Bring the scale of each token, or of each word, to the low bits of the int32 that holds it."""
+    if view.encoding == LLOYD_MAX:
+        scales >>= (token & 1) * 16
+    elif view.encoding == NVFP4:
+        scales >>= word * PLANES // NVFP4_BLOCK % 4 * 8
+    return scales
+
+
+def codes_of(view: View) -> torch.Tensor:
+    """The bytes of a cache's codes, without its scales."""
+    if not has_nibbles(view.encoding.value):
+        return view.base
+    (pages, _, heads, _), row = view.strides, view.width.value // 2
+    return view.base.as_strided((*view.base.shape[:3], row), (pages, row, heads, 1))

@@ -7,7 +7,15 @@ import torch
 
 from weft_attn._base.limits import MAX_HEAD_DIM, MAX_HEADS, MAX_LENGTH, MAX_VALUE_DIM
 from weft_attn._base.values import check_dtype, parse_int
-from weft_attn.kernels.tiles.formats import FORMATS, LLOYD_MAX, NAMED_FORMATS, CacheFormat, cache_formats
+from weft_attn.kernels.tiles.formats import (
+    FORMATS,
+    LLOYD_MAX,
+    NAMED_FORMATS,
+    NVFP4,
+    NVFP4_BLOCK,
+    CacheFormat,
+    cache_formats,
+)
 from weft_attn.kernels.tiles.views import column_tiles, narrowest_tile, padded_width
 
 ELEMENTS = tuple(FORMATS)
@@ -95,10 +103,9 @@ def _check_named(shape: Shape) -> None:
     check_dtype(f"q, and the keys and values written to {what},", shape.dtype, FLOATS)
     if shape.page_size is None or shape.page_size % _NAMED_MULTIPLE:
         raise ValueError(f"{what} needs pages of a multiple of {_NAMED_MULTIPLE} tokens; got {shape.page_size}")
-    if any(dim % _NAMED_MULTIPLE or dim > MAX_VALUE_DIM for dim in dims):
-        raise ValueError(
-            f"{what} needs head sizes that are multiples of {_NAMED_MULTIPLE}, up to {MAX_VALUE_DIM}; got {dims}"
-        )
+    multiple = 4 * NVFP4_BLOCK.value if shape.formats[0].encoding == NVFP4 else _NAMED_MULTIPLE
+    if any(dim % multiple or dim > MAX_VALUE_DIM for dim in dims):
+        raise ValueError(f"{what} needs head sizes that are multiples of {multiple}, up to {MAX_VALUE_DIM}; got {dims}")
     if shape.formats[0].encoding == LLOYD_MAX and shape.head_dim.bit_count() != 1:
         raise ValueError(f"{what} needs keys whose head size is a power of two; got {shape.head_dim}")
 

@@ -15,11 +15,12 @@ from weft_attn.kernels.hopper.prefill.geometry import ROWS, choose_geometry
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
+from weft_attn.kernels.tiles.nibbles import codes_of
 from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
     "dtype": "q in float16 or bfloat16, or q, K and V all in float8_e4m3fn",
-    "head_size": "head sizes up to 256 that are multiples of 8, or of 16 in an 8-bit cache",
+    "head_size": "head sizes up to 256 that are multiples of 8, of 16 in an 8-bit cache, or of 32 in a 4-bit one",
     "page_size": "pages of a multiple of 16 tokens",
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
@@ -29,7 +30,7 @@ _DECODE_ROWS = 32
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
-    geometry = choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, shape.kv_dtype.itemsize)
+    geometry = choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *(x.bits for x in shape.formats))
     return ROWS, geometry.keys, geometry.shared_memory
 
 
@@ -67,23 +68,21 @@ def configure_prefixes(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     return replace(configure_drafts(shape, chip, MAX_LENGTH), merge_tokens=0, shared_rows=ROWS)
 
 
-def takes_head_size(dim: int, kv_dtype: torch.dtype) -> bool:
-    return dim <= 256 and dim * kv_dtype.itemsize % 16 == 0
+def takes_head_size(dim: int, bits: int) -> bool:
+    return dim <= 256 and dim * bits % 128 == 0
 
 
 def shape_reason(shape: Shape) -> str | None:
-    if isinstance(shape.kv_dtype, str):
-        return "dtype"
     if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
         return "dtype"
-    if not all(takes_head_size(dim, shape.kv_dtype) for dim in (shape.head_dim, shape.value_dim)):
+    if not all(takes_head_size(dim, shape.bits) for dim in (shape.head_dim, shape.value_dim)):
         return "head_size"
     return "page_size" if (shape.page_size or 0) % 16 else None
 
 
 def layout_reason(problem: Problem) -> str | None:
     views = problem.q, problem.cache.k, problem.cache.v, problem.result.out
-    return None if all(_suits_descriptor(view.base) for view in views) else "layout"
+    return None if all(_suits_descriptor(codes_of(view)) for view in views) else "layout"
 
 
 def _suits_descriptor(tensor: Tensor) -> bool:

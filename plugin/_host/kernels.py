@@ -42,7 +42,7 @@ def explain(
 
 def takes_fp8_queries(head_dim: int) -> bool:
     """Whether the Hopper prefill multiplies FP8 queries with an FP8 cache as it is, which is faster."""
-    return hopper_prefill.takes_head_size(head_dim, torch.float8_e4m3fn)
+    return hopper_prefill.takes_head_size(head_dim, bits=8)
 
 
 def runs_kernels(device: torch.device) -> bool:

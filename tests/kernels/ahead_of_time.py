@@ -163,7 +163,7 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
     CASES[f"{name}_backward"] = partial(backward, *shape.args)
     CASES[f"{name}_backward_bias"] = partial(backward, *shape.args, bias=torch.ones(32, 32).requires_grad_())
 for kv_dtype, dim in itertools.product(NAMED_FORMATS, [32, 64, 96, 128, 256, 512]):
-    if dim != 96 or kv_dtype != "turboquant_4bit_nc":
+    if (dim, kv_dtype) not in ((32, "nvfp4"), (96, "nvfp4"), (96, "turboquant_4bit_nc")):
         CASES[f"{kv_dtype}_{dim}"] = partial(paged, dim, kv_dtype=kv_dtype)
         CASES[f"{kv_dtype}_{dim}_decode8"] = partial(paged, dim, kv_dtype=kv_dtype, max_query_length=8)
 for heads, kv_dtype, dim in itertools.product([16, 32, 64], [torch.bfloat16, FP8, torch.uint8], [512, 576]):

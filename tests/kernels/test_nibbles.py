@@ -30,13 +30,15 @@ def write_in_pytorch(k, v, k_cache, v_cache, slots, kv_dtype, k_scale=None, v_sc
 
 
 @pytest.mark.parametrize("kv_dtype", NAMED)
-@pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(128, 128, HALF), (64, 48, torch.float32), (32, 256, HALF)])
+@pytest.mark.parametrize(("dim", "value_dim", "dtype"), [(128, 128, HALF), (64, 192, torch.float32), (256, 64, HALF)])
 def test_a_mixed_batch(kv_dtype, dim, value_dim, dtype):
     batch = Batch("paged", MIXED, dim=dim, value_dim=value_dim, dtype=dtype, padding=2)
     batch.check(causal=True, **batch.compress(kv_dtype))
 
 
-@pytest.mark.parametrize(("kv_dtype", "dim"), [(INT4, 80), (INT4, 192), (NVFP4, 96), (K8V4, 96), (TURBOQUANT, 512)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "dim"), [(INT4, 32), (INT4, 80), (INT4, 192), (NVFP4, 192), (K8V4, 96), (TURBOQUANT, 512)]
+)
 def test_head_sizes(kv_dtype, dim):
     batch = Batch("paged", [(1, 150), (20, 40)], dim=dim, dtype=HALF, page_size=48)
     batch.check(causal=True, **batch.compress(kv_dtype))
@@ -55,8 +57,10 @@ def test_masks_splits_and_scales():
     batch.check(mask=mask, num_splits=3, k_scale=by_head, v_scale=0.25, **batch.compress(NVFP4))
 
 
-@pytest.mark.parametrize("kv_dtype", NAMED)
-@pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (32, 80)])
+@pytest.mark.parametrize(
+    ("kv_dtype", "dim", "value_dim"),
+    [*((name, 128, 128) for name in NAMED), (INT4, 96, 48), (TURBOQUANT, 32, 80), (NVFP4, 192, 64)],
+)
 def test_the_writer_agrees_with_the_reference(kv_dtype, dim, value_dim):
     """A value on the edge between two codes may take either."""
     torch.manual_seed(0)
@@ -84,8 +88,8 @@ def test_writes_saturate_and_drop_nan(kv_dtype):
 @pytest.mark.parametrize("kv_dtype", NAMED)
 def test_a_write_leaves_other_slots_alone(kv_dtype):
     torch.manual_seed(0)
-    k, v = torch.randn(2, 32, 2, 32, device=DEVICE)
-    caches = weft_attn.make_cache(2, 16, 2, 32, kv_dtype=kv_dtype, device=DEVICE)
+    k, v = torch.randn(2, 32, 2, 64, device=DEVICE)
+    caches = weft_attn.make_cache(2, 16, 2, 64, kv_dtype=kv_dtype, device=DEVICE)
     for parity in 0, 1:
         slots = ints([slot if slot % 2 == parity else -1 for slot in range(32)])
         weft_attn.write_cache(k, v, *caches, slots, kv_dtype=kv_dtype)

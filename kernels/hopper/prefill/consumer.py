@@ -1,8 +1,10 @@
 """A consumer warpgroup: 64 rows of each item, from q to the sums of weighted values."""
 
 from weft_attn.kernels.hopper.gluon import (
+    Shared,
     as_words,
     fast_tanh,
+    fence_async_shared,
     from_words,
     gl,
     hold_barriers,
@@ -12,6 +14,7 @@ from weft_attn.kernels.hopper.gluon import (
     named_wait,
     pack,
     product_layout,
+    reinterpret,
     sync_warps,
     tma,
     unpack,
@@ -33,9 +36,11 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
 )
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import row_spans
+from weft_attn.kernels.steps.rotation import half_range, rotate
 from weft_attn.kernels.steps.scores import Scoring, head_scales
 from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate
 from weft_attn.kernels.tiles.items import item_rows, used_rows
+from weft_attn.kernels.tiles.views import View
 
 
 @jit
@@ -93,6 +98,31 @@ def _concatenate(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     else:
         both = gl.join(left, right).permute(0, 2, 1).reshape([WG_ROWS, 2 * left.shape[1]])
         return gl.convert_layout(both, product_layout(both.shape[1]), assert_trivial=True)
+
+
+@jit
+def _rest_of_q(items: ItemPipeline, ordinal: gl.tensor, DTYPE: gl.constexpr, WG: gl.constexpr) -> Shared:
+    rest = items.q[1].index(q_stage(ordinal, WG, 1))
+    return rest if rest.dtype == DTYPE else reinterpret(rest, DTYPE, rest.shape, rest.layout)
+
+
+@jit
+def _rotate_q(items: ItemPipeline, ordinal: gl.tensor, k: View, WG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """q for 4-bit keys, in float16, and each row's factor. The columns that are not held go back to shared memory."""
+    HELD: gl.constexpr = items.q[0].shape[2]
+    q = items.q[0].index(WG).load(product_layout(HELD))
+    if len(items.q) == 2:
+        q = _concatenate(q, _rest_of_q(items, ordinal, q.dtype, WG).load(q.type.layout))
+    rotated, factors = half_range(
+        rotate(k, q.to(gl.float32), gl.arange(0, q.shape[1], gl.SliceLayout(0, q.type.layout)))
+    )
+    held = rotated.to(gl.float16)
+    if len(items.q) == 2:
+        held, rest = held.reshape([WG_ROWS, 2, HELD]).permute(0, 2, 1).split()
+        _rest_of_q(items, ordinal, gl.float16, WG).store(rest)
+        fence_async_shared()
+        sync_warps()
+    return held, factors
 
 
 @jit
@@ -160,6 +190,7 @@ def consume(
     """
     TILING: gl.constexpr = VARIANT.tiling
     DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
+    QK: gl.constexpr = k_pipe.tiles[0].dtype
     KEYS: gl.constexpr = VARIANT.geometry.keys
     Q_BITS: gl.constexpr = 8 * VARIANT.geometry.q_bytes
     SCORES: gl.constexpr = product_layout(KEYS, Q_BITS)
@@ -173,8 +204,9 @@ def consume(
     acc: gl.tuple = (gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT),)
     if REST:
         acc += (gl.zeros([WG_ROWS, REST], gl.float32, product_layout(REST)),)
-    packed, sums, held = pack(blank, DTYPE), _thread_sums(blank), as_words(items.q[0].index(WG).load(HELD))
+    packed, sums, held = pack(blank, DTYPE), _thread_sums(blank), as_words(items.q[0].index(WG).load(HELD).to(QK))
     row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    q_factors = row_max + 1
     ordinal, step, opened, left = -1, 0, 0, 0  # the item's first step, and its key tiles that are still to come
     live = step == 0
     if WG == 1:
@@ -184,19 +216,24 @@ def consume(
         if opens:
             ordinal, opened = ordinal + 1, step
             mbarrier.wait(items.q_full, ordinal & 1)
-            left, held = read_key_range(items, ordinal).tiles, as_words(items.q[0].index(WG).load(HELD))
+            left = read_key_range(items, ordinal).tiles
+            if VARIANT.geometry.k_bits == 4:
+                rotated, factors = _rotate_q(items, ordinal, problem.cache.k, WG)
+                held, q_factors = gl.convert_layout(rotated, HELD, True), _for_rows_of(factors, blank)
+            else:
+                held = as_words(items.q[0].index(WG).load(HELD))
             mbarrier.arrive(items.empty)
         live, left = left > 0, left - 1
-        q: gl.tuple = (from_words(held, items.q[0].dtype),)
+        q: gl.tuple = (from_words(held, QK),)
         if len(items.q) == 2:
-            q += (items.q[1].index(q_stage(ordinal, WG, 1)),)
+            q += (_rest_of_q(items, ordinal, QK, WG),)
 
         # Before the first item and after the last, one of these products runs on stale memory and is dropped.
         p = unpack(packed, DTYPE, OUTPUT)
         qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, live, step > 0, summed, WG, VARIANT)
         item, key_range = read_item(items, ordinal), read_key_range(items, ordinal)
         rows = item_rows(item, row, TILING)
-        scales = problem.scoring.scale * head_scales(
+        scales = (problem.scoring.scale * q_factors) * head_scales(
             problem.scoring, problem.cache.k_scale, rows.head, rows.live, TILING.group
         )
         if not VARIANT.shared:

@@ -23,7 +23,8 @@ class Geometry:
     values: int
     value_rest: int  # V is cut in two only to spare a head of 72 to 96 its padding
     q_bytes: int  # of an element; q and K are multiplied in this size, and the weights and V always in 16 bits
-    cache_bytes: int
+    k_bits: int  # of an element in the cache
+    v_bits: int
     staged: bool  # there is room for the output to leave through TMA
 
     @property
@@ -36,11 +37,11 @@ class Geometry:
 
     @property
     def dequantises_k(self) -> bool:
-        return self.cache_bytes < self.q_bytes
+        return self.k_bits < 8 * self.q_bytes
 
     @property
     def dequantises_v(self) -> bool:
-        return self.cache_bytes < 2
+        return self.v_bits < 16
 
     @property
     def overlapped_rows(self) -> int:
@@ -51,9 +52,9 @@ class Geometry:
     def shared_memory(self) -> int:
         """The rest of q is in use while the next item's arrives, so it has two stages, as all tiles of keys do."""
         row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.out_columns * self.staged
-        key = self.columns * (self.q_bytes + self.dequantises_k) + (self.values + self.value_rest) * (
-            2 + self.dequantises_v
-        )
+        values = self.values + self.value_rest
+        raw = self.columns * self.k_bits * self.dequantises_k + values * self.v_bits * self.dequantises_v
+        key = self.columns * self.q_bytes + 2 * values + raw // 8 + (self.columns + values) // 16 * (self.v_bits == 4)
         return ROWS * row + 2 * self.keys * key + _BOOKKEEPING
 
 
@@ -81,17 +82,17 @@ class Variant:
 
 
 @functools.cache
-def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, cache_bytes: int) -> Geometry:
+def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, k_bits: int, v_bits: int) -> Geometry:
     """The longest key tile whose scores fit in registers beside the output, and whose stages fit in shared memory."""
     held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
-    rest = padded_width(head_dim - held, 128 // cache_bytes) if head_dim > held else 0
+    rest = padded_width(head_dim - held, 64 if k_bits == 16 else 128) if head_dim > held else 0
     values, value_rest = padded_width(value_dim, 64), 0
-    if 64 < head_dim <= 96 and cache_bytes == 2:  # TMA is slow to fill a wide box with zeros
+    if 64 < head_dim <= 96 and k_bits == 16:  # TMA is slow to fill a wide box with zeros
         held, rest = 64, padded_width(head_dim - 64)
-    if 64 < value_dim <= 96 and cache_bytes == 2:
+    if 64 < value_dim <= 96 and v_bits == 16:
         values, value_rest = 64, padded_width(value_dim - 64)
     keys = 128 if values <= 128 else 64
-    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, cache_bytes, staged=False)
+    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k_bits, v_bits, staged=False)
     while geometry.shared_memory > _SHARED_MEMORY:
         geometry = replace(geometry, keys=geometry.keys // 2)
     staged = replace(geometry, staged=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys, describe_rows
-from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, tma
+from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, require_triton_3_8, tma
 from weft_attn.kernels.hopper.prefill.consumer import consume
 from weft_attn.kernels.hopper.prefill.dequantise import dequantise
 from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams
@@ -21,6 +21,7 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     allocate_tiles,
     make_item_pipeline,
     make_pipeline,
+    make_raw_pipeline,
 )
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
 from weft_attn.kernels.merge import prepare_merge
@@ -32,6 +33,7 @@ from weft_attn.kernels.steps.prefixes import Sharing, tall_queue
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
+from weft_attn.kernels.tiles.nibbles import codes_of
 
 
 @Launcher
@@ -50,13 +52,14 @@ def _prefill(
     TILES: gl.constexpr = VARIANT.geometry
     KEYS: gl.constexpr = TILES.keys
     WORKERS: gl.constexpr = 5 if TILES.dequantises_v else 4
-    QK: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else problem.q.base.dtype.element_ty
+    Q: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else problem.q.base.dtype.element_ty
+    QK: gl.constexpr = gl.float16 if TILES.k_bits == 4 else Q
     PV: gl.constexpr = gl.float16 if TILES.dequantises_v else v.dtype
-    items = make_item_pipeline(QK, TILES.held, TILES.rest, READERS=WORKERS)
+    items = make_item_pipeline(Q, TILES.held, TILES.rest, READERS=WORKERS)
     k_pipe = make_pipeline(QK, KEYS, TILES.held, TILES.rest, K_EMPTY, WARPS=12 if TILES.dequantises_k else 9)
     v_pipe = make_pipeline(PV, KEYS, TILES.values, TILES.value_rest, V_EMPTY, WARPS=12 if TILES.dequantises_v else 9)
-    k_raw = make_pipeline(k.dtype, KEYS, TILES.held, TILES.rest, RAW_K_EMPTY, 5) if TILES.dequantises_k else k_pipe
-    v_raw = make_pipeline(v.dtype, KEYS, TILES.values, 0, RAW_V_EMPTY, 5) if TILES.dequantises_v else v_pipe
+    k_raw = make_raw_pipeline(k_pipe, k.dtype, problem.cache.k.encoding, RAW_K_EMPTY) if TILES.dequantises_k else k_pipe
+    v_raw = make_raw_pipeline(v_pipe, v.dtype, problem.cache.v.encoding, RAW_V_EMPTY) if TILES.dequantises_v else v_pipe
     staging0 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     staging1 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     fence_async_shared()
@@ -81,10 +84,10 @@ def _prefill(
         [
             (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging0, partials), 0, VARIANT)),
             (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging1, partials), 1, VARIANT)),
-            (load_keys, (items, k_raw, k, k_rest, k_runs, page_table, table_stride, VARIANT)),
-            (load_keys, (items, v_raw, v, v_rest, v_runs, page_table, table_stride, VARIANT)),
+            (load_keys, (items, k_raw, k, k_rest, k_runs, problem.cache.k, page_table, table_stride, VARIANT)),
+            (load_keys, (items, v_raw, v, v_rest, v_runs, problem.cache.v, page_table, table_stride, VARIANT)),
             (schedule, (items, q, q_rest, params, problem, timer, VARIANT)),
-            (dequantise, (items, k_raw, k_pipe, v_raw, v_pipe, problem.cache.v.encoding, VARIANT)),
+            (dequantise, (items, k_raw, k_pipe, v_raw, v_pipe, problem.cache.k, problem.cache.v, VARIANT)),
         ][: WORKERS + 1],
         [4, 1, 1, 1, 4][:WORKERS],  # warps and registers of all partitions but the first, which takes the rest
         [224 if TILES.dequantises_v else 240, 24, 24, 24, 40][:WORKERS],
@@ -94,15 +97,21 @@ def _prefill(
 
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
     """Its items have 128 rows. A config with `shared_rows` runs the shared prefixes of a decode."""
-    q, k, v, out = problem.q.base, problem.cache.k.base, problem.cache.v.base, problem.result.out.base
-    tiling, geometry = config.tiling, choose_geometry(q.shape[-1], v.shape[-1], q.itemsize, k.itemsize)
+    q, k, v, out = problem.q.base, codes_of(problem.cache.k), codes_of(problem.cache.v), problem.result.out.base
+    k_bits, v_bits = (
+        8 * codes.itemsize * codes.shape[-1] // view.width.value
+        for codes, view in zip((k, v), problem.cache, strict=False)
+    )
+    tiling, geometry = config.tiling, choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, k_bits, v_bits)
+    if v_bits == 4:
+        require_triton_3_8()
     dense, page_size = q.ndim == 4, None if problem.cache.page_size is None else k.shape[1]
     has_spans = problem.masking.span_starts is not None
     starts_late = has_spans or problem.masking.band.left is not None
     variant = Variant(tiling, geometry, page_size, dense, starts_late, config.merge_tokens > 0, config.shared_rows > 0)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
-    keys, k_runs = describe_keys(k, page_size, geometry.keys, min(geometry.held, 128 // k.itemsize))
-    values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values, 128 // v.itemsize))
+    keys, k_runs = describe_keys(k, page_size, geometry.keys, min(geometry.held * k_bits // 8, 128) // k.itemsize)
+    values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values * v_bits // 8, 128) // v.itemsize)
     staged = geometry.staged and out.itemsize == 2 and tiling.group % tiling.heads == 0
     outputs = describe_rows(out, geometry.out_columns, tiling) if rows and staged else None
     key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < 64 else None

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, named_arrive, named_wait, swizzle
+from weft_attn.kernels.tiles.formats import has_nibbles
 from weft_attn.kernels.tiles.items import ITEM_SIZE, Item
+from weft_attn.kernels.tiles.nibbles import scale_count
 
 WG_ROWS = gl.constexpr(64)  # each of two warpgroups computes this many rows of a tile
+SCALE_ROWS = gl.constexpr(32)  # a loader copies the scales of so many keys at once, and as many are dequantised
 # Named barriers, in pairs; Triton's own stay below 8. Consumers take turns only where no raw pipeline needs them.
 K_EMPTY, V_EMPTY, RAW_K_EMPTY, RAW_V_EMPTY, TURNS = map(gl.constexpr, (8, 10, 12, 14, 12))
 
@@ -42,11 +45,17 @@ class KVPipeline(NamedTuple):
     full: Shared
     empty: gl.tensor  # the first of two named barriers
     threads: gl.tensor  # that fill or read it
+    scales: gl.tuple  # of each tile of 4-bit codes: [2 * keys / SCALE_ROWS, SCALE_ROWS, int32s]
 
 
 @jit
 def allocate_tiles(DTYPE: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
     return gl.allocate_shared_memory(DTYPE, [COUNT, ROWS, WIDTH], swizzle(WIDTH, DTYPE.primitive_bitwidth))
+
+
+@jit
+def _allocate_scales(COUNT: gl.constexpr, WIDTH: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(gl.int32, [COUNT, SCALE_ROWS, WIDTH], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @jit
@@ -68,7 +77,21 @@ def make_pipeline(
     tiles: gl.tuple = (allocate_tiles(DTYPE, 2, KEYS, WIDTH),)
     if REST:
         tiles += (allocate_tiles(DTYPE, 2, KEYS, REST),)
-    return KVPipeline(tiles, barriers(2, 1), EMPTY, 32 * WARPS)
+    return KVPipeline(tiles, barriers(2, 1), EMPTY, 32 * WARPS, ())
+
+
+@jit
+def make_raw_pipeline(pipe: KVPipeline, DTYPE: gl.constexpr, ENCODING: gl.constexpr, EMPTY: gl.constexpr) -> KVPipeline:
+    """For the tiles of `pipe` as the cache holds them. Each lane of the loader arrives once its scales have."""
+    NIBBLES: gl.constexpr = has_nibbles(ENCODING)
+    KEYS: gl.constexpr = pipe.tiles[0].shape[1]
+    tiles: gl.tuple = ()
+    scales: gl.tuple = ()
+    for i in gl.static_range(len(pipe.tiles)):
+        tiles += (allocate_tiles(DTYPE, 2, KEYS, pipe.tiles[i].shape[2] // (2 if NIBBLES else 1)),)
+        if NIBBLES:
+            scales += (_allocate_scales(2 * KEYS // SCALE_ROWS, scale_count(ENCODING, pipe.tiles[i].shape[2])),)
+    return KVPipeline(tiles, barriers(2, 1 + 32 * NIBBLES), EMPTY, 32 * 5, scales)
 
 
 @jit
