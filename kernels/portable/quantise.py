@@ -90,7 +90,7 @@ def _nvfp4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def store_quantised(cache: View, rows: tl.tensor, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> None:
     column = tl.arange(0, rows.shape[1])
     exists = (column < cache.width)[None, :]
-    rows = saturate(rotate(cache, saturate(rows, cache.encoding), column), cache.encoding)
+    rows = saturate(rotate(cache, saturate(rows, cache.encoding)), cache.encoding)
     if cache.encoding == INT4:
         codes, scales = _int4(rows, rotation_block(cache.encoding, cache.width) ** 0.5)
     elif cache.encoding == AFFINE:

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from weft_attn.kernels.steps.keys import Place
 from weft_attn.kernels.steps.products import multiply
-from weft_attn.kernels.steps.rotation import half_range, rotate, rotate_back
-from weft_attn.kernels.tiles.formats import NVFP4
+from weft_attn.kernels.steps.rotation import half_range, rotate
+from weft_attn.kernels.tiles.formats import LLOYD_MAX, NVFP4
 from weft_attn.kernels.tiles.nibbles import (
     PLANES,
     code_words,
@@ -53,10 +53,15 @@ def _one_tile(planes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def query_planes(k: View, q: tl.tensor) -> tl.tuple:
-    """q as the keys are stored, and then each row's factor. 16 bits become float16, in which planes are exact."""
-    rotated, factors = half_range(rotate(k, q.to(tl.float32), tl.arange(0, q.shape[1])))
-    rotated = rotated.to(tl.float32 if q.dtype == tl.float32 else tl.float16)
-    return (split_planes(rotated) if goes_by_planes(q.shape[1], q.shape[0]) else (rotated,)) + (factors,)
+    """q as the keys are stored, and then each row's factor. 16 bits become float16, in which planes are exact.
+
+    Under LLOYD_MAX, rounding a rotated q would be a decode's largest error, so what it drops gets rows of its own.
+    """
+    rotated, factors = half_range(rotate(k, q.to(tl.float32)))
+    rounded = rotated if q.dtype == tl.float32 else rotated.to(tl.float16)
+    if k.encoding == LLOYD_MAX and q.dtype != tl.float32 and q.shape[0] == 16:
+        rounded = tl.join(rounded, (rotated - rounded).to(tl.float16)).permute(2, 0, 1).reshape(32, q.shape[1])
+    return (split_planes(rounded) if goes_by_planes(q.shape[1], q.shape[0]) else (rounded,)) + (factors,)
 
 
 @triton.jit
@@ -72,9 +77,12 @@ def multiply_planes(view: View, q: tl.tuple, k: tl.tuple) -> tl.tensor:
     products = multiply(q[0], tl.trans(k[0]), None, False)
     for plane in tl.static_range(1, len(q) - 1):
         products = multiply(q[plane], tl.trans(k[plane]), products, False)
+    factors, scales = q[len(q) - 1], k[len(k) - 1]
+    if products.shape[0] > factors.shape[0]:
+        products = tl.sum(products.reshape(2, factors.shape[0], products.shape[1]), 0)
     if view.encoding != NVFP4:
-        products *= steps(view, k[len(k) - 1].reshape(products.shape[1])).to(tl.float32)[None, :]
-    return products * q[len(q) - 1][:, None]
+        products *= steps(view, scales.reshape(products.shape[1])).to(tl.float32)[None, :]
+    return products * factors[:, None]
 
 
 @triton.jit
@@ -91,4 +99,4 @@ def restore_planes(v: View, acc: tl.tensor) -> tl.tensor:
     """Sums of `value_planes` in the order of V's columns, and no longer rotated."""
     if goes_by_planes(acc.shape[1], acc.shape[0]):
         acc = acc.reshape(acc.shape[0], PLANES, acc.shape[1] // 8, 2).permute(0, 2, 1, 3).reshape(acc.shape)
-    return rotate_back(v, acc, tl.arange(0, acc.shape[1]))
+    return rotate(v, acc, BACK=True)

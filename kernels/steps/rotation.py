@@ -21,37 +21,34 @@ def _sign_word(index: int) -> int:
 
 
 @triton.jit
-def _signs(column: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def signs(view: View, column: tl.tensor) -> tl.tensor:
+    """By which columns are multiplied before their transform."""
+    BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
     word = column * 0
-    for index in tl.static_range(BLOCK // 16):
+    for index in tl.static_range(BLOCK // 16 if view.encoding == INT4 else 0):
         word = tl.where(column % BLOCK // 16 == index, _sign_word(index), word)
     return tl.where(word >> (column & 15) & 1 == 0, 1.0, -1.0)
 
 
 @triton.jit
-def _hadamard(view: View, tile: tl.tensor, column: tl.tensor, BACK: tl.constexpr) -> tl.tensor:
+def _butterflies(tile: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """A sum along one bit of the column is a butterfly in any layout."""
-    BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
     SHAPE: tl.constexpr = _hypercube(tile.shape[0], tile.shape[1], BLOCK)
-    cube, column = tile.reshape(SHAPE), column[None, :].broadcast_to(tile.shape).reshape(SHAPE)
-    factor = (_signs(column, BLOCK) if view.encoding == INT4 else 1.0) * BLOCK**-0.5
-    if not BACK:
-        cube *= factor
+    cube, column = tile.reshape(SHAPE), tl.arange(0, tile.shape[1])[None, :].broadcast_to(tile.shape).reshape(SHAPE)
     for axis in tl.static_range(2, len(cube.shape)):
         both = tl.sum(cube, axis, keep_dims=True)
         cube = tl.where(column & (BLOCK >> axis - 1) == 0, both, both - 2 * cube)
-    return (cube * factor if BACK else cube).reshape(tile.shape)
+    return cube.reshape(tile.shape)
 
 
 @triton.jit
-def rotate(view: View, tile: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Rotate float32 rows as the view's are. The caller numbers the columns, since in Gluon that takes a layout."""
-    return _hadamard(view, tile, column, False) if rotation_block(view.encoding, view.width) > 1 else tile
-
-
-@triton.jit
-def rotate_back(view: View, tile: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return _hadamard(view, tile, column, True) if rotation_block(view.encoding, view.width) > 1 else tile
+def rotate(view: View, tile: tl.tensor, BACK: tl.constexpr = False) -> tl.tensor:
+    """Rotate float32 rows as the view's are, if they are."""
+    BLOCK: tl.constexpr = rotation_block(view.encoding, view.width)
+    if BLOCK > 1:
+        factors = signs(view, tl.arange(0, tile.shape[1]))[None, :] * BLOCK**-0.5
+        tile = _butterflies(tile, BLOCK) * factors if BACK else _butterflies(tile * factors, BLOCK)
+    return tile
 
 
 @triton.jit

@@ -62,11 +62,12 @@ NAMED_FORMATS = {
     "turboquant_k8v4": (FORMATS[torch.float8_e4m3fn], _AFFINE),
     "nvfp4": (_NVFP4, _NVFP4),
 }
-_LARGEST = {
-    encoding.value: each.largest
+BY_ENCODING = {
+    encoding.value: each
     for each in chain(FORMATS.values(), *NAMED_FORMATS.values())
     for encoding in (each.encoding, each.native)
 }
+_LARGEST = {encoding: each.largest for encoding, each in BY_ENCODING.items()}
 
 
 def cache_formats(kv_dtype: torch.dtype | str) -> tuple[CacheFormat, CacheFormat]:

@@ -52,15 +52,14 @@ def _splice(plane: int) -> str:
 
 
 @triton.jit
-def _integers(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+def _integers(words: tl.tensor, zero: tl.tensor | None, PLANE: tl.constexpr) -> tl.tensor:
     """code - zero. A byte's low nibble counts as itself in the mantissa of 1024, and its high nibble in that of 64."""
-    BIAS: tl.constexpr = 64 if PLANE % 2 else 1024
+    BIAS: tl.constexpr = 64.0 if PLANE % 2 else 1024.0
     if _has_ptx():
         biased = tl.inline_asm_elementwise(_splice(PLANE), "=r,r", [words], tl.float16, True, 2)
     else:
         biased = (words >> 4 * PLANE & 15).to(tl.float16) + BIAS
-    zero = _half(zero | 0x6400)
-    return biased - (zero - (1024 - BIAS) if PLANE % 2 else zero)
+    return biased - (BIAS if zero is None else _half(zero | 0x6400) - (1024.0 - BIAS))
 
 
 @triton.constexpr_function
@@ -106,7 +105,7 @@ def unpack(view: View, words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr)
     if view.encoding == INT4:
         plane = _integers(words, scales & 15, PLANE)
     elif view.encoding == AFFINE:
-        plane = _integers(words, tl.cast(0, tl.int32), PLANE)
+        plane = _integers(words, None, PLANE)
     elif view.encoding == LLOYD_MAX:
         plane = _levels(words, PLANE, LLOYD_MAX_HALVES)
     else:
@@ -124,6 +123,15 @@ def steps(view: View, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Left to itself, LLVM pairs the halves of different planes, and permutes them there and back."""
+    if _has_ptx() and a.dtype == tl.float16:
+        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.float16, True, 2)
+    else:
+        return tl.fma(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32)).to(a.dtype)
+
+
+@triton.jit
 def dequantise_planes(
     view: View, words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, STEPPED: tl.constexpr
 ) -> tl.tuple:
@@ -132,7 +140,7 @@ def dequantise_planes(
     for index in tl.static_range(PLANES):
         plane = unpack(view, words, scales, index).to(DTYPE)
         if STEPPED and view.encoding == AFFINE:  # from the row's minimum
-            plane = plane * steps(view, scales).to(DTYPE) + _half(scales >> 16).to(DTYPE)
+            plane = _multiply_add(plane, steps(view, scales).to(DTYPE), _half(scales >> 16).to(DTYPE))
         elif STEPPED and view.encoding != NVFP4:
             plane *= steps(view, scales).to(DTYPE)
         planes += (plane,)

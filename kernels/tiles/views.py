@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat, decode, encode
+from weft_attn.kernels.tiles.formats import BY_ENCODING, FORMATS, CacheFormat, decode, encode
 
 constant = functools.lru_cache(typed=True)(tl.constexpr)
 
@@ -61,6 +61,10 @@ def view(
     strides = tensor.stride()
     constants = _constants(tensor.shape[-1], narrowest, stored or FORMATS[tensor.dtype], native_fp8)
     return View(tensor, strides if len(strides) == 4 else (0, *strides), *constants)
+
+
+def format_of(view: View) -> CacheFormat:
+    return FORMATS.get(view.base.dtype) or BY_ENCODING[view.encoding.value]
 
 
 def table(tensor: torch.Tensor | None, axes: int) -> Table | None:

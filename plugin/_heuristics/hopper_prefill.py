@@ -20,7 +20,7 @@ from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
     "dtype": "q in float16 or bfloat16, or q, K and V all in float8_e4m3fn",
-    "head_size": "head sizes up to 256 that are multiples of 8, of 16 in an 8-bit cache, or of 32 in a 4-bit one",
+    "head_size": "head sizes up to 256 that are multiples of 8, of 16 in an 8-bit cache, or of 32 in a 4-bit one, and equal in int4",
     "page_size": "pages of a multiple of 16 tokens",
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
@@ -30,7 +30,7 @@ _DECODE_ROWS = 32
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
-    geometry = choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *(x.bits for x in shape.formats))
+    geometry = choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *shape.formats)
     return ROWS, geometry.keys, geometry.shared_memory
 
 
@@ -76,6 +76,8 @@ def shape_reason(shape: Shape) -> str | None:
     if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
         return "dtype"
     if not all(takes_head_size(dim, shape.bits) for dim in (shape.head_dim, shape.value_dim)):
+        return "head_size"
+    if shape.formats[1].rotates and shape.head_dim != shape.value_dim:  # there is room for one rotation's matrices
         return "head_size"
     return "page_size" if (shape.page_size or 0) % 16 else None
 

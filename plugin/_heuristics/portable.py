@@ -123,6 +123,9 @@ def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
     rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
     keys = _stream_keys(shape)
+    if shape.bits == 4 and rows == 16 and shape.value_columns <= 128:  # each warp reads every key's scales, so use few
+        config = make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False)
+        return look_ahead(fit(replace(config, warps=2), shape, chip), shape, chip)
     if shape.bits == 4 and rows <= 32:
         keys *= 2
     elif chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
@@ -174,8 +177,8 @@ def slot_bytes(config: LaunchConfig, shape: Shape) -> int:
 
 
 def decode_wave(config: LaunchConfig, chip: Chip) -> int:
-    """Two programs an SM, if its registers hold them: one loads while the other starts or ends an item."""
-    return (2 if config.warps < 8 else 1) * chip.processors
+    """Eight warps an SM, which its registers always hold. One program loads while another starts or ends an item."""
+    return max(8 // max(config.warps, 2), 1) * chip.processors
 
 
 def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
@@ -184,7 +187,8 @@ def shared_rows(config: LaunchConfig, shape: Shape, chip: Chip) -> int:
     It is lower where that keeps two programs an SM.
     """
     held = replace(config, stages=config.stages // 2 + 1)  # the stages that look up pages hold no keys
-    tried = (replace(held, shared_rows=rows) for rows in (64, 32, 16) if rows <= _max_rows(shape, chip))
+    most = min(_max_rows(shape, chip), 32 if shape.bits == 4 and shape.group <= 16 else 64)  # see `goes_by_planes`
+    tried = (replace(held, shared_rows=rows) for rows in (64, 32, 16) if rows <= most)
     fitting = [each.shared_rows for each in tried if shared_memory(each, shape) <= chip.shared_memory]
     room = chip.shared_memory // 2 - held.stages * config.tiling.keys * shape.key_bytes()
     paired = [rows for rows in fitting if 2 * shape.group <= rows <= room // tile_row_bytes(shape)[0]]

@@ -4,7 +4,6 @@ from weft_attn.kernels.hopper.gluon import (
     Shared,
     as_words,
     fast_tanh,
-    fence_async_shared,
     from_words,
     gl,
     hold_barriers,
@@ -14,7 +13,6 @@ from weft_attn.kernels.hopper.gluon import (
     named_wait,
     pack,
     product_layout,
-    reinterpret,
     sync_warps,
     tma,
     unpack,
@@ -34,13 +32,14 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     read_item,
     read_key_range,
 )
+from weft_attn.kernels.hopper.prefill.rotation import rotate_back, rotate_q
+from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import row_spans
-from weft_attn.kernels.steps.rotation import half_range, rotate
 from weft_attn.kernels.steps.scores import Scoring, head_scales
 from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate
+from weft_attn.kernels.tiles.formats import INT4
 from weft_attn.kernels.tiles.items import item_rows, used_rows
-from weft_attn.kernels.tiles.views import View
 
 
 @jit
@@ -88,41 +87,6 @@ def _finish(pv: gl.tuple, p: gl.tensor) -> gl.tuple:
     else:
         first, rest, _ = warpgroup_mma_wait(0, deps=[pv[0], pv[1], p])
         return first, rest
-
-
-@jit
-def _concatenate(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """A narrower `right` is repeated, in columns that are never stored. No value leaves its thread."""
-    if right.shape[1] < left.shape[1]:
-        return _concatenate(left, _concatenate(right, right))
-    else:
-        both = gl.join(left, right).permute(0, 2, 1).reshape([WG_ROWS, 2 * left.shape[1]])
-        return gl.convert_layout(both, product_layout(both.shape[1]), assert_trivial=True)
-
-
-@jit
-def _rest_of_q(items: ItemPipeline, ordinal: gl.tensor, DTYPE: gl.constexpr, WG: gl.constexpr) -> Shared:
-    rest = items.q[1].index(q_stage(ordinal, WG, 1))
-    return rest if rest.dtype == DTYPE else reinterpret(rest, DTYPE, rest.shape, rest.layout)
-
-
-@jit
-def _rotate_q(items: ItemPipeline, ordinal: gl.tensor, k: View, WG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """q for 4-bit keys, in float16, and each row's factor. The columns that are not held go back to shared memory."""
-    HELD: gl.constexpr = items.q[0].shape[2]
-    q = items.q[0].index(WG).load(product_layout(HELD))
-    if len(items.q) == 2:
-        q = _concatenate(q, _rest_of_q(items, ordinal, q.dtype, WG).load(q.type.layout))
-    rotated, factors = half_range(
-        rotate(k, q.to(gl.float32), gl.arange(0, q.shape[1], gl.SliceLayout(0, q.type.layout)))
-    )
-    held = rotated.to(gl.float16)
-    if len(items.q) == 2:
-        held, rest = held.reshape([WG_ROWS, 2, HELD]).permute(0, 2, 1).split()
-        _rest_of_q(items, ordinal, gl.float16, WG).store(rest)
-        fence_async_shared()
-        sync_warps()
-    return held, factors
 
 
 @jit
@@ -181,7 +145,7 @@ def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
 @jit
 def consume(
     items: ItemPipeline, k_pipe: KVPipeline, v_pipe: KVPipeline, problem: Problem, params: EpilogueParams,
-    WG: gl.constexpr, VARIANT: gl.constexpr,
+    matrices: Shared | None, WG: gl.constexpr, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Step n starts QK of key tile n and PV of tile n - 1, and computes a softmax while the second runs.
 
@@ -218,7 +182,7 @@ def consume(
             mbarrier.wait(items.q_full, ordinal & 1)
             left = read_key_range(items, ordinal).tiles
             if VARIANT.geometry.k_bits == 4:
-                rotated, factors = _rotate_q(items, ordinal, problem.cache.k, WG)
+                rotated, factors = rotate_q(items, ordinal, problem.cache.k, matrices, WG)
                 held, q_factors = gl.convert_layout(rotated, HELD, True), _for_rows_of(factors, blank)
             else:
                 held = as_words(items.q[0].index(WG).load(HELD))
@@ -226,7 +190,7 @@ def consume(
         live, left = left > 0, left - 1
         q: gl.tuple = (from_words(held, QK),)
         if len(items.q) == 2:
-            q += (_rest_of_q(items, ordinal, QK, WG),)
+            q += (as_dtype(items.q[1].index(q_stage(ordinal, WG, 1)), QK),)
 
         # Before the first item and after the last, one of these products runs on stale memory and is dropped.
         p = unpack(packed, DTYPE, OUTPUT)
@@ -256,7 +220,9 @@ def consume(
         if not opens:
             acc = _rescale(acc, rescale)
         elif step > 0:
-            out = _concatenate(acc[0], acc[1]) if REST else acc[0]
+            if problem.cache.v.encoding == INT4:  # in place, for the next product would keep the old registers
+                acc = (rotate_back(acc[0], problem.cache.v, matrices),)
+            out = concatenate(acc[0], acc[1]) if REST else acc[0]
             softmax = Softmax(_for_rows_of(row_max, out), _for_rows_of(gl.sum(sums, 1), out), out)
             item_epilogue(params, problem, read_item(items, ordinal - 1), softmax, WG, VARIANT)
         row_max, sums, step = new_max, new_sums, step + 1

@@ -17,7 +17,6 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
-from weft_attn.kernels.steps.rotation import rotate_back
 from weft_attn.kernels.steps.softmax import Softmax, normalise
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.formats import PLAIN
@@ -98,10 +97,7 @@ def item_epilogue(
 ) -> None:
     TILING: gl.constexpr = VARIANT.tiling
     row = gl.arange(0, WG_ROWS, softmax.row_max.type.layout) + WG * WG_ROWS
-    acc = gl.convert_layout(
-        rotate_back(problem.cache.v, softmax.acc, _columns(softmax.acc)), softmax.acc.type.layout, True
-    )
-    acc = scale_values(problem.cache, acc, item.head // TILING.group)
+    acc = scale_values(problem.cache, softmax.acc, item.head // TILING.group)
     softmax = Softmax(softmax.row_max, softmax.row_sum, acc)
     WIDTH: gl.constexpr = problem.result.out.padded
     if VARIANT.shared:

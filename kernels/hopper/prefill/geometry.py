@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from weft_attn.kernels.tiles.config import Tiling
+from weft_attn.kernels.tiles.formats import CacheFormat
 from weft_attn.kernels.tiles.views import padded_width
 
 ROWS = 128
@@ -25,6 +26,7 @@ class Geometry:
     q_bytes: int  # of an element; q and K are multiplied in this size, and the weights and V always in 16 bits
     k_bits: int  # of an element in the cache
     v_bits: int
+    rotates: bool  # q, by a matrix of 64 rows for each 64 columns
     staged: bool  # there is room for the output to leave through TMA
 
     @property
@@ -55,7 +57,7 @@ class Geometry:
         values = self.values + self.value_rest
         raw = self.columns * self.k_bits * self.dequantises_k + values * self.v_bits * self.dequantises_v
         key = self.columns * self.q_bytes + 2 * values + raw // 8 + (self.columns + values) // 16 * (self.v_bits == 4)
-        return ROWS * row + 2 * self.keys * key + _BOOKKEEPING
+        return ROWS * row + 2 * self.keys * key + 128 * self.columns * self.rotates + _BOOKKEEPING
 
 
 @dataclass(frozen=True)
@@ -82,17 +84,17 @@ class Variant:
 
 
 @functools.cache
-def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, k_bits: int, v_bits: int) -> Geometry:
+def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, k: CacheFormat, v: CacheFormat) -> Geometry:
     """The longest key tile whose scores fit in registers beside the output, and whose stages fit in shared memory."""
     held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
-    rest = padded_width(head_dim - held, 64 if k_bits == 16 else 128) if head_dim > held else 0
+    rest = padded_width(head_dim - held, 64 if k.bits == 16 else 128) if head_dim > held else 0
     values, value_rest = padded_width(value_dim, 64), 0
-    if 64 < head_dim <= 96 and k_bits == 16:  # TMA is slow to fill a wide box with zeros
+    if 64 < head_dim <= 96 and k.bits == 16:  # TMA is slow to fill a wide box with zeros
         held, rest = 64, padded_width(head_dim - 64)
-    if 64 < value_dim <= 96 and v_bits == 16:
+    if 64 < value_dim <= 96 and v.bits == 16:
         values, value_rest = 64, padded_width(value_dim - 64)
     keys = 128 if values <= 128 else 64
-    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k_bits, v_bits, staged=False)
+    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k.bits, v.bits, k.rotates, staged=False)
     while geometry.shared_memory > _SHARED_MEMORY:
         geometry = replace(geometry, keys=geometry.keys // 2)
     staged = replace(geometry, staged=True)

@@ -23,6 +23,7 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     make_pipeline,
     make_raw_pipeline,
 )
+from weft_attn.kernels.hopper.prefill.rotation import make_matrices
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
 from weft_attn.kernels.merge import prepare_merge
 from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
@@ -34,6 +35,7 @@ from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
 from weft_attn.kernels.tiles.nibbles import codes_of
+from weft_attn.kernels.tiles.views import format_of
 
 
 @Launcher
@@ -79,11 +81,12 @@ def _prefill(
             start_timer(timer, now, busy, planned_cost(queue, problem.rates))
     if not busy:
         return
+    matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else None
     params = SchedulerParams(queue, partials, count, programs, queries, keys, splits)
     gl.warp_specialize(
         [
-            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging0, partials), 0, VARIANT)),
-            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging1, partials), 1, VARIANT)),
+            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging0, partials), matrices, 0, VARIANT)),
+            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging1, partials), matrices, 1, VARIANT)),
             (load_keys, (items, k_raw, k, k_rest, k_runs, problem.cache.k, page_table, table_stride, VARIANT)),
             (load_keys, (items, v_raw, v, v_rest, v_runs, problem.cache.v, page_table, table_stride, VARIANT)),
             (schedule, (items, q, q_rest, params, problem, timer, VARIANT)),
@@ -98,11 +101,9 @@ def _prefill(
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
     """Its items have 128 rows. A config with `shared_rows` runs the shared prefixes of a decode."""
     q, k, v, out = problem.q.base, codes_of(problem.cache.k), codes_of(problem.cache.v), problem.result.out.base
-    k_bits, v_bits = (
-        8 * codes.itemsize * codes.shape[-1] // view.width.value
-        for codes, view in zip((k, v), problem.cache, strict=False)
-    )
-    tiling, geometry = config.tiling, choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, k_bits, v_bits)
+    k_format, v_format = map(format_of, problem.cache[:2])
+    tiling, geometry = config.tiling, choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, k_format, v_format)
+    k_bits, v_bits = k_format.bits, v_format.bits
     if v_bits == 4:
         require_triton_3_8()
     dense, page_size = q.ndim == 4, None if problem.cache.page_size is None else k.shape[1]
