@@ -124,11 +124,11 @@ def steps(view: View, scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """Left to itself, LLVM pairs the halves of different planes, and permutes them there and back."""
-    if _has_ptx() and a.dtype == tl.float16:
-        return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.float16, True, 2)
+    """Without the sums, ptxas reads `b` and `c` from their one register, and permutes every `a` to suit that."""
+    if COMPILED:
+        return tl.fma(a, b + 0.0, c + 0.0)
     else:
-        return tl.fma(a.to(tl.float32), b.to(tl.float32), c.to(tl.float32)).to(a.dtype)
+        return (a.to(tl.float32) * b + c).to(a.dtype)
 
 
 @triton.jit
