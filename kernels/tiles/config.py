@@ -74,4 +74,4 @@ class LaunchConfig:
     def shared(self) -> "LaunchConfig":
         """How the same launch runs its shared items."""
         tiling = replace(self.tiling, rows=self.shared_rows, heads=min(self.tiling.group, self.shared_rows))
-        return replace(self, tiling=tiling, shared_rows=0)
+        return replace(self.all_masked, tiling=tiling, shared_rows=0)

@@ -118,17 +118,21 @@ def invariant(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     return make_config(shape, chip, rows, keys, config.stages, peels_masked_tiles=False, invariant=True)
 
 
+def _nibble_decode(shape: Shape, chip: Chip, rows: int) -> LaunchConfig:
+    """Instructions are the limit, not bytes. So few tiles are masked, and few warps each read every key's scales."""
+    warps = 2 if rows * shape.value_columns <= 16 * 128 else 4
+    config = make_config(shape, chip, rows, warps // 2 * _stream_keys(shape), 3, peels_masked_tiles=True)
+    return look_ahead(fit(replace(config, warps=warps), shape, chip), shape, chip)
+
+
 @functools.lru_cache(maxsize=256)
 def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
     rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
     keys = _stream_keys(shape)
-    if shape.bits == 4 and rows == 16 and shape.value_columns <= 128:  # each warp reads every key's scales, so use few
-        config = make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False)
-        return look_ahead(fit(replace(config, warps=2), shape, chip), shape, chip)
     if shape.bits == 4 and rows <= 32:
-        keys *= 2
-    elif chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
+        return _nibble_decode(shape, chip, rows)
+    if chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
         keys = 128
     elif chip.capability == 90 and rows == 16 and shape.key_bytes() <= 512:  # wide heads in 8 bits
         keys = 64

@@ -24,6 +24,7 @@ _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 # What one SM of an H100 does in a nanosecond, while the memory bus has room.
 _DECODE_BYTES, _DECODE_BYTES_IN_SMALL_PAGES = 45, 35
 _PREFILL_FLOPS = 5300
+_NIBBLE_DECODE_BYTES, _NIBBLE_PREFILL_FLOPS = 17, 4000
 _WAVES_BESIDE_A_PREFILL = 4
 
 
@@ -56,11 +57,13 @@ def persistent_stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constrai
 def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> int:
     """The last split combines four rows at a time, and a launch of its own costs about as much as two such rounds."""
     tiling, queries = config.tiling, constraints.max_query_length or MAX_LENGTH
-    if not config.dependent_launch or queries > portable.DECODE_QUERIES or queries * tiling.heads <= 4:
+    one_round = queries * tiling.heads <= 4
+    if not config.dependent_launch or queries > portable.DECODE_QUERIES or (one_round and config.warps >= 4):
         return 0
     if tiling.rows > 16:
         return MAX_LENGTH
-    return 1 << (queries * wave // (_MANY_SPLITS * tiling.head_blocks) or 1).bit_length() - 1
+    splits = _MANY_SPLITS * (4 if one_round else 1)  # two warps are slow only with very many
+    return 1 << (queries * wave // (splits * tiling.head_blocks) or 1).bit_length() - 1
 
 
 def sharing(config: LaunchConfig, schedule: Schedule, shape: Shape, chip: Chip, rows: int) -> Scheduled:
@@ -94,7 +97,8 @@ def splitting_chunks(tiles: Schedule, config: LaunchConfig, shape: Shape, chip: 
 def side_by_side(stream: Schedule, tiles: Schedule, shape: Shape) -> tuple[Schedule, Schedule]:
     """Say how long a key tile takes the decode and the prefill, so that the planner can divide the SMs between them."""
     rate = _DECODE_BYTES_IN_SMALL_PAGES if (shape.page_size or 0) % stream.tiling.keys else _DECODE_BYTES
+    rate, flops = (_NIBBLE_DECODE_BYTES, _NIBBLE_PREFILL_FLOPS) if shape.bits == 4 else (rate, _PREFILL_FLOPS)
     reading = stream.tiling.keys * shape.key_bytes() // rate + 1
-    multiplying = tiles.tiling.keys * (shape.head_dim + shape.value_dim) * 2 * tiles.tiling.rows // _PREFILL_FLOPS + 1
+    multiplying = tiles.tiling.keys * (shape.head_dim + shape.value_dim) * 2 * tiles.tiling.rows // flops + 1
     stream = replace(stream, tile_nanoseconds=reading, stream_programs=_WAVES_BESIDE_A_PREFILL * stream.wave)
     return stream, replace(tiles, tile_nanoseconds=multiplying)

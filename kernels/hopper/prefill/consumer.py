@@ -1,7 +1,6 @@
 """A consumer warpgroup: 64 rows of each item, from q to the sums of weighted values."""
 
 from weft_attn.kernels.hopper.gluon import (
-    Shared,
     as_words,
     fast_tanh,
     from_words,
@@ -145,7 +144,7 @@ def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
 @jit
 def consume(
     items: ItemPipeline, k_pipe: KVPipeline, v_pipe: KVPipeline, problem: Problem, params: EpilogueParams,
-    matrices: Shared | None, WG: gl.constexpr, VARIANT: gl.constexpr,
+    matrices: gl.tuple, WG: gl.constexpr, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Step n starts QK of key tile n and PV of tile n - 1, and computes a softmax while the second runs.
 

@@ -81,7 +81,7 @@ def _prefill(
             start_timer(timer, now, busy, planned_cost(queue, problem.rates))
     if not busy:
         return
-    matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else None
+    matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else ()
     params = SchedulerParams(queue, partials, count, programs, queries, keys, splits)
     gl.warp_specialize(
         [

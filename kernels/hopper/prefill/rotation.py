@@ -9,10 +9,11 @@ from weft_attn.kernels.hopper.gluon import (
     gl,
     jit,
     product_layout,
+    swizzle,
     sync_warps,
     warpgroup_mma,
 )
-from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, allocate_tiles, q_stage
+from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, q_stage
 from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate, halves
 from weft_attn.kernels.steps.rotation import half_range, signs
 from weft_attn.kernels.tiles.formats import rotation_block
@@ -23,17 +24,18 @@ _ENTRY = gl.constexpr(2.0)  # float16 and bfloat16 give it the same bits
 
 
 @jit
-def make_matrices(view: View, COLUMNS: gl.constexpr) -> Shared:
+def make_matrices(view: View, COLUMNS: gl.constexpr) -> gl.tuple:
     BLOCK: gl.constexpr = min(rotation_block(view.encoding, view.width), _SIDE)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    matrices = allocate_tiles(gl.float16, COLUMNS // _SIDE, _SIDE, _SIDE)
     row = gl.arange(0, _SIDE, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, _SIDE, gl.SliceLayout(0, LAYOUT))[None, :]
     common = row & column & (BLOCK - 1)
     is_odd = 0x96 >> ((common ^ common >> 3) & 7) & 1
     hadamard = gl.where(row // BLOCK == column // BLOCK, _ENTRY - 2 * _ENTRY * is_odd, 0.0)
-    for index in range(COLUMNS // _SIDE):
-        matrices.index(index).store((hadamard * signs(view, row + index * _SIDE)).to(gl.float16))
+    matrices: gl.tuple = ()
+    for first in gl.static_range(0, COLUMNS, _SIDE):
+        matrix = (hadamard * signs(view, row + first)).to(gl.float16)
+        matrices += (gl.allocate_shared_memory(gl.float16, [_SIDE, _SIDE], swizzle(_SIDE, 16), matrix),)
     fence_async_shared()
     return matrices
 
@@ -80,7 +82,7 @@ def _parts(tile: gl.tensor) -> gl.tuple:
 
 @jit
 def rotate_q(
-    items: ItemPipeline, ordinal: gl.tensor, k: View, matrices: Shared | None, WG: gl.constexpr
+    items: ItemPipeline, ordinal: gl.tensor, k: View, matrices: gl.tuple, WG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """q for 4-bit keys, in float16, and each row's factor. The columns that are not held go back to shared memory."""
     parts: gl.tuple = ()
@@ -88,10 +90,10 @@ def rotate_q(
         tile = items.q[i].index(q_stage(ordinal, WG, i))
         for first in gl.static_range(0, gl.constexpr(tile.shape[1]), _SIDE):
             part = tile.slice(first, _SIDE, 1)
-            if matrices is None:
+            if len(matrices) == 0:
                 parts += (part.load(product_layout(_SIDE)).to(gl.float32),)
             else:
-                parts += (_multiply(part, as_dtype(matrices.index(len(parts)), tile.dtype)),)
+                parts += (_multiply(part, as_dtype(matrices[len(parts)], tile.dtype)),)
     q, factors = half_range(_whole(_butterflies(k, parts)))
     held = q.to(gl.float16)
     if len(items.q) == 2:
@@ -99,15 +101,15 @@ def rotate_q(
         as_dtype(items.q[1].index(q_stage(ordinal, WG, 1)), gl.float16).store(rest)
         fence_async_shared()
         sync_warps()
-    return held, factors if matrices is None else factors * _gain(k)
+    return held, factors * _gain(k) if len(matrices) else factors
 
 
 @jit
-def rotate_back(acc: gl.tensor, v: View, matrices: Shared) -> gl.tensor:
+def rotate_back(acc: gl.tensor, v: View, matrices: gl.tuple) -> gl.tensor:
     scaled, factors = half_range(acc)
     parts: gl.tuple = ()
     mixed = _butterflies(v, _parts(scaled))
     for i in gl.static_range(len(mixed)):
         operand = gl.convert_layout(mixed[i].to(gl.float16), gl.DotOperandLayout(0, product_layout(_SIDE), 2), True)
-        parts += (_multiply(operand, matrices.index(i).permute((1, 0))),)
+        parts += (_multiply(operand, matrices[i].permute((1, 0))),)
     return gl.convert_layout(_whole(parts), acc.type.layout, True) * (factors * _gain(v))[:, None]
