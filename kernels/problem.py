@@ -12,6 +12,7 @@ from weft_attn.kernels.steps.epilogue import Result
 from weft_attn.kernels.steps.masks import Masking
 from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.scores import Scoring
+from weft_attn.kernels.steps.scratch import Scratch
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.items import Lengths, Queue
 from weft_attn.kernels.tiles.views import View
@@ -46,6 +47,7 @@ class Work(NamedTuple):
     sharing: Sharing | None = None
     clears_unowned: bool = False  # this launch also writes the packed rows that no request owns
     beside: int = 0  # 1 if the launch before is this batch's own: its prefill, or its shared prefixes
+    scratch: Scratch | None = None
 
 
 Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]  # q, k, v, out and lse

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +24,11 @@ class Descriptor(TensorDescriptor):
 
 
 Describer = Callable[[torch.Tensor], Descriptor]  # of tensors with the strides of the one that it was made for
+
+
+def as_base(buffer: torch.Tensor | int) -> Any:
+    """For a describer. After a first launch a plan's buffers come as addresses, which is all that Triton then asks."""
+    return SimpleNamespace(data_ptr=buffer.__int__) if isinstance(buffer, int) else buffer
 
 
 class Runs(NamedTuple):

@@ -15,6 +15,7 @@ from weft_attn.kernels.planner.schedule import (
     load_requests,
     row_tiles,
 )
+from weft_attn.kernels.planner.scratch import place_in_scratch
 from weft_attn.kernels.planner.stream_k import Iterations
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, leading_splits, tiled_item
@@ -125,8 +126,9 @@ def choose_split_size(
 
 @triton.jit
 def schedule_by_tile(
-    batch: Batch, sub_batch: SubBatch, band: Band, limit: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+    batch: Batch, sub_batch: SubBatch, band: Band, limit: tl.tensor, uses_scratch: tl.tensor, PACKED: tl.constexpr,
+    SCHEDULE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Returns the number of items, and of the first ones, among which are all splits.
 
     Each item has a program, except by segments, where a fixed grid takes them in turn.
@@ -137,6 +139,8 @@ def schedule_by_tile(
     for block in range(0, batch.size, BLOCK):
         others = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
         own = load_requests(batch, block + batch.offset, PACKED, SCHEDULE)
+        if SCHEDULE.scratch_tiles and uses_scratch:
+            own = place_in_scratch(batch, sub_batch.scratch, own, band, SCHEDULE)
         splits, own_splits = _splits(others, band, limit, SCHEDULE), _splits(own, band, limit, SCHEDULE)
         items, count = row_tiles(others, band, TILING) * splits, row_tiles(own, band, TILING) * own_splits
         slots = tl.where(splits > 1, items, 0)

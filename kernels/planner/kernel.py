@@ -13,6 +13,7 @@ from triton.language.extra import cuda
 from weft_attn.kernels.planner.by_prefix import choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, schedule_by_tile
 from weft_attn.kernels.planner.schedule import BLOCK, Batch, Capacity, Schedule, SubBatch, load_requests
+from weft_attn.kernels.planner.scratch import count_scratch
 from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
@@ -128,16 +129,26 @@ def _schedule_prefill(
     to one that takes the items in whole waves.
     """
     load, fair_sms = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
+    scratch_tiles = 0
+    if SCHEDULE.scratch_tiles:
+        scratch_tiles = count_scratch(batch, _count_sub_batch(batch, band, PACKED, SCHEDULE), band, SCHEDULE)
     if decode_time is not None:
+        if SCHEDULE.scratch_tiles:  # an empty launch then keeps the decode waiting
+            decode_time = tl.where(scratch_tiles > 0, 0.0, decode_time)
         time = load.length * SCHEDULE.tile_nanoseconds
         fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
         # A full bus slows the prefill, and the decode has SMs to spare.
         fair_sms = tl.maximum(fair_sms, tl.minimum(2 * fair_sms, SCHEDULE.wave // 3))
     split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
-    items, split_items = schedule_by_tile(batch, sub_batch, band, split_size, PACKED, SCHEDULE)
+    items, split_items = schedule_by_tile(batch, sub_batch, band, split_size, scratch_tiles > 0, PACKED, SCHEDULE)
     if batch.offset == 0:  # servers put prefills last, so this program has little else to do
         sms = items if decode_time is None else _whole_waves(items, fair_sms, time, decode_time, SCHEDULE.wave)
-        _write_launch(sub_batch.queue.header, items, sms, split_items, _count_sub_batch(batch, band, PACKED, SCHEDULE))
+        counts = _count_sub_batch(batch, band, PACKED, SCHEDULE)
+        _write_launch(sub_batch.queue.header, items, sms, split_items, counts)
+        if SCHEDULE.scratch_tiles:
+            tl.store(sub_batch.scratch.count, scratch_tiles)
+            _write_launch(sub_batch.scratch.header, tl.where(scratch_tiles > 0, items, 0), items, 0, counts)
+            _write_launch(sub_batch.scratch.direct_header, tl.where(scratch_tiles > 0, 0, items), sms, 0, counts)
         _write_batch(sub_batch.queue.header, batch, 0, 0.0)
 
 
@@ -150,7 +161,7 @@ def _schedule_decode(
         programs = schedule_stream_k(batch, sub_batch, iterations, with_prefill, band, PACKED, SCHEDULE)
         split_items = programs
     else:
-        programs, split_items = schedule_by_tile(batch, sub_batch, band, 0, PACKED, SCHEDULE)
+        programs, split_items = schedule_by_tile(batch, sub_batch, band, 0, False, PACKED, SCHEDULE)
     if SCHEDULE.shared is not None:
         shared = schedule_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
     if batch.offset == 0:  # the first request has no node

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.steps.prefixes import Sharing
+from weft_attn.kernels.steps.scratch import SCRATCH_KEYS, Scratch
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
@@ -61,6 +62,7 @@ class Schedule:
     tall_tokens: int = 0  # and is made for calls of so many tokens or more
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # and how many segments may have an item of their own
+    scratch_tiles: int = 0  # of keys, that may be dequantised before the launch
 
     def _max_tiles(self, capacity: Capacity) -> int:
         requests = min(capacity.requests, capacity.tokens // self.min_tokens)
@@ -85,6 +87,11 @@ class Schedule:
     def slots(self, capacity: Capacity) -> int:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
         return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._max_splits(capacity)
+
+    def scratch(self, capacity: Capacity) -> int:
+        """The tiles of scratch to make room for."""
+        requests = min(capacity.requests, capacity.tokens // self.min_tokens)
+        return min(self.scratch_tiles, requests * max(-(-capacity.keys // SCRATCH_KEYS.value), 1))
 
     @property
     def grain(self) -> int:
@@ -124,6 +131,7 @@ class SubBatch(NamedTuple):
     partials: Partials | None  # it zeroes their counters; None if the sub-batch never splits
     findings: Findings | None = None  # these two are None if it never shares
     sharing: Sharing | None = None
+    scratch: Scratch | None = None
 
 
 class Batch(NamedTuple):

@@ -162,11 +162,11 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         describe_k, describe_v = (describe_tiles(view, config.tiling.keys) for view in problem.cache[:2])
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
-        programs, tokens, keys, partials, splits, lengths, queue, pages, stride, sharing, clears_unowned, beside = work
+        programs, tokens, keys, partials, splits, lengths, queue, pages, stride, sharing, clears, beside, _ = work
         k_tiles, v_tiles = (describe_k(operands[1]), describe_v(operands[2])) if config.uses_tma else (None, None)
         attend(
             programs, problem, queue, partials, sharing, lengths, timer, pages, stride, tokens, keys, splits, beside,
-            k_tiles, v_tiles, clears_unowned, config,
+            k_tiles, v_tiles, clears, config,
         )  # fmt: skip
         if tokens <= config.merge_tokens:  # the shared prefixes are in the partial results already
             merge(problem[2], work._replace(sharing=None, clears_unowned=False))

@@ -24,6 +24,8 @@ from weft_attn.kernels.tiles.nibbles import (
 )
 from weft_attn.kernels.tiles.views import View
 
+_HALF_MAX = tl.constexpr(65504.0)
+
 
 @triton.constexpr_function
 def goes_by_planes(columns: int, rows: int) -> bool:
@@ -43,6 +45,14 @@ def _load_nibbles(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.const
     if COUNT > 1:
         scales = scales[:, :, None].broadcast_to(words.shape[0], COUNT, words.shape[1] // COUNT).reshape(words.shape)
     return words, own_scales(view, scales, token[:, None], word)
+
+
+@triton.jit
+def real_rows(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """A tile in float32, no longer rotated, and within float16's range."""
+    words, scales = _load_nibbles(view, place, live, PAGE_SIZE)
+    rows = rotate(view, join_planes(dequantise_planes(view, words, scales, tl.float32, STEPPED=True)), BACK=True)
+    return tl.minimum(tl.maximum(rows, -_HALF_MAX), _HALF_MAX)
 
 
 @triton.jit

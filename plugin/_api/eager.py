@@ -140,9 +140,8 @@ def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapp
 
 def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
     q, k, v, offsets, key_lengths, page_table = arguments
-    fixed: dict[str, Any] = {name: getattr(options, name) for name in FIXED_OPTIONS} | {
-        "kv_dtype": options.kv_dtype or k.dtype
-    }
+    fixed = {name: getattr(options, name) for name in FIXED_OPTIONS}
+    fixed["kv_dtype"] = options.kv_dtype or k.dtype
     plan = Plan(
         heads=q.shape[1], kv_heads=k.shape[2], head_dim=q.shape[2], value_dim=value_dim(k, v, options.kv_dtype),
         page_size=k.shape[1], dtype=q.dtype, device=q.device, max_requests=len(key_lengths), max_tokens=len(q),

@@ -24,6 +24,7 @@ from weft_attn.kernels.problem import Operands, Problem, Work
 from weft_attn.kernels.runtime.buffers import Workspace, addresses
 from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
+from weft_attn.kernels.steps.scratch import KEY_TILE_SIZE, SCRATCH_KEYS, Scratch
 from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, UNPADDED, Lengths, Queue
 from weft_attn.telemetry import _recorder
 
@@ -70,7 +71,10 @@ class Launches:
         self.shape, self.chip, self.band = shape, chip, problems.band(options)
         constraints, shares = constraints_of(shape, chip, options), _may_share(shape, chip, capacity, options)
         self._constraints = constraints._replace(
-            features=constraints.features & _SHAPE_THE_PLAN, shares=shares, many_rows=has_many_rows(shape, capacity)
+            features=constraints.features & _SHAPE_THE_PLAN,
+            windowed=options.reach[0] is not None,
+            shares=shares,
+            many_rows=has_many_rows(shape, capacity),
         )
         self._choices, self.schedules, (self._prefixes, *_) = zip(*select(shape, chip, self._constraints), strict=True)
         self.may_split, sub_batches = self.schedules[-1].may_split(capacity), []
@@ -79,7 +83,7 @@ class Launches:
             if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
                 partials = make_partials(_empty(schedule.slots(capacity)), choice.config, shape.value_columns)
             shared = self._sharing(schedule, capacity) if schedule.shared else (None, None)
-            sub_batches.append(SubBatch(queue, partials, *shared))
+            sub_batches.append(SubBatch(queue, partials, *shared, self._scratch(schedule, capacity)))
         self.workspace, self.members = Workspace(sub_batches), len(s.members) if (s := sub_batches[0].sharing) else 0
         self.programs = functools.lru_cache(maxsize=256)(functools.partial(_programs, self.schedules))
 
@@ -96,6 +100,18 @@ class Launches:
             lses=_empty(slots, heads, 2, dtype=torch.float32),
             tall_header=_empty(HEADER_SIZE.value),
             tall_items=_empty(schedule.shared_items(requests, members) if schedule.tall else 0, ITEM_SIZE.value),
+        )
+
+    def _scratch(self, schedule: Schedule, capacity: Capacity) -> Scratch | None:
+        if not schedule.scratch_tiles:
+            return None
+        shape, tiles = self.shape, schedule.scratch(capacity)
+        k, v = (
+            _empty(tiles * SCRATCH_KEYS.value, shape.kv_heads, dim, dtype=shape.dtype)
+            for dim in (shape.head_dim, shape.value_dim)
+        )
+        return Scratch(
+            k, v, _empty(tiles, KEY_TILE_SIZE.value), _empty(1), _empty(HEADER_SIZE.value), _empty(HEADER_SIZE.value)
         )
 
     def allocate(self, like: Tensor, capacity: Capacity) -> Buffers:
@@ -129,7 +145,7 @@ class Planning(PreparedCall):
         """`keys` holds the offsets of packed keys, or the lengths of paged ones."""
         offsets, keys = offsets.contiguous(), keys.contiguous()
         sub_batches = self._views(buffers) if self._is_first else buffers.sub_batches
-        _, _, findings, _ = sub_batches[0]
+        _, _, findings, _, _ = sub_batches[0]
         if findings:
             self._search(offsets, keys, _unit_stride(table), findings)
         self._plan(offsets, keys, lengths, buffers.capacity, sub_batches)
@@ -157,9 +173,11 @@ class PlannedCall(AttentionCall):
         for index, attend in self._kernels:
             if programs := grids[index]:
                 sub_batches = buffers.sub_batches if attend.launch else self._launches.views(buffers)
-                queue, partials, _, sharing = sub_batches[index % len(sub_batches)]
+                queue, partials, _, sharing, scratch = sub_batches[index % len(sub_batches)]
                 pages, clears = table.data_ptr() if attend.launch and table is not None else table, index == 0
-                work = Work(programs, tokens, 0, partials, 1, UNPADDED, queue, pages, stride, sharing, clears, beside)
+                work = Work(
+                    programs, tokens, 0, partials, 1, UNPADDED, queue, pages, stride, sharing, clears, beside, scratch
+                )
                 if attend.launch:
                     merge = attend.launch(bound, operands, work) or merge
                 else:

@@ -1,6 +1,6 @@
 """Sparse attention: one launch with no plan, and one more where lists are split."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -48,8 +48,7 @@ class SparseCall(AttentionCall):
             kernel.launch(bound, operands, ListWork(lists, shares, partials))
         else:
             work = ListWork((indices, counts, *sizes), shares, Partials(scratch, scratch[rows * columns :], None))
-            k = operands[1].view(
-                cast(torch.dtype, self._shape.kv_dtype)
-            )  # later calls are given as they come, as only addresses count
+            stored = cast(torch.dtype, self._shape.kv_dtype)
+            k = operands[1].view(stored)  # later calls are given as they come, as only addresses count
             v = operands[2].view(k.dtype)[..., : self._shape.value_dim]
             kernel.first_launch((operands[0], k, v, *operands[3:]), options, work, q_rotary)

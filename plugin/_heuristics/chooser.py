@@ -127,6 +127,8 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
         tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip)
         if persistent:
             stream, tiles = schedules.side_by_side(stream, tiles, shape)
+    if persistent and shape.bits == 4:
+        tiles = schedules.with_scratch(tiles, shape, constraints)
     return SubBatchChoice(decode, stream), SubBatchChoice(prefill, tiles)
 
 

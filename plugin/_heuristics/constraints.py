@@ -14,6 +14,7 @@ class Constraints(NamedTuple):
     forced: LaunchConfig | None = None
     portable: bool = False  # by a setting
     features: frozenset[str] = frozenset()  # those of the call that are known when its tiles are chosen
+    windowed: bool = False
     shares: bool = False  # requests may have leading pages in common
     many_rows: bool = False  # and so many may, that tall tiles could pay for a launch
 

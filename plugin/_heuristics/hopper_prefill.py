@@ -20,7 +20,7 @@ from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
     "dtype": "q in float16 or bfloat16, or q, K and V all in float8_e4m3fn",
-    "head_size": "head sizes up to 256 that are multiples of 8, of 16 in an 8-bit cache, or of 32 in a 4-bit one, and equal in int4",
+    "head_size": ("head sizes up to 256 that are multiples of 8, of 16 in 8 bits or of 32 in 4, and in int4 equal"),
     "page_size": "pages of a multiple of 16 tokens",
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
@@ -51,7 +51,7 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 
 def takes_drafts(shape: Shape, queries: int) -> bool:
     """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's."""
-    rows = _DECODE_ROWS if shape.value_dim <= 128 else _DECODE_ROWS // 2
+    rows = _DECODE_ROWS if shape.value_dim <= 128 or shape.bits == 4 else _DECODE_ROWS // 2
     return queries <= DECODE_QUERIES and rows < queries * shape.group and shape.group <= ROWS // 2
 
 

@@ -71,6 +71,7 @@ class Variant:
     starts_late: bool  # an item's keys may start anywhere
     stream_k: bool  # each program follows its own items
     shared: bool  # the items are those of shared prefixes
+    from_scratch: bool  # the launch before has dequantised the keys, and started the timer
 
     @property
     def boxes_rows(self) -> bool:

@@ -1,11 +1,13 @@
 """Prefill on Hopper: one persistent program per SM, made of two consumer warpgroups and the warps that feed them."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from weft_attn.kernels.hopper.descriptors import Runs, describe_keys, describe_rows
+from weft_attn.kernels.dequantise import dequantise_to_scratch
+from weft_attn.kernels.hopper.descriptors import Runs, as_base, describe_keys, describe_rows
 from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, require_triton_3_8, tma
 from weft_attn.kernels.hopper.prefill.consumer import consume
 from weft_attn.kernels.hopper.prefill.dequantise import dequantise
@@ -33,9 +35,12 @@ from weft_attn.kernels.steps.cost import dense_cost, planned_cost
 from weft_attn.kernels.steps.prefixes import Sharing, tall_queue
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
 from weft_attn.kernels.tiles.nibbles import codes_of
 from weft_attn.kernels.tiles.views import format_of
+
+_FILLERS_AN_SM = 4
 
 
 @Launcher
@@ -74,7 +79,7 @@ def _prefill(
         count = gl.load(queue.header + BUSY_PROGRAMS)
         programs = gl.minimum(programs, gl.load(queue.header + SMS))
     busy = gl.program_id(0) < gl.minimum(count, programs)
-    if timer is not None and gl.program_id(0) == 0:
+    if timer is not None and not VARIANT.from_scratch and gl.program_id(0) == 0:
         if VARIANT.dense:
             start_timer(timer, now, busy, dense_cost(queries, keys, problem.masking.band, problem.rates))
         else:
@@ -98,32 +103,33 @@ def _prefill(
     stop_timer(timer)
 
 
-def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
-    """Its items have 128 rows. A config with `shared_rows` runs the shared prefixes of a decode."""
-    q, k, v, out = problem.q.base, codes_of(problem.cache.k), codes_of(problem.cache.v), problem.result.out.base
-    k_format, v_format = map(format_of, problem.cache[:2])
-    tiling, geometry = config.tiling, choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, k_format, v_format)
-    k_bits, v_bits = k_format.bits, v_format.bits
-    if v_bits == 4:
-        require_triton_3_8()
-    dense, page_size = q.ndim == 4, None if problem.cache.page_size is None else k.shape[1]
-    has_spans = problem.masking.span_starts is not None
-    starts_late = has_spans or problem.masking.band.left is not None
-    variant = Variant(tiling, geometry, page_size, dense, starts_late, config.merge_tokens > 0, config.shared_rows > 0)
+def _prepare(
+    problem: Problem, k: torch.Tensor, v: torch.Tensor, formats: Iterable[CacheFormat], config: LaunchConfig, sms: int,
+    timer: Timer | None,
+) -> Launch:  # fmt: skip
+    """For keys that lie as `k` and `v` do: the cache's, or else those in scratch."""
+    q, out, tiling = problem.q.base, problem.result.out.base, config.tiling
+    geometry = choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, *formats)
+    from_scratch = k.ndim < problem.cache.k.base.ndim
+    page_size = None if problem.cache.page_size is None or from_scratch else k.shape[1]
+    starts_late = problem.masking.span_starts is not None or problem.masking.band.left is not None
+    stream_k, shared = config.merge_tokens > 0, config.shared_rows > 0
+    variant = Variant(tiling, geometry, page_size, q.ndim == 4, starts_late, stream_k, shared, from_scratch)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
-    keys, k_runs = describe_keys(k, page_size, geometry.keys, min(geometry.held * k_bits // 8, 128) // k.itemsize)
-    values, v_runs = describe_keys(v, page_size, geometry.keys, min(geometry.values * v_bits // 8, 128) // v.itemsize)
+    keys, k_runs = describe_keys(
+        k, page_size, geometry.keys, min(geometry.held * geometry.k_bits // 8, 128) // k.itemsize
+    )
+    values, v_runs = describe_keys(
+        v, page_size, geometry.keys, min(geometry.values * geometry.v_bits // 8, 128) // v.itemsize
+    )
     staged = geometry.staged and out.itemsize == 2 and tiling.group % tiling.heads == 0
     outputs = describe_rows(out, geometry.out_columns, tiling) if rows and staged else None
     key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < 64 else None
     row_rests = describe_rows(q, geometry.rest, tiling) if rows and key_rests else None
     value_rests = describe_keys(v, page_size, geometry.keys, geometry.value_rest)[0] if geometry.value_rest else None
-    prefill, merge = (
-        _prefill.prepare(num_warps=4, dependent=True),
-        prepare_merge(problem, tiling, sms, timer, has_spans),
-    )
+    prefill = _prefill.prepare(num_warps=4, dependent=True)
 
-    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
         q, k, v, out, _ = operands
         queue = work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None)
         partials = work.sharing if variant.shared else work.partials
@@ -133,6 +139,39 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
             problem, queue, partials, timer, work.page_table, work.table_stride, work.programs, work.tokens, work.keys,
             work.splits, variant,
         )  # fmt: skip
-        return None if variant.shared or partials is None else functools.partial(merge, problem[2], work)
+
+    return launch
+
+
+def _prepare_nibbles(problem: Problem, direct: Launch, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
+    """Where the plan has scratch, its planner chooses between the `direct` launch and two before it."""
+    require_triton_3_8()
+    dtype, heads, fill = problem.q.base.dtype, config.tiling.kv_heads, dequantise_to_scratch.prepare(dependent=True)
+    k, v = (torch.empty(1, heads, view.width.value, dtype=dtype, device="meta") for view in problem.cache[:2])
+    from_scratch = _prepare(problem, k, v, [FORMATS[dtype]] * 2, config, sms, timer)
+
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
+        if work.queue and work.scratch:
+            (q, _, _, out, lse), (_, items), (k, v, _, _, header, direct_header) = operands, work.queue, work.scratch
+            fill(_FILLERS_AN_SM * sms, problem, work.scratch, timer, work.page_table, work.table_stride, heads, True)
+            packed = work._replace(queue=Queue(header, items), page_table=None)
+            from_scratch(problem, (q, as_base(k), as_base(v), out, lse), packed)
+            work = work._replace(queue=Queue(direct_header, items))
+        direct(problem, operands, work)
+
+    return launch
+
+
+def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
+    """Its items have 128 rows. A config with `shared_rows` runs the shared prefixes of a decode."""
+    k, v = problem.cache[:2]
+    attend = _prepare(problem, codes_of(k), codes_of(v), map(format_of, (k, v)), config, sms, timer)
+    if format_of(v).bits == 4:
+        attend = _prepare_nibbles(problem, attend, config, sms, timer)
+    merge = prepare_merge(problem, config.tiling, sms, timer, problem.masking.span_starts is not None)
+
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
+        attend(problem, operands, work)
+        return None if config.shared_rows or work.partials is None else functools.partial(merge, problem[2], work)
 
     return launch
