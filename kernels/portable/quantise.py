@@ -21,10 +21,12 @@ from weft_attn.kernels.tiles.nibbles import (
     E2M1_LEVELS,
     LLOYD_MAX_HALVES,
     LLOYD_MAX_LEVELS,
+    PLANES,
     code_words,
     first_scale,
     head_block,
     level_of,
+    split_planes,
 )
 from weft_attn.kernels.tiles.views import View
 
@@ -88,8 +90,7 @@ def _nvfp4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def store_quantised(cache: View, rows: tl.tensor, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> None:
-    column = tl.arange(0, rows.shape[1])
-    exists = (column < cache.width)[None, :]
+    exists = tl.arange(0, rows.shape[1])[None, :] < cache.width
     rows = saturate(rotate(cache, saturate(rows, cache.encoding)), cache.encoding)
     if cache.encoding == INT4:
         codes, scales = _int4(rows, rotation_block(cache.encoding, cache.width) ** 0.5)
@@ -100,11 +101,12 @@ def store_quantised(cache: View, rows: tl.tensor, place: Place, live: tl.tensor,
     else:
         codes, scales = _nvfp4(rows)
 
-    block, word = head_block(cache, place.outer, place.head), tl.arange(0, rows.shape[1] // 8)[None, :]
-    shifted = codes << (column % 8 // 2 * 4 + column % 2 * 16)[None, :]
-    words = code_words(cache, block, place.offset).to(tl.pointer_type(tl.int32))[:, None] + word
-    packed = tl.xor_sum(shifted.reshape(rows.shape[0], rows.shape[1] // 8, 8), 2)
-    tl.store(words, packed, live[:, None] & (word < cache.width // 8))
+    block, word = head_block(cache, place.outer, place.head), tl.arange(0, rows.shape[1] // PLANES)[None, :]
+    planes = split_planes(cache, codes)
+    words = planes[0] | planes[1] << 4 | planes[2] << 8 | planes[3] << 12
+    tl.store(
+        code_words(cache, block, place.offset)[:, None] + word, words, live[:, None] & (word < cache.width // PLANES)
+    )
 
     SCALES: tl.constexpr = (scales.shape[1] * cache.width - 1) // rows.shape[1] + 1  # of a row, without its padding
     first = first_scale(cache, block, PAGE_SIZE, scales.dtype) + place.offset * SCALES

@@ -9,16 +9,16 @@ import triton.language as tl
 from weft_attn.kernels.steps.keys import Place
 from weft_attn.kernels.steps.products import multiply
 from weft_attn.kernels.steps.rotation import half_range, rotate
-from weft_attn.kernels.tiles.formats import LLOYD_MAX, NVFP4
+from weft_attn.kernels.tiles.formats import LLOYD_MAX, NVFP4, NVFP4_BLOCK
 from weft_attn.kernels.tiles.nibbles import (
     PLANES,
     code_words,
+    column_axes,
     dequantise_planes,
     head_block,
     join_planes,
     own_scales,
     row_scales,
-    scale_count,
     split_planes,
     steps,
 )
@@ -39,26 +39,29 @@ def _load_nibbles(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.const
     block, token, live = head_block(view, place.outer, place.head), place.token + place.offset, live[:, None]
     word = tl.arange(0, view.padded // PLANES)[None, :]
     words = tl.load(code_words(view, block, token)[:, None] + word, live & (word < view.width // PLANES), 0)
-    COUNT: tl.constexpr = scale_count(view.encoding, view.padded)
-    index, starts = tl.arange(0, COUNT)[None, :], row_scales(view, block, token, PAGE_SIZE)[:, None]
-    scales = tl.load(starts + index, live & (index < scale_count(view.encoding, view.width)), 0)
-    if COUNT > 1:
-        scales = scales[:, :, None].broadcast_to(words.shape[0], COUNT, words.shape[1] // COUNT).reshape(words.shape)
-    return words, own_scales(view, scales, token[:, None], word)
+    starts = row_scales(view, block, token, PAGE_SIZE)[:, None]
+    if view.encoding == NVFP4:  # by pairs, as shifting by the column would send the planes through shared memory
+        pair = tl.arange(0, view.padded // NVFP4_BLOCK // 2)[None, :]
+        pairs = tl.load(starts.to(tl.pointer_type(tl.uint16)) + pair, live & (pair < view.width // NVFP4_BLOCK // 2), 0)
+        return words, pairs[:, :, None].broadcast_to(words.shape[0], pair.shape[1], 2 * NVFP4_BLOCK // PLANES).reshape(
+            words.shape
+        )
+    else:
+        return words, own_scales(view, tl.load(starts, live, 0), token[:, None], word)
 
 
 @triton.jit
 def real_rows(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     """A tile in float32, no longer rotated, and within float16's range."""
     words, scales = _load_nibbles(view, place, live, PAGE_SIZE)
-    rows = rotate(view, join_planes(dequantise_planes(view, words, scales, tl.float32, STEPPED=True)), BACK=True)
+    rows = rotate(view, join_planes(view, dequantise_planes(view, words, scales, tl.float32, STEPPED=True)), BACK=True)
     return tl.minimum(tl.maximum(rows, -_HALF_MAX), _HALF_MAX)
 
 
 @triton.jit
-def _one_tile(planes: tl.tuple) -> tl.tuple:
+def _one_tile(view: View, planes: tl.tuple) -> tl.tuple:
     """Without the sum, Triton would move the reshape into shared memory, find no layout for it there, and abort."""
-    return (join_planes(planes) + 0.0,)
+    return (join_planes(view, planes) + 0.0,)
 
 
 @triton.jit
@@ -71,7 +74,7 @@ def query_planes(k: View, q: tl.tensor) -> tl.tuple:
     rounded = rotated if q.dtype == tl.float32 else rotated.to(tl.float16)
     if k.encoding == LLOYD_MAX and q.dtype != tl.float32 and q.shape[0] == 16:
         rounded = tl.join(rounded, (rotated - rounded).to(tl.float16)).permute(2, 0, 1).reshape(32, q.shape[1])
-    return (split_planes(rounded) if goes_by_planes(q.shape[1], q.shape[0]) else (rounded,)) + (factors,)
+    return (split_planes(k, rounded) if goes_by_planes(q.shape[1], q.shape[0]) else (rounded,)) + (factors,)
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def key_planes(k: View, q: tl.tuple, place: Place, live: tl.tensor, PAGE_SIZE: t
     """Their scales follow them."""
     words, scales = _load_nibbles(k, place, live, PAGE_SIZE)
     planes = dequantise_planes(k, words, scales, q[0].dtype, STEPPED=False)
-    return (planes if len(q) > PLANES else _one_tile(planes)) + (scales,)
+    return (planes if len(q) > PLANES else _one_tile(k, planes)) + (scales,)
 
 
 @triton.jit
@@ -101,12 +104,13 @@ def value_planes(
 ) -> tl.tuple:
     words, scales = _load_nibbles(v, place, live, PAGE_SIZE)
     planes = dequantise_planes(v, words, scales, DTYPE, STEPPED=True)
-    return planes if goes_by_planes(v.padded, ROWS) else _one_tile(planes)
+    return planes if goes_by_planes(v.padded, ROWS) else _one_tile(v, planes)
 
 
 @triton.jit
 def restore_planes(v: View, acc: tl.tensor) -> tl.tensor:
     """Sums of `value_planes` in the order of V's columns, and no longer rotated."""
     if goes_by_planes(acc.shape[1], acc.shape[0]):
-        acc = acc.reshape(acc.shape[0], PLANES, acc.shape[1] // 8, 2).permute(0, 2, 1, 3).reshape(acc.shape)
+        AXES: tl.constexpr = column_axes(v.encoding, acc.shape[0], acc.shape[1])
+        acc = acc.reshape(AXES[0], 2, 2, AXES[1], AXES[3], 2).permute(0, 3, 1, 4, 2, 5).reshape(acc.shape)
     return rotate(v, acc, BACK=True)

@@ -1,7 +1,8 @@
 """The read of a 4-bit cache: where a head's codes and scales lie in a page, and how they become float16 in registers.
 
-A page holds each head's rows of codes, and then their scales. Eight columns fill 32 bits, the even ones the low half.
-So the nibbles at one place of all 16-bit words, a bit plane four bits deep, unpack to a pair of columns a register.
+A page holds each head's rows of codes, and then their scales. The nibbles at one place of a row's 16-bit words form a
+plane, four bits deep, which one instruction masks out of two words. A pair of words thus holds four pairs of columns:
+eight neighbours, or in NVFP4 four of one block and four of the next, so that each plane has one byte of their scales.
 """
 
 import numpy as np
@@ -70,11 +71,12 @@ def _permute(plane: int, halves: tuple[int, ...]) -> str:
     """
     words = [sum((halves[at + i] >> shift & 255) << 8 * i for i in range(4)) for shift in (0, 8) for at in (0, 4)]
     byte = plane // 2
+    low = f"prmt.b32 low, {words[0]}, {words[1]}, index;" if words[0] | words[1] else "mov.b32 low, 0;"
     return f"""{{
         .reg .b32 index, low, high, signs;
         and.b32 index, $1, 0x77777777;
         prmt.b32 index, index, 0, {0x20 + 0x11 * byte};
-        prmt.b32 low, {words[0]}, {words[1]}, index;
+        {low}
         prmt.b32 high, {words[2]}, {words[3]}, index;
         shl.b32 signs, $1, 4;
         prmt.b32 signs, signs, $1, {0x6240 + 0x1111 * byte};
@@ -109,7 +111,7 @@ def unpack(view: View, words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr)
     elif view.encoding == LLOYD_MAX:
         plane = _levels(words, PLANE, LLOYD_MAX_HALVES)
     else:
-        plane = _levels(words, PLANE, _E2M1_HALVES) * _half(scales << 7 & 0x3F80)
+        plane = _levels(words, PLANE, _E2M1_HALVES) * _half((scales >> 1 if PLANE // 2 else scales << 7) & 0x3F80)
     return plane
 
 
@@ -147,20 +149,30 @@ def dequantise_planes(
     return planes
 
 
+@triton.constexpr_function
+def column_axes(encoding: int, rows: int, columns: int) -> list[int]:
+    """A tile's shape by (row, word, plane's high bit, word, plane's low bit, word)."""
+    pairs = NVFP4_BLOCK.value // 4 if encoding == NVFP4.value else 1
+    return [rows, columns // (8 * pairs), 2, pairs, 2, 2]
+
+
 @triton.jit
-def join_planes(planes: tl.tuple) -> tl.tensor:
+def join_planes(view: View, planes: tl.tuple) -> tl.tensor:
     """One tile, with its columns in order."""
     ROWS: tl.constexpr = planes[0].shape[0]
-    WORDS: tl.constexpr = planes[0].shape[1]
+    AXES: tl.constexpr = column_axes(view.encoding, ROWS, PLANES * planes[0].shape[1])
     joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
-    return joined.reshape(ROWS, WORDS // 2, 2, 2, 2).permute(0, 1, 4, 3, 2).reshape(ROWS, PLANES * WORDS)
+    return (
+        joined.reshape(ROWS, AXES[1], AXES[3], 2, 2, 2)
+        .permute(0, 1, 5, 2, 4, 3)
+        .reshape(ROWS, PLANES * planes[0].shape[1])
+    )
 
 
 @triton.jit
-def split_planes(tile: tl.tensor) -> tl.tuple:
-    ROWS: tl.constexpr = tile.shape[0]
-    WORDS: tl.constexpr = tile.shape[1] // PLANES
-    low, high = tile.reshape(ROWS, WORDS // 2, 2, 2, 2).permute(0, 1, 4, 3, 2).reshape(ROWS, WORDS, 2, 2).split()
+def split_planes(view: View, tile: tl.tensor) -> tl.tuple:
+    by_word = tile.reshape(column_axes(view.encoding, tile.shape[0], tile.shape[1])).permute(0, 1, 3, 5, 4, 2)
+    low, high = by_word.reshape(tile.shape[0], tile.shape[1] // PLANES, 2, 2).split()
     return low.split() + high.split()
 
 
@@ -195,11 +207,11 @@ def row_scales(view: View, block: tl.tensor, token: tl.tensor, PAGE_SIZE: tl.con
 
 @triton.jit
 def own_scales(view: View, scales: tl.tensor, token: tl.tensor, word: tl.tensor) -> tl.tensor:
-    """Bring the scale of each token, or of each word, to the low bits of the int32 that holds it."""
+    """Bring the scale of each token, or the two of each word, to the low bits of the int32 that holds it."""
     if view.encoding == LLOYD_MAX:
         scales >>= (token & 1) * 16
     elif view.encoding == NVFP4:
-        scales >>= word * PLANES // NVFP4_BLOCK % 4 * 8
+        scales >>= word // (2 * NVFP4_BLOCK // PLANES) % 2 * 16
     return scales
 
 

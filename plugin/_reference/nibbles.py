@@ -5,7 +5,7 @@ from torch import Tensor
 
 from weft_attn.kernels.tiles import formats
 from weft_attn.kernels.tiles.formats import AFFINE, INT4, INT4_SIGNS, LLOYD_MAX, NVFP4_BLOCK, CacheFormat
-from weft_attn.kernels.tiles.nibbles import E2M1_LEVELS, LLOYD_MAX_LEVELS
+from weft_attn.kernels.tiles.nibbles import E2M1_LEVELS, LLOYD_MAX_LEVELS, column_axes
 
 _FP8 = torch.float8_e4m3fn
 
@@ -27,9 +27,14 @@ def _parts(cache: Tensor, stored: CacheFormat) -> tuple[Tensor, Tensor]:
     return codes.unflatten(2, (page_size, -1)).transpose(1, 2), scales.unflatten(2, (page_size, -1)).transpose(1, 2)
 
 
-def _shifts(device: torch.device) -> Tensor:
-    """Of eight columns within their 32 bits."""
-    return torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32, device=device)
+def _columns(stored: CacheFormat, dim: int, device: torch.device) -> Tensor:
+    """The column of each nibble of a row."""
+    return (
+        torch.arange(dim, device=device)
+        .view(column_axes(stored.encoding.value, 1, dim))
+        .permute(0, 1, 3, 5, 2, 4)
+        .flatten()
+    )
 
 
 def _level_of(codes: Tensor, levels: tuple[float, ...]) -> Tensor:
@@ -51,9 +56,11 @@ def read(cache: Tensor, stored: CacheFormat, dtype: torch.dtype) -> Tensor:
     exact = torch.promote_types(dtype, torch.float32)
     if stored.bits == 8:
         return cache.view(_FP8).to(dtype)
-    words, scales = (part.clone(memory_format=torch.contiguous_format) for part in _parts(cache, stored))
-    codes = (words.view(torch.int32)[..., None] >> _shifts(cache.device) & 15).flatten(-2)
-    dim = codes.shape[-1]
+    pairs, scales = (part.clone(memory_format=torch.contiguous_format) for part in _parts(cache, stored))
+    dim = 2 * pairs.shape[-1]
+    codes = (
+        torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)[..., _columns(stored, dim, cache.device).argsort()].int()
+    )
     if stored.encoding == INT4:
         bits, gain = scales.view(torch.int32), formats.rotation_block(INT4.value, dim) ** 0.5
         rows = (codes - (bits & 15)) * (bits & -16).view(torch.float32).to(exact) / gain
@@ -100,6 +107,6 @@ def write(rows: Tensor, cache: Tensor, index: tuple[Tensor, Tensor], stored: Cac
     if stored.rotates:
         rows = (rows @ _rotation(stored, rows.shape[-1], rows)).clamp(-stored.largest, stored.largest)
     codes, scales = _quantise(rows, stored)
-    words = (codes.int().unflatten(-1, (-1, 8)) << _shifts(rows.device)).sum(-1).int()
-    for part, values in zip(_parts(cache, stored), (words, scales), strict=True):
+    low, high = codes[..., _columns(stored, rows.shape[-1], rows.device)].byte().unflatten(-1, (-1, 2)).unbind(-1)
+    for part, values in zip(_parts(cache, stored), (low | high << 4, scales), strict=True):
         part[index] = values.contiguous().view(torch.uint8)

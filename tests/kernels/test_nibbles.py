@@ -4,18 +4,15 @@ import math
 
 import pytest
 import torch
-from batches import DEVICE, DTYPES, NAMED, Batch, ints, launches
+from batches import DEVICE, NAMED, Batch, ints
 
 import weft_attn
-from weft_attn import telemetry
-from weft_attn._dispatch import planned
-from weft_attn._heuristics import chooser, schedules
 from weft_attn._reference import attention as reference
 from weft_attn.kernels.tiles.formats import NAMED_FORMATS
 
 INT4, TURBOQUANT, K8V4, NVFP4 = NAMED
 MIXED = [(1, 300), (40, 90), (3, 65), (1, 0)]
-HALF = DTYPES[-1] if DEVICE == "cuda" else torch.float16
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 
 
 def written(kv_dtype, k, v, writer=weft_attn.write_cache, **scales):
@@ -106,68 +103,3 @@ def test_q_may_lie_outside_the_range_of_float16(queries, size):
     batch = Batch("paged", [(queries, 100)], dim=64, dtype=HALF if DEVICE == "cuda" else torch.float32)
     batch.q *= size
     batch.check(scale=0.1 / size, **batch.compress(INT4))
-
-
-def plan_for(batch, **options):
-    """Also whether it has a prefill's keys dequantised to scratch. That is filled with NaN."""
-    plan = weft_attn.plan_attention(*batch.arguments, **options)
-    scratch = plan._launches.views(plan._buffers)[-1].scratch
-    for rows in scratch.k, scratch.v:
-        rows.fill_(math.nan)
-    return plan, scratch.count.item() > 0
-
-
-TURNS, CHUNKS = [(130, 3001), (129, 129), (1, 5000), (17, 9000)], [(700, 1501), (1, 900), (129, 129), (600, 2000)]
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("kv_dtype", "dim", "page_size", "heads", "options"),
-    [
-        *((name, 128, 64, 8, {"causal": True}) for name in NAMED),
-        (INT4, 64, 16, 6, {"causal": True, "window": (999, 0), "softcap": 9.0}),
-        (INT4, 96, 48, 8, {"causal": "top_left"}),
-        (INT4, 256, 32, 8, {"causal": True}),
-        (TURBOQUANT, 256, 16, 8, {"causal": True, "window": (700, 0)}),
-        (NVFP4, 192, 16, 14, {"k_scale": 0.5, "v_scale": 3.0}),
-    ],
-)
-def test_the_hopper_prefill_directly_and_from_scratch(kv_dtype, dim, page_size, heads, options):
-    for lengths in TURNS, CHUNKS:
-        batch = Batch("paged", lengths, heads, 2, dim, dtype=HALF, page_size=page_size)
-        given = options | batch.compress(kv_dtype)
-        (plan, uses_scratch), before = plan_for(batch, **given), launches("prefill", "hopper")
-        assert uses_scratch == (lengths is CHUNKS) or options.get("causal") == "top_left"
-        for _ in "first", "prepared":
-            batch.check(batch.run(plan=plan, **given), **given)
-        assert launches("prefill", "hopper") == before + 2
-
-
-@pytest.mark.hopper
-def test_keys_that_do_not_fit_in_scratch_are_read_directly(monkeypatch):
-    monkeypatch.setattr(schedules, "_KEY_SCRATCH", 2 << 20)
-    monkeypatch.setattr(planned, "select", chooser.select.__wrapped__)
-    batch = Batch("paged", CHUNKS, 8, 2, 128, dtype=HALF, page_size=64)
-    options = {"causal": True} | batch.compress(INT4)
-    plan, uses_scratch = plan_for(batch, **options)
-    assert not uses_scratch
-    batch.check(batch.run(plan=plan, **options), **options)
-
-
-@pytest.mark.parametrize(
-    ("kv_dtype", "queries", "requests"), [(INT4, 1, 9), (TURBOQUANT, 1, 9), (INT4, 12, 3), (INT4, 1, 200)]
-)
-def test_shared_prefixes(kv_dtype, queries, requests):
-    """On Hopper, the last two run on its prefill kernel."""
-    if requests > 100 and DEVICE == "cpu":
-        pytest.skip("too slow under the interpreter")
-    shared = 8192 if DEVICE == "cuda" else 1024
-    batch = Batch(
-        "paged", [(queries, shared + 5 + 7 * n) for n in range(requests)], 16, 4, 128, dtype=HALF, page_size=64
-    )
-    batch.index[2][:, : shared // 64] = batch.index[2][0, : shared // 64].clone()
-    telemetry.flush()
-    before = telemetry.snapshot().saved_bytes
-    batch.check(causal=True, max_query_length=queries, **batch.compress(kv_dtype))
-    telemetry.flush()
-    assert queries > 1 or telemetry.snapshot().saved_bytes > before

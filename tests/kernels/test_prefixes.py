@@ -230,3 +230,19 @@ def test_groups_change_between_replays_of_one_graph():
         for result in results:
             batch.check(result, **DECODE)
         assert saved_keys(plan) == sum(keys * (len(requests) - 1) for keys, requests in groups)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "queries", "requests", "keys"),
+    [
+        ("int4_per_token_head", 1, 5, 512),
+        ("turboquant_4bit_nc", 2, 3, 512),
+        pytest.param("int4_per_token_head", 12, 3, 4096, marks=pytest.mark.hopper, id="drafts"),
+        pytest.param("nvfp4", 1, 200, 8192, marks=pytest.mark.hopper, id="tall"),
+    ],
+)
+def test_4_bit_caches(kv_dtype, queries, requests, keys):
+    lengths = [(queries, keys + 12 + 7 * n) for n in range(requests)]
+    batch = paged(lengths, (keys, list(range(requests))), dim=128, page_size=64)
+    saved = check(batch, causal=True, max_query_length=queries, **batch.compress(kv_dtype))
+    assert (saved > 0) == (queries <= 8)  # the Hopper kernel, which takes long drafts, shares nothing

@@ -35,7 +35,7 @@ def _unpack_rows(codes: Shared, scales: Shared, view: View, origin: gl.tensor, F
         gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT)),
     )
     own = own_scales(view, spread, token[:, None], word[None, :])
-    return join_planes(dequantise_planes(view, words, own, gl.float16, STEPPED=True))
+    return join_planes(view, dequantise_planes(view, words, own, gl.float16, STEPPED=True))
 
 
 @jit
