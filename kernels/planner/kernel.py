@@ -19,6 +19,7 @@ from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import Counts, count_work, store_counts
 from weft_attn.kernels.steps.prefixes import tall_queue
+from weft_attn.kernels.steps.scratch import Scratch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import (
     BUSY_PROGRAMS,
@@ -96,6 +97,14 @@ def _write_launch(
 
 
 @triton.jit
+def _write_scratch(scratch: Scratch, tiles: tl.tensor, items: tl.tensor, sms: tl.tensor, counts: Counts) -> None:
+    """One of the two prefills gets the items."""
+    tl.store(scratch.count, tiles)
+    _write_launch(scratch.header, tl.where(tiles > 0, items, 0), items, 0, counts)
+    _write_launch(scratch.direct_header, tl.where(tiles > 0, 0, items), sms, 0, counts)
+
+
+@triton.jit
 def _write_batch(header: tl.tensor, batch: Batch, shared_items: tl.tensor, saved_keys: tl.tensor) -> None:
     tl.store(header + OWNED_BEGIN, tl.load(batch.row_offsets, batch.size != REFUSED, REFUSED))
     tl.store(header + OWNED_END, tl.load(batch.row_offsets + batch.size, batch.size != REFUSED, REFUSED))
@@ -146,9 +155,7 @@ def _schedule_prefill(
         counts = _count_sub_batch(batch, band, PACKED, SCHEDULE)
         _write_launch(sub_batch.queue.header, items, sms, split_items, counts)
         if SCHEDULE.scratch_tiles:
-            tl.store(sub_batch.scratch.count, scratch_tiles)
-            _write_launch(sub_batch.scratch.header, tl.where(scratch_tiles > 0, items, 0), items, 0, counts)
-            _write_launch(sub_batch.scratch.direct_header, tl.where(scratch_tiles > 0, 0, items), sms, 0, counts)
+            _write_scratch(sub_batch.scratch, scratch_tiles, items, sms, counts)
         _write_batch(sub_batch.queue.header, batch, 0, 0.0)
 
 

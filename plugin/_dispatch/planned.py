@@ -82,8 +82,8 @@ class Launches:
             queue, partials = Queue(_empty(HEADER_SIZE.value), _empty(schedule.items(capacity), ITEM_SIZE.value)), None
             if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
                 partials = make_partials(_empty(schedule.slots(capacity)), choice.config, shape.value_columns)
-            shared = self._sharing(schedule, capacity) if schedule.shared else (None, None)
-            sub_batches.append(SubBatch(queue, partials, *shared, self._scratch(schedule, capacity)))
+            findings, sharing = self._sharing(schedule, capacity) if schedule.shared else (None, None)
+            sub_batches.append(SubBatch(queue, partials, findings, sharing, self._scratch(schedule, capacity)))
         self.workspace, self.members = Workspace(sub_batches), len(s.members) if (s := sub_batches[0].sharing) else 0
         self.programs = functools.lru_cache(maxsize=256)(functools.partial(_programs, self.schedules))
 
