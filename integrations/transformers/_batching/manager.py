@@ -1,6 +1,6 @@
 """Has transformers' continuous batching take Weft as it takes FlashAttention.
 
-There is no public hook, so two internals are wrapped. Models with another attention implementation are not affected.
+There is no public hook, so three internals are wrapped. Models with another attention implementation are not affected.
 """
 
 import copy
@@ -12,10 +12,11 @@ import transformers
 from packaging.version import Version
 from transformers.generation import continuous_batching
 
+from weft_attn import telemetry
 from weft_attn.integrations.transformers._batching.layers import has_page_table
 
 _OLDEST = Version("5.25")
-_SWITCH, _RESOLVE = "switch_to_cb_friendly_attn", "resolve_continuous_batching_config"
+_SWITCH, _STEP, _RESOLVE = "switch_to_cb_friendly_attn", "_generation_step", "resolve_continuous_batching_config"
 _RESOLVE_TAKES = {"config", "cb_config", "workload_hints", "device"}
 _USUAL_CONTEXT = 8192
 
@@ -26,6 +27,7 @@ def admit_to_continuous_batching() -> None:
         _refuse(problem)
     else:
         _keep_the_name(continuous_batching.ContinuousBatchingManager)
+        _drain_at_each_step(continuous_batching.ContinuousBatchingManager)
         _configure(continuous_batching.continuous_api)
 
 
@@ -35,8 +37,9 @@ def release_problem() -> str | None:
     if Version(release) < _OLDEST:
         return f"continuous batching on Weft needs transformers {_OLDEST} or later, and this is {release}"
     resolve = getattr(getattr(continuous_batching, "continuous_api", None), _RESOLVE, None)
-    if not hasattr(getattr(continuous_batching, "ContinuousBatchingManager", None), _SWITCH):
-        moved = _SWITCH
+    manager = getattr(continuous_batching, "ContinuousBatchingManager", None)
+    if missing := [name for name in (_SWITCH, _STEP) if not hasattr(manager, name)]:
+        moved = missing[0]
     elif resolve is None or not _RESOLVE_TAKES <= inspect.signature(resolve).parameters.keys():
         moved = _RESOLVE
     else:
@@ -67,6 +70,19 @@ def _keep_the_name(manager: type) -> None:
             switch(self, model, *args, **kwargs)
 
     setattr(manager, _SWITCH, unless_weft)
+
+
+def _drain_at_each_step(manager: type) -> None:
+    """A step that replays a graph makes no call of Weft, so nothing else would copy out the kernels' timings."""
+    step = getattr(manager, _STEP)
+
+    @functools.wraps(step)
+    def draining(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.model.config._attn_implementation == "weft":
+            telemetry.drain(self.model.device)
+        return step(self, *args, **kwargs)
+
+    setattr(manager, _STEP, draining)
 
 
 def _configure(api: object) -> None:

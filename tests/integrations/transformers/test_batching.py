@@ -113,6 +113,13 @@ def test_a_pass_over_the_same_tensors_reads_them_anew(no_interpreter):
         attention_forward(layer, q, k, k, scaling=1.0, position_bias=q, **step)
 
 
+@pytest.mark.parametrize(("name", "drains"), [("weft", 4), ("sdpa", 0)])
+def test_each_step_on_weft_drains_the_timings(name, drains, monkeypatch, no_interpreter):
+    monkeypatch.setattr(weft_attn.telemetry, "drain", drain := mock.Mock())
+    answers(model := build("llama", name), PROMPTS[:1], steps=4, auto_switch_to_flash=False, use_async_batching=False)
+    assert drain.call_args_list == [mock.call(model.device)] * drains
+
+
 def resolved(name, device, **options):
     model = build("llama", name)
     with mock.patch.object(type(model), "device", torch.device(device)):
