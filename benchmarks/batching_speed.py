@@ -28,7 +28,8 @@ LLAMA_1B = {
     "max_position_embeddings": 131072,
 }
 # The implementation and `use_cuda_graph`. By default Weft has graphs and SDPA has none.
-ROWS = {"weft": ("weft", None), "sdpa": ("sdpa", None), "sdpa with CUDA graphs": ("sdpa", True)}
+ROWS = {"weft": ("weft", None), "sdpa": ("sdpa", None), "sdpa-graphs": ("sdpa", True)}
+PEERS = [row for row in ROWS if row != "weft"]
 
 
 class Request(NamedTuple):
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--longest-prompt", type=int, default=2048, help="also the most tokens in a step")
     parser.add_argument("--longest-answer", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     arguments = parser.parse_args()
 
     model = load_model(arguments.model)
@@ -107,7 +109,8 @@ def main() -> None:
     print("| Attention | Seconds | New tokens a second | Weft's speed-up | First tokens equal to Weft's |")
     print("|---|--:|--:|--:|--:|")
     results = {}
-    for row, (implementation, graphs) in ROWS.items():
+    for row in "weft", *arguments.peers:
+        implementation, graphs = ROWS[row]
         model.set_attn_implementation(implementation)
         seconds, firsts = results[row] = measure(model, load, graphs, arguments)
         weft_seconds, weft_firsts = results["weft"]
