@@ -24,7 +24,7 @@ from weft_attn.integrations.cli._bench.timing import CAREFUL
 from weft_attn.integrations.cli._bench.workload import Workload
 from weft_attn.integrations.vllm._cli.peer_kernels import flash_attention
 
-ROUNDS, ROUND_SECONDS, REST_SECONDS = 7, 0.01, 0.03
+ROUND_SECONDS = 0.01
 FEWEST_CALLS, MOST_CALLS = 8, 128  # of a round, which the GPU's queue has to take whole
 PEER_SPLITS = 0, 1  # its heuristic, and none. The faster counts
 
@@ -83,10 +83,10 @@ def pairs(batch: Batch, peer: Any) -> Iterator[Pair]:
         yield Pair("dense", layers(weft.flash_attn_func, by_request(q), [map(by_request, x) for x in packed]), unpaged)
 
 
-def run(layers: Layers, count: int) -> Timing:
+def run(layers: Layers, count: int, rest: float) -> Timing:
     calls = [layers[index % len(layers)] for index in range(count)]
     torch.cuda.synchronize()
-    time.sleep(REST_SECONDS)  # so that no one inherits the other's power limit
+    time.sleep(rest)  # so that no one inherits the other's power limit
     calls[-1]()
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -97,15 +97,15 @@ def run(layers: Layers, count: int) -> Timing:
     return Timing((time.perf_counter() - start) * 1e6 / count, (launched - start) * 1e6 / count)
 
 
-def measure(pair: Pair) -> tuple[Timing, Timing]:
+def measure(pair: Pair, rounds: int, rest: float) -> tuple[Timing, Timing]:
     """Ours, and the peer's best. Each is the median of rounds in which they take turns."""
     everyone = [pair.ours, *pair.theirs]
     ours, *theirs = (layers[0]().flatten().float() for layers in everyone)
     if not (error := max(float((ours - other).norm() / other.norm()) for other in theirs)) < 0.01:
         raise RuntimeError(f"the {pair.form} outputs differ by {error:.3g} of their norm")
-    count = max(FEWEST_CALLS, min(MOST_CALLS, int(ROUND_SECONDS * 1e6 / run(pair.ours, FEWEST_CALLS).total)))
-    rounds = [[run(layers, count) for layers in everyone] for _ in range(ROUNDS)]
-    medians = [Timing(*map(statistics.median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
+    count = max(FEWEST_CALLS, min(MOST_CALLS, int(ROUND_SECONDS * 1e6 / run(pair.ours, FEWEST_CALLS, 0).total)))
+    timings = [[run(layers, count, rest) for layers in everyone] for _ in range(rounds)]
+    medians = [Timing(*map(statistics.median, zip(*each, strict=True))) for each in zip(*timings, strict=True)]
     return medians[0], min(medians[1:])
 
 
@@ -113,6 +113,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="the workloads whose names match")
     parser.add_argument("--page-size", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rest", type=float, default=0.03, metavar="SECONDS", help="before each round")
     arguments = parser.parse_args()
     suite = {
         name: replace(work, page_size=arguments.page_size)
@@ -129,7 +131,7 @@ def main() -> None:
     speed_ups: dict[str, list[float]] = {}
     for name, work in suite.items():
         for pair in pairs(Batch(work, CAREFUL.layers(work), "cuda"), peer):
-            ours, theirs = measure(pair)
+            ours, theirs = measure(pair, arguments.rounds, arguments.rest)
             speed_ups.setdefault(pair.form, []).append(speed_up := theirs.total / ours.total)
             figures = f"{theirs.total:.1f} | {ours.total:.1f} | {speed_up:.2f} | {theirs.host:.0f} | {ours.host:.0f}"
             print(f"| {name} | {pair.form} | {figures} |", flush=True)

@@ -55,8 +55,9 @@ def _readiness_ends_with_its_test():
 def _no_prepared_calls_yet():
     """Tests patch what a prepared call has already read."""
     if eager := sys.modules.get("weft_attn._api.eager"):
-        for calls in eager.dense_calls, eager.packed_calls, eager.sparse_calls, eager.cache_writes:
-            calls.clear()
+        for calls in vars(eager).values():
+            if isinstance(calls, eager.PreparedCalls):
+                calls.clear()
 
 
 @pytest.fixture(params=["portable", pytest.param("auto", marks=pytest.mark.hopper, id="hopper")])

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import weft_attn
+from weft_attn._host.calls import paged_attention_by_request
 from weft_attn.integrations._flash.options import Options
 
 _NAMES = {
@@ -29,6 +30,14 @@ def ragged(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, key_offsets: Tensor
 def paged(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Tensor, table: Tensor, options: Options) -> Any:
     try:
         return weft_attn.paged_attention(q, k, v, offsets, lengths, table, **options)
+    except (TypeError, ValueError) as error:
+        _explain(error)
+        raise
+
+
+def paged_by_request(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor, options: Options) -> Any:
+    try:
+        return paged_attention_by_request(q, k, v, lengths, table, options)
     except (TypeError, ValueError) as error:
         _explain(error)
         raise

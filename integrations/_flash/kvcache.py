@@ -7,10 +7,11 @@ from torch import Tensor
 
 import weft_attn
 from weft_attn._host.checks import DENSE, PACKED
+from weft_attn._host.offsets import even_offsets
 from weft_attn.integrations._checks import check_axes, check_index, check_range
 from weft_attn.integrations._flash import calls
 from weft_attn.integrations._flash.options import Options, bound_queries
-from weft_attn.integrations._flash.packing import Packing, even_offsets
+from weft_attn.integrations._flash.packing import Packing
 from weft_attn.integrations._flash.rotary import Rotary, embed
 from weft_attn.integrations._flash.spans import dense_spans, packed_spans
 
@@ -73,17 +74,18 @@ def _read(
     if offsets is not None:
         return calls.paged(q, k_cache, v_cache, offsets, lengths, _own_pages(lengths, table), options)
     check_axes("q", q, DENSE)
-    batch, each, heads, _ = q.shape
-    q, offsets = q.flatten(0, 1), even_offsets(batch, each, q)
-    bound_queries(options, each)
+    bound_queries(options, each := q.shape[1])
     if table is None and each == 1 and _lies_end_to_end(k_cache) and _lies_end_to_end(v_cache):
-        # As pages, each size of cache would compile a decode of its own, and be searched for shared prefixes.
-        options["key_lengths"], key_offsets = lengths, even_offsets(batch, k_cache.shape[1], q)
-        result = calls.ragged(q, k_cache.flatten(0, 1), v_cache.flatten(0, 1), offsets, key_offsets, options)
-    else:
-        result = calls.paged(q, k_cache, v_cache, offsets, lengths, _own_pages(lengths, table), options)
-    shape = batch, each, heads, v_cache.shape[3]
-    return (result[0].view(*shape), result[1].view(shape[:3])) if "return_lse" in options else result.view(*shape)
+        return _decode_without_pages(q, k_cache, v_cache, lengths, options)
+    return calls.paged_by_request(q, k_cache, v_cache, lengths, _own_pages(lengths, table), options)
+
+
+def _decode_without_pages(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, options: Options) -> Any:
+    """As pages, each size of cache would compile a decode of its own, and be searched for shared prefixes."""
+    options["key_lengths"], batch = lengths, q.shape[0]
+    offsets = even_offsets(batch, 1, q), even_offsets(batch, k_cache.shape[1], q)
+    result = calls.ragged(q.flatten(0, 1), k_cache.flatten(0, 1), v_cache.flatten(0, 1), *offsets, options)
+    return (result[0].unsqueeze(1), result[1].unsqueeze(1)) if "return_lse" in options else result.unsqueeze(1)
 
 
 def _lies_end_to_end(cache: Tensor) -> bool:

@@ -18,6 +18,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import weft_attn
 from weft_attn._host.kernels import Shape, explain, make_shape, runs_kernels
+from weft_attn._host.offsets import even_offsets
 from weft_attn._host.settings import batch_invariant
 from weft_attn.integrations.vllm._planning import warm_up
 from weft_attn.integrations.vllm._versions import NAME
@@ -95,8 +96,9 @@ class EncoderAttention:
         heads, kv_heads = self._shape.heads, self._shape.kv_heads
         q, k, v = self._packed(query, heads), self._packed(key, kv_heads), self._packed(value, kv_heads)
         if cu_seqlens is None:
-            offsets = _even_offsets(query)
-            key_offsets = offsets if key.shape[1] == query.shape[1] else _even_offsets(key)
+            items, queries, keys = *query.shape[:2], key.shape[1]
+            offsets = even_offsets(items, queries, query)
+            key_offsets = offsets if keys == queries else even_offsets(items, keys, query)
         elif self._in_graphs:
             offsets = key_offsets = cu_seqlens.cummax(0).values  # vLLM pads some of a graph's offsets with zeros
         else:
@@ -116,8 +118,3 @@ class EncoderAttention:
         x = x.reshape(-1, heads, dim)
         is_warm = x.stride()[1:] == (dim, 1) and (x.stride(0) - heads * dim) % 16 == 0
         return x if is_warm else x.clone(memory_format=torch.contiguous_format)
-
-
-def _even_offsets(batch: Tensor) -> Tensor:
-    items, tokens = batch.shape[:2]
-    return torch.arange(0, (items + 1) * tokens, tokens, dtype=torch.int32, device=batch.device)

@@ -8,11 +8,11 @@ block of requests.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from weft_attn.kernels.planner.schedule import BLOCK, Batch, Findings, Schedule, load_requests
+from weft_attn.kernels.runtime.buffers import Pointer
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Cost, Timer, start_timer
 from weft_attn.kernels.steps.keys import request_pages
@@ -179,15 +179,16 @@ def _build_tree(requests: tl.tensor, findings: Findings, MIN_SAVED_KEYS: tl.cons
 
 def prepare(
     page_size: int, max_members: int, band: Band, schedule: Schedule, timer: Timer | None, dependent: bool
-) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Findings], None]:
+) -> Callable[[int, Pointer, Pointer, Pointer, int, Findings], None]:
     """The search starts the timer, which the planner stops."""
     match, build = _match_prefixes.prepare(dependent=dependent), _build_tree.prepare(dependent=dependent)
 
-    def launch(offsets: torch.Tensor, key_lengths: torch.Tensor, page_table: torch.Tensor, findings: Findings) -> None:
-        requests = offsets.shape[0] - 1
+    def launch(
+        requests: int, offsets: Pointer, key_lengths: Pointer, page_table: Pointer, stride: int, findings: Findings
+    ) -> None:
         match(
-            requests or 1, offsets, key_lengths, requests, page_table, page_table.stride(0), max_members, band,
-            findings, timer, page_size, schedule, dependent,
+            requests or 1, offsets, key_lengths, requests, page_table, stride, max_members, band, findings, timer,
+            page_size, schedule, dependent,
         )  # fmt: skip
         build(requests or 1, requests, findings, schedule.min_saved_keys, dependent)
 

@@ -5,7 +5,6 @@ Every program scans all the lengths, and writes the items of a few requests in o
 
 from collections.abc import Callable, Sequence
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
@@ -15,6 +14,7 @@ from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, 
 from weft_attn.kernels.planner.schedule import BLOCK, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
 from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
+from weft_attn.kernels.runtime.buffers import Pointer
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import Counts, count_work, store_counts
@@ -214,7 +214,7 @@ def _plan(
         tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
-Planner = Callable[[torch.Tensor, torch.Tensor, Lengths, Capacity, Sequence[SubBatch]], None]
+Planner = Callable[[int, Pointer, Pointer, Lengths, Capacity, Sequence[SubBatch]], None]
 
 
 def prepare(band: Band, schedules: Sequence[Schedule], packed: bool, timer: Timer | None, dependent: bool) -> Planner:
@@ -225,9 +225,10 @@ def prepare(band: Band, schedules: Sequence[Schedule], packed: bool, timer: Time
     plan, fixed = _plan.prepare(dependent=dependent), (timer, packed, *(*schedules, None)[:2], dependent)
 
     def launch(
-        offsets: torch.Tensor, extents: torch.Tensor, lengths: Lengths, room: Capacity, sub_batches: Sequence[SubBatch]
-    ) -> None:
-        requests, (first, second, *_) = offsets.shape[0] - 1, (*sub_batches, None)
+        requests: int, offsets: Pointer, extents: Pointer, lengths: Lengths, room: Capacity,
+        sub_batches: Sequence[SubBatch],
+    ) -> None:  # fmt: skip
+        first, second = (*sub_batches, None)[:2]
         programs = (min(requests, BLOCK.value) or 1) * len(sub_batches)
         plan(programs, offsets, extents, requests, room.tokens, room.keys, lengths, band, first, second, *fixed)
 

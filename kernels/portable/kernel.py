@@ -169,6 +169,6 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
             k_tiles, v_tiles, clears, config,
         )  # fmt: skip
         if tokens <= config.merge_tokens:  # the shared prefixes are in the partial results already
-            merge(problem[2], work._replace(sharing=None, clears_unowned=False))
+            merge(problem[2], Work(programs, tokens, keys, partials, splits, lengths, queue))
 
     return launch

@@ -33,7 +33,7 @@ from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.kernels.tiles.formats import cache_formats
 from weft_attn.telemetry import _recorder
 
-dense_calls, packed_calls, sparse_calls, cache_writes = (PreparedCalls() for _ in range(4))
+dense_calls, packed_calls, calls_by_request, sparse_calls, cache_writes = (PreparedCalls() for _ in range(5))
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any], with_gradients: Any = None) -> Any:
@@ -115,7 +115,7 @@ def _prepare_planned(
         return PlannedCall(plan._launches, plan._buffers, problem, options)
     requests, tokens, room = capacity_of(tensors[0], tensors[1], tensors[3], tensors[5] if shape.page_size else None)
     capacity = Capacity(*map(keys.size_class, (requests, tokens, room)))
-    return PlannedCall(Launches(shape, chip, options, capacity), None, problem, options)
+    return PlannedCall(Launches(shape, chip, options, capacity, unplanned=True), None, problem, options)
 
 
 def check_paged(arguments: tuple[Tensor, ...], plan: Plan | None, keywords: Mapping[str, Any]) -> tuple[Shape, Options]:

@@ -179,6 +179,20 @@ def unplanned(tensors: tuple[Tensor, ...], options: Mapping[str, Any]) -> Key:
     return key and (key, size_class(tensors[4].shape[0]), _setting(_SHARED_PREFIX))
 
 
+def by_request(
+    q: Tensor, k: Tensor, v: Tensor, key_lengths: Tensor, page_table: Tensor, options: Mapping[str, Any]
+) -> Key:
+    """Of such a call with a dense q. It leaves no size or stride open."""
+    try:
+        return (
+            _mode(), _setting(_SHARED_PREFIX), _exact(q), _exact(k), _exact(v), k.data_ptr() == v.data_ptr(),
+            key_lengths.dtype, key_lengths.get_device(), key_lengths.shape, key_lengths.stride(), page_table.dtype,
+            page_table.get_device(), page_table.shape, page_table.stride(), _options(options, None, 0, None),
+        )  # fmt: skip
+    except _MALFORMED:
+        return None
+
+
 def sparse(
     q: Tensor, k: Tensor, v: Tensor | None, indices: Tensor, counts: Tensor | None, q_rotary: Tensor | None,
     options: Mapping[str, Any],

@@ -21,7 +21,7 @@ from weft_attn.kernels.planner import find_prefixes, kernel
 from weft_attn.kernels.planner.find_prefixes import MATCH_SIZE, NODE_SIZE, SHORTEST
 from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
 from weft_attn.kernels.problem import Operands, Problem, Work
-from weft_attn.kernels.runtime.buffers import Workspace, addresses
+from weft_attn.kernels.runtime.buffers import Pointer, Workspace, addresses
 from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
 from weft_attn.kernels.steps.scratch import KEY_TILE_SIZE, SCRATCH_KEYS, Scratch
@@ -67,14 +67,14 @@ class Buffers(NamedTuple):
 class Launches:
     """Those of every batch of one shape and up to one capacity, and the buffers that they need."""
 
-    def __init__(self, shape: Shape, chip: Chip, options: Options, capacity: Capacity) -> None:
+    def __init__(self, shape: Shape, chip: Chip, options: Options, capacity: Capacity, unplanned: bool = False) -> None:
         self.shape, self.chip, self.band = shape, chip, problems.band(options)
         constraints, shares = constraints_of(shape, chip, options), _may_share(shape, chip, capacity, options)
         self._constraints = constraints._replace(
             features=constraints.features & _SHAPE_THE_PLAN,
             windowed=options.reach[0] is not None,
             shares=shares,
-            many_rows=has_many_rows(shape, capacity),
+            many_rows=has_many_rows(shape, capacity, unplanned),
         )
         self._choices, self.schedules, (self._prefixes, *_) = zip(*select(shape, chip, self._constraints), strict=True)
         self.may_split, sub_batches = self.schedules[-1].may_split(capacity), []
@@ -86,6 +86,11 @@ class Launches:
             sub_batches.append(SubBatch(queue, partials, findings, sharing, self._scratch(schedule, capacity)))
         self.workspace, self.members = Workspace(sub_batches), len(s.members) if (s := sub_batches[0].sharing) else 0
         self.programs = functools.lru_cache(maxsize=256)(functools.partial(_programs, self.schedules))
+
+    @property
+    def is_portable_alone(self) -> bool:
+        """Whether the portable kernel takes the whole batch in one launch."""
+        return [choice.kernel.tier for choice in (*self._choices, self._prefixes) if choice] == ["portable"]
 
     def _sharing(self, schedule: Schedule, capacity: Capacity) -> tuple[Findings, Sharing]:
         requests, heads, width = capacity.requests, self.shape.heads, self.shape.value_columns
@@ -143,13 +148,23 @@ class Planning(PreparedCall):
 
     def launch(self, buffers: Buffers, offsets: Tensor, keys: Tensor, table: Any, lengths: Lengths = UNPADDED) -> None:
         """`keys` holds the offsets of packed keys, or the lengths of paged ones."""
-        offsets, keys = offsets.contiguous(), keys.contiguous()
-        sub_batches = self._views(buffers) if self._is_first else buffers.sub_batches
+        offsets, keys, table = offsets.contiguous(), keys.contiguous(), None if table is None else _unit_stride(table)
+        requests, stride = offsets.shape[0] - 1, 0 if table is None else table.stride()[0]
+        if self._is_first:
+            self.start(requests, offsets, keys, table, stride, lengths, buffers.capacity, self._views(buffers))
+        else:
+            pointers = offsets.data_ptr(), keys.data_ptr(), 0 if table is None else table.data_ptr()
+            self.start(requests, *pointers, stride, lengths, buffers.capacity, buffers.sub_batches)
+        self._is_first = False
+
+    def start(
+        self, requests: int, offsets: Pointer, keys: Pointer, table: Pointer, table_stride: int, lengths: Lengths,
+        capacity: Capacity, sub_batches: list[Any],
+    ) -> None:  # fmt: skip
         _, _, findings, _, _ = sub_batches[0]
         if findings:
-            self._search(offsets, keys, _unit_stride(table), findings)
-        self._plan(offsets, keys, lengths, buffers.capacity, sub_batches)
-        self._is_first = False
+            self._search(requests, offsets, keys, table, table_stride, findings)
+        self._plan(requests, offsets, keys, lengths, capacity, sub_batches)
 
 
 class PlannedCall(AttentionCall):
@@ -167,8 +182,11 @@ class PlannedCall(AttentionCall):
         table = _unit_stride(layout[2]) if len(layout) == 3 else None
         stride = 0 if table is None else table.stride()[0]
         if self._planning:
-            buffers = self._launches.allocate(offsets, capacity_of(operands[0], operands[1], offsets, table))
-            self._planning.launch(buffers, offsets, keys, table, problems.lengths(options))
+            workspace, capacity = self._launches.workspace, capacity_of(operands[0], operands[1], offsets, table)
+            memory = self._empty((workspace.nbytes,), (1,), torch.uint8)
+            buffers = Buffers(capacity, workspace.addresses(memory), memory)
+            lengths = problems.lengths(options) if self._tensors else UNPADDED
+            self._planning.launch(buffers, offsets, keys, table, lengths)
         grids, merge = self._launches.programs(buffers.capacity, MAX_LENGTH if self._is_dry else tokens), None
         for index, attend in self._kernels:
             if programs := grids[index]:

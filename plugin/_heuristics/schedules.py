@@ -18,6 +18,7 @@ _MIN_SAVED_BYTES = 128 << 10  # for each SM: reading them takes as long as shari
 # Shared prefixes get a launch of their own only where a KV head may have so many rows, and all so many pairs of a row
 # and a key. The portable kernel scores fewer in about the time that a launch adds.
 _TALL_ROWS, _TALL_PAIRS = 256, 8 << 20
+_UNPLANNED_TALL_PAIRS = 64 << 20  # a call that plans for itself is often bound by the host, where that launch is slow
 _MANY_SPLITS = 4
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
@@ -76,8 +77,9 @@ def sharing(config: LaunchConfig, schedule: Schedule, shape: Shape, chip: Chip, 
     return config, replace(schedule, shared=config.shared.tiling, min_saved_keys=min_saved_keys(shape, chip))
 
 
-def has_many_rows(shape: Shape, capacity: Capacity) -> bool:
-    return capacity.tokens * shape.group >= _TALL_ROWS and capacity.tokens * shape.heads * capacity.keys >= _TALL_PAIRS
+def has_many_rows(shape: Shape, capacity: Capacity, unplanned: bool) -> bool:
+    pairs = _UNPLANNED_TALL_PAIRS if unplanned else _TALL_PAIRS
+    return capacity.tokens * shape.group >= _TALL_ROWS and capacity.tokens * shape.heads * capacity.keys >= pairs
 
 
 def with_tall(schedule: Schedule, config: LaunchConfig, chip: Chip) -> Schedule:

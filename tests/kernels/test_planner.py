@@ -28,7 +28,7 @@ def programs_of(lengths, schedule, left=None, beside=None):
     sub_batches = [] if beside is None else [(SubBatch(Queue(queue.header.clone(), items.clone()), None), beside)]
     sub_batches.append((SubBatch(queue, None), schedule))
     buffers, schedules = zip(*sub_batches, strict=True)
-    kernel.prepare(band, schedules, False, None, False)(offsets, ints(keys), Lengths(), capacity, buffers)
+    kernel.prepare(band, schedules, False, None, False)(len(keys), offsets, ints(keys), Lengths(), capacity, buffers)
 
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])

@@ -26,7 +26,8 @@ from weft_attn._base import chip
 from weft_attn._base.shape import make_shape
 from weft_attn._dispatch import attention, prepared
 from weft_attn._dispatch.prepared import PreparedCalls
-from weft_attn._host.calls import attention_by_head
+from weft_attn._host import offsets as _offsets
+from weft_attn._host.calls import attention_by_head, paged_attention_by_request
 from weft_attn._host.ragged_plan import RaggedPlan
 from weft_attn.kernels.runtime import launch as _launch
 from weft_attn.telemetry import _recorder
@@ -126,7 +127,7 @@ def compare(launches, monkeypatch):
                 if like.is_meta:
                     return described
                 start = sum(-(-entry[-1] // 256) * 256 for entry in made)
-                made.append((method, described.shape, described.dtype, described.nbytes))
+                made.append((method, described.dtype, described.nbytes))
                 return arena[start : start + described.nbytes].view(described.dtype).view(described.shape)
 
             return allocate
@@ -400,6 +401,57 @@ def test_a_paged_call_without_a_plan_is_prepared_with_its_planner(compare, full_
     searching = len(compare(call)[1])
     monkeypatch.setenv("WEFT_SHARED_PREFIX", "0")
     assert searching - len(compare(call)[1]) == 2 * (pages > 9)
+
+
+def test_only_a_large_call_without_a_plan_has_a_launch_for_shared_prefixes(compare):
+    def count(pages, planned):
+        arguments, options = paged(64, 64, pages=pages), {"causal": True, "max_query_length": 1}
+        plan = weft_attn.plan_attention(*arguments, **options) if planned else None
+        return len(compare(functools.partial(weft_attn.paged_attention, *arguments, plan, **options))[1])
+
+    assert [count(pages, planned=True) for pages in (512, 1024)] == [1, 2]
+    assert [count(pages, planned=False) for pages in (4096, 8192)] == [4, 5]
+
+
+def by_request(batch=3, tokens=1, pages=9):
+    q, k_cache, v_cache, _, lengths, table = paged(batch * tokens, batch, pages=pages)
+    caches = {"k_cache": k_cache, "v_cache": v_cache}
+    return {"q": q.unflatten(0, (batch, tokens)), **caches, "key_lengths": lengths, "page_table": table}
+
+
+@pytest.fixture
+def kept_offsets(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(_offsets, "_make_offsets", functools.cache(_offsets._make_offsets))
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("max_query_length", [4, None])
+def test_a_paged_q_may_come_by_request(compare, full_calls, kept_offsets, max_query_length, return_lse):
+    options = {"causal": True, "max_query_length": max_query_length, "return_lse": return_lse}
+    for batch, tokens, pages in itertools.product((1, 3, 4, 70), (1, 3), (9, 4096)):
+        call = functools.partial(paged_attention_by_request, **by_request(batch, tokens, pages), options=options)
+        compare(call)
+        full_calls.clear()
+        results, launched, _ = compare(call)
+        assert launched and not full_calls
+        assert [shape for _, shape, _ in results] == [(batch, tokens, 8, 64), (batch, tokens, 8)][: 1 + return_lse]
+    assert len(eager.calls_by_request) == 16 > len(eager.packed_calls)
+
+
+def test_no_call_by_request_is_taken_for_another(compare, kept_offsets, monkeypatch):
+    def flatten(x, first, last):
+        """It copies to where `compare` has other copies."""
+        return torch.flatten(x if x.stride(0) == x.shape[1] * x.stride(1) else x.contiguous(), first, last)
+
+    def call(q, k_cache, v_cache, key_lengths, page_table, **options):
+        return paged_attention_by_request(q, k_cache, v_cache, key_lengths, page_table, options)
+
+    monkeypatch.setattr(torch.Tensor, "flatten", flatten)
+    for extra in {}, *tensor_options(6, 3, (12, 16, 2)):
+        for arguments in neighbours(by_request(3, 2) | {name: extra[name] for name in extra if name != "out"}) * 2:
+            if isinstance(arguments["q"], torch.Tensor) and arguments["q"].ndim == 4:  # its callers see to that
+                compare(functools.partial(call, **arguments, max_query_length=2))
 
 
 def test_a_prepared_call_keeps_to_its_own_plan_and_its_capacity(compare):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from batches import DEVICE, assert_accurate
 
+from weft_attn._api import eager
 from weft_attn._host.compiling import compile_ahead
 
 from .forms import VERSIONS, Cache, dense, pack, tokens_first, varlen
@@ -162,6 +163,32 @@ def test_a_decode_step_never_waits_and_replays_in_a_graph(page_size, version):
             static[name].copy_(value)
     graph.replay()
     assert_textbook(tokens_first(version, *results), later.rotated(causal=True), causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "queries"), [(1, 1), (40, 1), (3, 4), (2, 70)])
+def test_each_paged_call_plans_for_the_lengths_and_pages_that_it_finds(batch, queries):
+    """They change behind torch's back, within the same tensors. Later calls are prepared, on either stream."""
+    rng, static = random.Random(batch), {}
+    for seed, stream in enumerate([torch.cuda.current_stream(), torch.cuda.Stream()] * 2):
+        lengths = [(queries, rng.randint(queries, ROOM)) for _ in range(batch)]
+        requests = draw(lengths, **LLAMA, seed=seed, device=DEVICE)
+        for name, value in Cache(requests, ROOM, 64).arguments(3).items():
+            static.setdefault(name, value).data.copy_(value)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            results = VERSIONS[3].flash_attn_with_kvcache(**static, causal=True, return_softmax_lse=True)
+        torch.cuda.synchronize()
+        assert_textbook(tokens_first(3, *results), requests, causal=True)
+    assert len(eager.calls_by_request) == 1
+
+
+@pytest.mark.gpu
+def test_a_prepared_paged_decode_takes_the_spans_of_each_call():
+    for leftpad in [5, 0, 40], [64, 9, 1], [0, 33, 2]:
+        cache = Cache(draw([(1, 300), (1, 7), (1, 900)], **LLAMA, device=DEVICE), ROOM, 64, leftpad=leftpad)
+        assert_textbook(cache.call(3, causal=True), cache.requests, causal=True)
+    assert len(eager.calls_by_request) == 1
 
 
 @pytest.mark.gpu
