@@ -12,7 +12,7 @@ from weft_attn._api.autograd import needs_gradients, refuse_backward, refuse_tra
 from weft_attn._api.plan import Plan
 from weft_attn._arguments import checks, contents, memory
 from weft_attn._arguments.options import FIXED_OPTIONS, Options, Scale, parse_options
-from weft_attn._arguments.sparse import check_sparse, value_dim
+from weft_attn._arguments.sparse import SparseTensors, check_sparse, value_dim
 from weft_attn._arguments.tensors import check_size
 from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape, parse_format
@@ -103,7 +103,7 @@ def sparse_attention(
     if contents.should_check(indices):
         contents.check_lists(indices, counts)
         contents.check_options(options, 0, 0)
-    return _attend(sparse_calls, key, SparseCall, sparse.sparse_attention, cast(Any, tensors), shape, options, q_rotary)
+    return _attend(sparse_calls, key, SparseCall, sparse.sparse_attention, tensors, shape, options)
 
 
 def _prepare_planned(
@@ -153,10 +153,11 @@ def make_plan(arguments: tuple[Tensor, ...], options: Options) -> Plan:
 
 def _attend(
     calls: PreparedCalls, key: Hashable, prepare: Callable[..., AttentionCall], exact: verify.Reference,
-    arguments: tuple[Tensor, ...], shape: Shape, options: Options, q_rotary: Tensor | None = None,
+    arguments: tuple[Any, ...], shape: Shape, options: Options,
 ) -> Any:  # fmt: skip
     """Run checked arguments through the kernels or the reference, whichever serves their device."""
     q, k, v = arguments[:3]
+    q_rotary = arguments.q_rotary if isinstance(arguments, SparseTensors) else None
     size, dtype = (*q.shape[:-1], shape.value_dim), options.output_dtype(q)
     chip = chip_for(q.device, q.dtype, k.dtype, dtype, options.partial_dtype)
     if chip is not None and 0 not in size:

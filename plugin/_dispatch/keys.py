@@ -193,6 +193,12 @@ def by_request(
         return None
 
 
+def _listed(cache: Tensor, rows: int) -> Key:
+    """Where heads lie outside rows, as in transformers, their stride grows with each row."""
+    (size, heads, dim), (by_row, by_head, by_column) = cache.shape, cache.stride()
+    return _kind(cache), size - rows, heads, dim, by_row, _stride_class(by_head), by_column
+
+
 def sparse(
     q: Tensor, k: Tensor, v: Tensor | None, indices: Tensor, counts: Tensor | None, q_rotary: Tensor | None,
     options: Mapping[str, Any],
@@ -200,10 +206,11 @@ def sparse(
     try:
         mode, tokens, rows, (lists, width) = _mode(), q.shape[0], k.shape[0], indices.shape
         return (
-            mode, _packed(q, tokens), q_rotary is None or _packed(q_rotary, tokens), _packed(k, rows),
-            v is None or (_packed(v, rows), k.data_ptr() == v.data_ptr()), indices.dtype, indices.get_device(),
-            lists - tokens, width > MAX_LIST, indices.stride(0) >> 31, counts is None or _index(counts, tokens),
-            size_class(tokens), rows > MAX_PAGES, _options(options, tokens, tokens, rows),
+            mode, _packed(q, tokens), q_rotary is None or _packed(q_rotary, tokens), _listed(k, rows),
+            v is None or (_listed(v, rows), k.data_ptr() == v.data_ptr() and k.stride() == v.stride()),
+            indices.dtype, indices.get_device(), lists - tokens, width > MAX_LIST, indices.stride(0) >> 31,
+            counts is None or _index(counts, tokens), size_class(tokens), rows > MAX_PAGES,
+            _options(options, tokens, tokens, rows),
         )  # fmt: skip
     except _MALFORMED:
         return None

@@ -119,7 +119,7 @@ def attention(
 def binder(problem: Problem, shape: Shape) -> Callable[..., tuple[Any, ...]]:
     """Gives a problem the tensors of another call with its key, in the form that Triton's launcher reads fastest.
 
-    Its `axes` puts the strides of dense K and V, which vary, in the order of a view's.
+    Its `axes` puts the strides of K and V, where they vary, in the order of a view's.
     """
     q, (k, v, k_scale, v_scale, *cache), (out, lse, *epilogue), scoring, masking, rates, dropping, *_ = problem
     q_view, k_view, v_view, out_view, lse_view = (tuple(each or ())[1:] for each in (q, k, v, out, lse))

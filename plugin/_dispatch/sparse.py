@@ -18,6 +18,8 @@ from weft_attn.kernels.steps.split_k import Partials
 
 
 class SparseCall(AttentionCall):
+    _axes = staticmethod((0,).__add__)  # a cache of rows has no outer axis
+
     def __init__(self, problem: Problem, shape: Shape, chip: Chip, options: Options) -> None:
         super().__init__(problem, shape, options)
         constraints = constraints_of(shape, chip, options)

@@ -674,3 +674,25 @@ def test_sparse_calls_of_changing_sizes(dtype, width, compare):
         options = {"k_scale": torch.ones(()) if dtype == FP8 else None, "sinks": torch.ones(16), "return_lse": True}
         compare(functools.partial(weft_attn.sparse_attention, pair, cache, None, indices, indices[:, 0], **options))
     assert len(eager.sparse_calls) == 2
+
+
+@pytest.mark.parametrize(("dim", "latent", "prepared_calls"), [(64, False, 1), (64, True, 1), (20, False, 2)])
+def test_a_sparse_decode_is_prepared_seldom_though_its_heads_move_apart(
+    dim, latent, prepared_calls, compare, full_calls
+):
+    """As in transformers' cache. Triton compiles apart for a stride that 16 divides."""
+    for rows in range(40, 60):
+        q, k, v = (operand[0] for operand in dense(rows, dim=dim))
+        compare(functools.partial(weft_attn.sparse_attention, q, k, None if latent else v, torch.zeros(1, 32).int()))
+    assert len(full_calls) == prepared_calls
+
+
+@pytest.mark.gpu
+def test_prepared_sparse_decodes_give_the_bits_of_full_calls(full_calls):
+    for rows in range(300, 305):
+        operands = [operand[0] for operand in dense(rows, device=DEVICE)]
+        indices = torch.randperm(rows, device=DEVICE)[None, :200]
+        with unprepared():
+            expected = weft_attn.sparse_attention(*operands, indices)
+        assert torch.equal(weft_attn.sparse_attention(*operands, indices), expected)
+    assert len(full_calls) == 1
