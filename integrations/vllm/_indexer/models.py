@@ -37,7 +37,7 @@ def _adapt(module: Any) -> None:
         from weft_attn.integrations.vllm._indexer.deepseek import WeftDeepseekV32Attention
 
         module.__class__ = WeftDeepseekV32Attention
-    elif getattr(module, "ihc_attn_boundary", None) is not None and choice.predates(90):
-        # HY V4 takes its fused hyper-connections on any GPU, but vLLM builds their kernels only from sm_90 on.
-        module.ihc_attn_boundary = module.ihc_mlp_boundary = None
-        module.hc_attn_layer.fused_post = module.hc_mlp_layer.fused_post = False
+    elif type(module).__module__ == "vllm.models.hy_v4.nvidia.hc" and choice.predates(90):
+        from weft_attn.integrations.vllm._indexer import hy
+
+        hy.unfuse(module)

@@ -1,20 +1,22 @@
 """A script that builds a family's model as vLLM would for an A100, with its real caches and builders, on the CPU.
 
-    python sparse_offline.py FAMILY FOLDER
+    python sparse_offline.py FAMILY FOLDER TASK
 
-With Triton's interpreter it runs the indexer's layer, and prints how far its lists agree with float64. Without, it
-compiles each Triton kernel of the whole model's steps, and prints their names. vLLM's CUDA operators do nothing.
+Under Triton's interpreter, `lists` prints how far the indexer's lists agree with float64, and `roundings` how far the
+stand-ins for vLLM's fused kernels agree with those. Without it, `compile` compiles each Triton kernel of the whole
+model's steps, and prints their names. vLLM's CUDA operators do nothing.
 """
 
 import json
 import os
 import sys
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from unittest import mock
 
 import torch
 from sparse_families import seed_weights, write_model
+from torch.nn.functional import rms_norm
 from torch.overrides import TorchFunctionMode
 from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
@@ -188,6 +190,67 @@ def compare_lists(family, worker):
     return {"tokens": len(shares), "mean": sum(shares) / len(shares), "least": min(shares)}
 
 
+def share_unequal(ours, theirs):
+    assert ours.dtype == theirs.dtype and ours.shape == theirs.shape and theirs.float().any()
+    return (ours.float() != theirs.float()).float().mean().item()
+
+
+def compare_mistrals_roundings(worker):
+    """The rotary table is in float32 where vLLM finds FlashInfer, and some layers have none."""
+    module = next(module for module in worker.model.modules() if hasattr(module, "k_cache"))
+    cache, rotary, shares = module.k_cache.kv_cache, worker.model.model.rotary_emb, {}
+
+    def prepare(kind, states, positions, rotary):
+        cache.zero_()
+        with mock.patch.object(module.indexer_op, "_list") as listing:
+            module.project_k(states)
+            kind.forward(module, states, positions, positions.add(1).log(), rotary)
+        _, q, weights, _ = listing.call_args.args
+        return q, cache.clone(), weights
+
+    for table, fuse in product(("bfloat16", "float32", None), (True, False)):
+        rotary.cos_sin_cache = rotary._compute_cos_sin_cache().to(getattr(torch, table or "float32"))
+        for phase, spans in {"prefill": [(0, 8), (300, 340)], "decode": [(8, 9), (340, 341)]}.items():
+            _, positions, context = worker.step(spans)
+            inputs = torch.randn(len(positions), module.wq_b.input_size).bfloat16(), positions, table and rotary
+            with context:
+                fused = prepare(type(module).__base__, *inputs)
+                with mock.patch.multiple(module, fuse_k=fuse, fuse_q_norm=fuse):  # as VLLM_ML4_FUSIONS chooses
+                    q, keys, weights = prepare(type(module), *inputs)
+            shares[f"{table=}, {fuse=}, {phase}"] = {
+                "queries": share_unequal(q, fused[0]),
+                "keys": (keys != fused[1]).sum().item() / (len(positions) * cache.shape[-1]),
+                "weights": 1 - weights.isclose(fused[2], rtol=1e-6, atol=0).float().mean().item(),
+            }
+            assert fused[1].any()
+    return shares
+
+
+def compare_hys_roundings(worker):
+    """The fused operator is CUDA's, so float64 stands in for it. It rounds the new channels, and the norm's output."""
+    layer, shares = worker.model.model.layers[0], {}
+    pre, norm = layer.hc_attn_layer.hc_pre, layer.input_layernorm
+    pre.hc_scale.fill_(1)  # so that the gates depend on the token
+    channels, output = (
+        torch.randn(24, pre.hc_mult, pre.hidden_dim).bfloat16(),
+        torch.randn(24, pre.hidden_dim).bfloat16(),
+    )
+    gates = 2 * torch.rand(24, pre.hc_mult)
+    added = torch.addcmul(channels.double(), gates.double()[..., None], output.double()[:, None]).bfloat16()
+    for name, pending, expected in ("first", (), channels), ("later", (output, gates), added):
+        residual, hidden, next_gates = layer.ihc_attn_boundary(channels, *pending)
+        flat = rms_norm(expected.double().flatten(1), [channels[0].numel()], eps=pre.layernorm_epsilon)
+        into, out_of = (flat @ pre.hc_fn.weight.double().T + pre.hc_base).sigmoid().chunk(2, 1)
+        mixed = torch.einsum("tc,tcd->td", into + pre.hc_eps, expected.double())
+        normed = rms_norm(mixed, [pre.hidden_dim], norm.weight.double(), norm.variance_epsilon)
+        torch.testing.assert_close(next_gates, (pre.magnitude * out_of + pre.hc_eps).float())
+        shares[name] = {
+            "channels": share_unequal(residual, expected),
+            "hidden": share_unequal(hidden, normed.bfloat16()),
+        }
+    return shares
+
+
 def convert_to_nearest(data, source, target, rounding, convert=interpreter._convert_float):
     """The interpreter's own conversions to bfloat16 and e4m3 do not round as a GPU's do."""
     kinds = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
@@ -217,7 +280,7 @@ def pretend_a100():
     return ahead_of_time.pretend("sm_80")
 
 
-def main(family, folder):
+def main(family, folder, task):
     kernels = pretend_a100()
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
@@ -242,7 +305,12 @@ def main(family, folder):
     ):
         with mock.patch.multiple(torch, Stream=mock.MagicMock, Event=mock.MagicMock):
             worker = Worker(config)
-        print(json.dumps(compare_lists(family, worker) if INTERPRETED else compile_steps(worker, kernels)))
+        tasks = {
+            "compile": lambda: compile_steps(worker, kernels),
+            "lists": lambda: compare_lists(family, worker),
+            "roundings": lambda: {"mistral": compare_mistrals_roundings, "hy": compare_hys_roundings}[family](worker),
+        }
+        print(json.dumps(tasks[task]()))
 
 
 if __name__ == "__main__":
