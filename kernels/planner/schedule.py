@@ -62,7 +62,8 @@ class Schedule:
     tall_tokens: int = 0  # and is made for calls of so many tokens or more
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # and how many segments may have an item of their own
-    scratch_tiles: int = 0  # of keys, that may be dequantised before the launch
+    scratch_tiles: int = 0  # of keys, that may be dequantised before the launch,
+    scratch_readers: int = 0  # if so many rows read each key of the context
 
     def _max_tiles(self, capacity: Capacity) -> int:
         requests = min(capacity.requests, capacity.tokens // self.min_tokens)

@@ -9,8 +9,6 @@ from weft_attn.kernels.steps.scratch import SCRATCH_KEYS, KeyTile, Scratch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, store_records
 
-_MIN_READERS = tl.constexpr(1024)  # rows for each key of the context: fewer dequantise it sooner than scratch is filled
-
 
 @triton.jit
 def _first_seen(request: Request, band: Band) -> tl.tensor:
@@ -36,7 +34,7 @@ def _tiles_before(batch: Batch, number: tl.tensor, band: Band, SCHEDULE: tl.cons
 def count_scratch(batch: Batch, counts: Counts, band: Band, SCHEDULE: tl.constexpr) -> tl.tensor:
     """The tiles to fill. None if they do not fit, or would not pay."""
     tiles = _tiles_before(batch, batch.size, band, SCHEDULE)
-    pays = counts.pairs * SCHEDULE.tiling.group >= (counts.keys - counts.tokens) * _MIN_READERS
+    pays = counts.pairs * SCHEDULE.tiling.group >= (counts.keys - counts.tokens) * SCHEDULE.scratch_readers
     return tl.where(pays & (tiles <= SCHEDULE.scratch_tiles), tiles, 0).to(tl.int32)
 
 

@@ -52,10 +52,14 @@ def rotate(view: View, tile: tl.tensor, BACK: tl.constexpr = False) -> tl.tensor
 
 
 @triton.jit
-def half_range(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Rows of float32 that float16 can hold, and the power of two by which each was divided."""
-    exponent = tl.max(tl.abs(q), 1).to(tl.int32, bitcast=True) >> 23 & 255
-    exponent = tl.minimum(tl.maximum(exponent, 64), 190)
-    return q * (254 - exponent << 23).to(tl.float32, bitcast=True)[:, None], (exponent << 23).to(
-        tl.float32, bitcast=True
-    )
+def normalisers(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The powers of two that bring rows with such largest elements to about 1, and that bring them back."""
+    exponent = tl.minimum(tl.maximum(largest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255, 64), 190)
+    return (254 - exponent << 23).to(tl.float32, bitcast=True), (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def half_range(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of float32 that float16 can hold, and the factor by which each was divided."""
+    down, factors = normalisers(tl.max(tl.abs(rows), 1))
+    return rows * down[:, None], factors

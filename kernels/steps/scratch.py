@@ -1,4 +1,4 @@
-"""Scratch for a prefill over a 4-bit cache: its requests' keys in 16 bits, packed end to end.
+"""Scratch for a prefill over a 4-bit cache: its requests' keys in float16, packed end to end.
 
 Dequantising in the kernel costs every row tile a third more. So where many read each key, and all keys fit, a launch
 dequantises them once. Only the planner knows that, so a call launches both kinds of prefill, and one of them is empty.
@@ -6,6 +6,7 @@ dequantises them once. Only the planner knows that, so a call launches both kind
 
 from typing import Any, NamedTuple
 
+import torch
 import triton.language as tl
 
 
@@ -26,3 +27,4 @@ class KeyTile(NamedTuple):
 
 
 SCRATCH_KEYS, KEY_TILE_SIZE = tl.constexpr(64), tl.constexpr(len(KeyTile._fields))
+SCRATCH_DTYPE = torch.float16  # whatever q has. Rounding the keys to bfloat16 would double the error

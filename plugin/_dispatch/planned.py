@@ -24,7 +24,7 @@ from weft_attn.kernels.problem import Operands, Problem, Work
 from weft_attn.kernels.runtime.buffers import Pointer, Workspace, addresses
 from weft_attn.kernels.runtime.launch import in_dry_run
 from weft_attn.kernels.steps.prefixes import MEMBER_SIZE, PREFIX_SIZE, Sharing
-from weft_attn.kernels.steps.scratch import KEY_TILE_SIZE, SCRATCH_KEYS, Scratch
+from weft_attn.kernels.steps.scratch import KEY_TILE_SIZE, SCRATCH_DTYPE, SCRATCH_KEYS, Scratch
 from weft_attn.kernels.tiles.items import HEADER_SIZE, ITEM_SIZE, UNPADDED, Lengths, Queue
 from weft_attn.telemetry import _recorder
 
@@ -112,7 +112,7 @@ class Launches:
             return None
         shape, tiles = self.shape, schedule.scratch(capacity)
         k, v = (
-            _empty(tiles * SCRATCH_KEYS.value, shape.kv_heads, dim, dtype=shape.dtype)
+            _empty(tiles * SCRATCH_KEYS.value, shape.kv_heads, dim, dtype=SCRATCH_DTYPE)
             for dim in (shape.head_dim, shape.value_dim)
         )
         return Scratch(

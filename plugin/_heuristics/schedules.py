@@ -9,7 +9,7 @@ from weft_attn._base.shape import Shape
 from weft_attn._heuristics import portable
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.planner.schedule import Capacity, Schedule
-from weft_attn.kernels.steps.scratch import SCRATCH_KEYS
+from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE, SCRATCH_KEYS
 from weft_attn.kernels.tiles.config import LaunchConfig
 
 Scheduled = tuple[LaunchConfig, Schedule]
@@ -23,6 +23,7 @@ _MANY_SPLITS = 4
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 _KEY_SCRATCH, _WINDOW_SCRATCH = 512 << 20, 128 << 20  # 128k keys of 8 heads of 128, and 32k
+_SCRATCH_READERS, _WIDE_SCRATCH_READERS = 1024, 256  # fewer rows dequantise a key sooner than scratch is filled
 
 # What one SM of an H100 does in a nanosecond, while the memory bus has room.
 _DECODE_BYTES, _DECODE_BYTES_IN_SMALL_PAGES = 45, 35
@@ -100,8 +101,10 @@ def splitting_chunks(tiles: Schedule, config: LaunchConfig, shape: Shape, chip: 
 
 def with_scratch(tiles: Schedule, shape: Shape, constraints: Constraints) -> Schedule:
     """Let the planner have a prefill's keys dequantised first."""
-    tile_bytes = SCRATCH_KEYS.value * shape.kv_heads * (shape.head_dim + shape.value_dim) * shape.dtype.itemsize
-    return replace(tiles, scratch_tiles=(_WINDOW_SCRATCH if constraints.windowed else _KEY_SCRATCH) // tile_bytes)
+    tile_bytes = SCRATCH_KEYS.value * shape.kv_heads * (shape.head_dim + shape.value_dim) * SCRATCH_DTYPE.itemsize
+    room = _WINDOW_SCRATCH if constraints.windowed else _KEY_SCRATCH
+    readers = _SCRATCH_READERS if shape.value_dim <= 128 else _WIDE_SCRATCH_READERS
+    return replace(tiles, scratch_tiles=room // tile_bytes, scratch_readers=readers)
 
 
 def side_by_side(stream: Schedule, tiles: Schedule, shape: Shape) -> tuple[Schedule, Schedule]:

@@ -62,10 +62,10 @@ def test_masks_splits_and_scales():
     [*((name, 128, 128) for name in NAMED), (INT4, 96, 48), (TURBOQUANT, 32, 80), (NVFP4, 192, 64)],
 )
 def test_the_writer_agrees_with_the_reference(kv_dtype, dim, value_dim):
-    """A value on the edge between two codes may take either."""
+    """A value on the edge between two codes may take either. Few of float32's are."""
     torch.manual_seed(0)
     sizes = torch.logspace(-1, 2, 40, device=DEVICE)[:, None, None]
-    k, v = (((torch.randn(40, 3, width, device=DEVICE) + 0.1) * sizes).to(HALF) for width in (dim, value_dim))
+    k, v = ((torch.randn(40, 3, width, device=DEVICE) + 0.1) * sizes for width in (dim, value_dim))
     scales = {"k_scale": 0.5, "v_scale": torch.tensor([1.0, 2.0, 0.25], device=DEVICE)}
     ours, theirs = (written(kv_dtype, k, v, writer, **scales) for writer in (weft_attn.write_cache, write_in_pytorch))
     for got, want, real in zip(ours, theirs, (k / 0.5, v / scales["v_scale"][:, None]), strict=True):
@@ -78,11 +78,10 @@ def test_the_writer_agrees_with_the_reference(kv_dtype, dim, value_dim):
 def test_writes_saturate_and_drop_nan(kv_dtype):
     rows = torch.zeros(4, 1, 64, device=DEVICE)
     rows[1], rows[2, 0, 3], rows[3, 0, 5] = math.nan, math.inf, -1e30
-    for got, want in zip(written(kv_dtype, rows, rows), written(kv_dtype, rows, rows, write_in_pytorch), strict=True):
-        assert got[:2].abs().max() < 1e-5
-        assert got[2, 0, 3] > 400
-        assert got[3, 0, 5] < -400
-        torch.testing.assert_close(got, want, rtol=1e-3, atol=10)
+    for writer in weft_attn.write_cache, write_in_pytorch:
+        for got, stored in zip(written(kv_dtype, rows, rows, writer), NAMED_FORMATS[kv_dtype], strict=True):
+            assert got[:2].abs().max() < 1e-5
+            assert (got - rows.nan_to_num().clamp(-stored.largest, stored.largest)).abs().max() < 0.1 * stored.largest
 
 
 @pytest.mark.parametrize("kv_dtype", NAMED)

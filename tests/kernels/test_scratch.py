@@ -60,6 +60,14 @@ def test_the_hopper_prefill_directly_and_from_scratch(kv_dtype, dim, page_size, 
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_q_may_lie_outside_the_range_of_scratch(size):
+    batch = Batch("paged", CHUNKS, 8, 2, 128, dtype=HALF, page_size=64)
+    batch.q *= size
+    batch.check(causal=True, scale=0.1 / size, **batch.compress(INT4))
+
+
+@pytest.mark.hopper
 def test_keys_that_do_not_fit_in_scratch_are_read_directly(monkeypatch):
     monkeypatch.setattr(schedules, "_KEY_SCRATCH", 2 << 20)
     monkeypatch.setattr(planned, "select", chooser.select.__wrapped__)
@@ -78,7 +86,7 @@ def test_scratch_holds_each_prefills_real_keys_where_its_items_look(kv_dtype, le
     shape = make_shape(16, 2, 64, 64, HALF, kv_dtype, 16)
     problem = problems.attention((batch.q, batch.k, batch.v, batch.q, None), shape, INTERPRETER, options)
 
-    scratch = Scratch(*nans(2, 8 * 64, 2, 64, dtype=HALF), *(ints([-7] * 32) for _ in range(4)))
+    scratch = Scratch(*nans(2, 8 * 64, 2, 64), *(ints([-7] * 32) for _ in range(4)))
     queues = [Queue(ints([-7] * 32), ints([[-7] * ITEM_SIZE.value] * 32)) for _ in range(2)]
     plans = Schedule(tiling, 1, 16), Schedule(tiling, 17, 1000, scratch_tiles=8)
     plan = planner.prepare(problem.masking.band, plans, False, None, False)
@@ -93,7 +101,7 @@ def test_scratch_holds_each_prefills_real_keys_where_its_items_look(kv_dtype, le
     dequantise_to_scratch(3, problem, scratch, None, table, table.stride(0), 2, False)
 
     assert (scratch.header[BUSY_PROGRAMS.value], scratch.direct_header[BUSY_PROGRAMS.value]) == (8, 0)
-    cached = reference.read_cache(batch.k, batch.v, kv_dtype, HALF)
+    cached = reference.read_cache(batch.k, batch.v, kv_dtype, torch.float16)
     for item in map(Item._make, queues[1].items[:8].tolist()):
         for rows, pages in zip(scratch[:2], cached, strict=True):
             expected = pages[table[item.request]].flatten(0, 1)[item.begin : item.end]

@@ -31,8 +31,8 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     read_item,
     read_key_range,
 )
-from weft_attn.kernels.hopper.prefill.rotation import rotate_back, rotate_q
-from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate
+from weft_attn.kernels.hopper.prefill.rotation import convert_q, rotate_back, rotate_q
+from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate, for_rows_of
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import row_spans
 from weft_attn.kernels.steps.scores import Scoring, head_scales
@@ -45,11 +45,6 @@ from weft_attn.kernels.tiles.items import item_rows, used_rows
 def _thread_sums(weights: gl.tensor) -> gl.tensor:
     """[rows, 4] partial sums, one a thread, which need no shuffles until the item ends."""
     return gl.sum(gl.sum(weights.reshape([WG_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@jit
-def _for_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))
 
 
 @jit
@@ -119,7 +114,7 @@ def _apply_mask(
 def _overlap(rescale: gl.tensor, sums: gl.tensor, scoring: Scoring, VARIANT: gl.constexpr) -> None:
     """Find the row maxes before the wait for PV, and as many exponents as there is time for while it runs."""
     ROWS: gl.constexpr = VARIANT.geometry.overlapped_rows if scoring.softcap is None else 0
-    factors = _for_rows_of(rescale, sums)[:, None].broadcast_to(sums.shape)
+    factors = for_rows_of(rescale, sums)[:, None].broadcast_to(sums.shape)
     if VARIANT.geometry.columns > 64 or VARIANT.geometry.dequantises_v:  # or else PV is too short to matter
         hold_barriers(-sums if ROWS == 2 else factors, -sums if ROWS >= 1 else factors)
 
@@ -138,7 +133,7 @@ def _idle(k_pipe: KVPipeline, v_pipe: KVPipeline, step: gl.tensor, WG: gl.conste
 
 @jit
 def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
-    return [part * _for_rows_of(rescale, part)[:, None] for part in acc]
+    return [part * for_rows_of(rescale, part)[:, None] for part in acc]
 
 
 @jit
@@ -180,9 +175,13 @@ def consume(
             ordinal, opened = ordinal + 1, step
             mbarrier.wait(items.q_full, ordinal & 1)
             left = read_key_range(items, ordinal).tiles
-            if VARIANT.geometry.k_bits == 4:
-                rotated, factors = rotate_q(items, ordinal, problem.cache.k, matrices, WG)
-                held, q_factors = gl.convert_layout(rotated, HELD, True), _for_rows_of(factors, blank)
+            if len(matrices) or items.q[0].dtype != QK:
+                half, factors = (
+                    rotate_q(items, ordinal, problem.cache.k, matrices, WG)
+                    if len(matrices)
+                    else convert_q(items, ordinal, WG)
+                )
+                held, q_factors = gl.convert_layout(half, HELD, True), for_rows_of(factors, blank)
             else:
                 held = as_words(items.q[0].index(WG).load(HELD))
             mbarrier.arrive(items.empty)
@@ -210,7 +209,7 @@ def consume(
         if not VARIANT.shared:
             scores = _apply_mask(scores, lo, hi, key_range, left, VARIANT)
         new_max, weights, rescale = exponentiate(gl.where(opens, -float("inf"), row_max), scores, factor)
-        new_sums = gl.where(opens, 0.0, sums * _for_rows_of(rescale, sums)[:, None]) + _thread_sums(weights)
+        new_sums = gl.where(opens, 0.0, sums * for_rows_of(rescale, sums)[:, None]) + _thread_sums(weights)
         _overlap(rescale, new_sums, problem.scoring, VARIANT)
         acc = _finish(pv, p)
         packed = pack(weights, DTYPE)
@@ -224,7 +223,7 @@ def consume(
             ):  # in place, for the next product would keep the old registers
                 acc = (rotate_back(acc[0], problem.cache.v, matrices),)
             out = concatenate(acc[0], acc[1]) if REST else acc[0]
-            softmax = Softmax(_for_rows_of(row_max, out), _for_rows_of(gl.sum(sums, 1), out), out)
+            softmax = Softmax(for_rows_of(row_max, out), for_rows_of(gl.sum(sums, 1), out), out)
             item_epilogue(params, problem, read_item(items, ordinal - 1), softmax, WG, VARIANT)
         row_max, sums, step = new_max, new_sums, step + 1
 
@@ -237,7 +236,7 @@ def consume(
             products = warpgroup_mma_wait(len(pv), deps=[qk])
             consumer_release(k_pipe, n)
             row_max, weights, rescale = exponentiate(row_max, *_cap(products, scales, problem.scoring))
-            sums = sums * _for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
+            sums = sums * for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
             _overlap(rescale, sums, problem.scoring, VARIANT)
             acc = _finish(pv, p)
             consumer_release(v_pipe, n - 1)

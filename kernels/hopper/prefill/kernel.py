@@ -33,6 +33,7 @@ from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost
 from weft_attn.kernels.steps.prefixes import Sharing, tall_queue
+from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat
@@ -60,7 +61,7 @@ def _prefill(
     KEYS: gl.constexpr = TILES.keys
     WORKERS: gl.constexpr = 5 if TILES.dequantises_v else 4
     Q: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else problem.q.base.dtype.element_ty
-    QK: gl.constexpr = gl.float16 if TILES.k_bits == 4 else Q
+    QK: gl.constexpr = gl.float16 if TILES.k_bits == 4 or VARIANT.from_scratch else Q
     PV: gl.constexpr = gl.float16 if TILES.dequantises_v else v.dtype
     items = make_item_pipeline(Q, TILES.held, TILES.rest, READERS=WORKERS)
     k_pipe = make_pipeline(QK, KEYS, TILES.held, TILES.rest, K_EMPTY, WARPS=12 if TILES.dequantises_k else 9)
@@ -146,7 +147,7 @@ def _prepare(
 def _prepare_nibbles(problem: Problem, direct: Launch, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
     """Where the plan has scratch, its planner chooses between the `direct` launch and two before it."""
     require_triton_3_8()
-    dtype, heads, fill = problem.q.base.dtype, config.tiling.kv_heads, dequantise_to_scratch.prepare(dependent=True)
+    dtype, heads, fill = SCRATCH_DTYPE, config.tiling.kv_heads, dequantise_to_scratch.prepare(dependent=True)
     k, v = (torch.empty(1, heads, view.width.value, dtype=dtype, device="meta") for view in problem.cache[:2])
     from_scratch = _prepare(problem, k, v, [FORMATS[dtype]] * 2, config, sms, timer)
 

@@ -14,8 +14,8 @@ from weft_attn.kernels.hopper.gluon import (
     warpgroup_mma,
 )
 from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, q_stage
-from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate, halves
-from weft_attn.kernels.steps.rotation import half_range, signs
+from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate, for_rows_of, halves
+from weft_attn.kernels.steps.rotation import half_range, normalisers, signs
 from weft_attn.kernels.tiles.formats import rotation_block
 from weft_attn.kernels.tiles.views import View
 
@@ -81,27 +81,42 @@ def _parts(tile: gl.tensor) -> gl.tuple:
 
 
 @jit
+def _put_back(items: ItemPipeline, ordinal: gl.tensor, rest: gl.tensor, WG: gl.constexpr) -> None:
+    """The columns of q that are not held."""
+    as_dtype(items.q[1].index(q_stage(ordinal, WG, 1)), gl.float16).store(rest.to(gl.float16))
+    fence_async_shared()
+    sync_warps()
+
+
+@jit
 def rotate_q(
     items: ItemPipeline, ordinal: gl.tensor, k: View, matrices: gl.tuple, WG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """q for 4-bit keys, in float16, and each row's factor. The columns that are not held go back to shared memory."""
+    """The held columns in float16, and each row's factor."""
     parts: gl.tuple = ()
     for i in gl.static_range(len(items.q)):
         tile = items.q[i].index(q_stage(ordinal, WG, i))
         for first in gl.static_range(0, gl.constexpr(tile.shape[1]), _SIDE):
-            part = tile.slice(first, _SIDE, 1)
-            if len(matrices) == 0:
-                parts += (part.load(product_layout(_SIDE)).to(gl.float32),)
-            else:
-                parts += (_multiply(part, as_dtype(matrices[len(parts)], tile.dtype)),)
-    q, factors = half_range(_whole(_butterflies(k, parts)))
-    held = q.to(gl.float16)
+            parts += (_multiply(tile.slice(first, _SIDE, 1), as_dtype(matrices[len(parts)], tile.dtype)),)
+    held, factors = half_range(_whole(_butterflies(k, parts)))
     if len(items.q) == 2:
         held, rest = halves(held)
-        as_dtype(items.q[1].index(q_stage(ordinal, WG, 1)), gl.float16).store(rest)
-        fence_async_shared()
-        sync_warps()
-    return held, factors * _gain(k) if len(matrices) else factors
+        _put_back(items, ordinal, rest, WG)
+    return held.to(gl.float16), factors * _gain(k)
+
+
+@jit
+def convert_q(items: ItemPipeline, ordinal: gl.tensor, WG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Likewise, for keys in float16 that are not rotated."""
+    held = items.q[0].index(WG).load(product_layout(items.q[0].shape[2]))
+    largest = gl.max(gl.abs(held), 1)
+    if len(items.q) == 2:
+        rest = items.q[1].index(q_stage(ordinal, WG, 1)).load(product_layout(items.q[1].shape[2]))
+        largest = gl.maximum(largest, for_rows_of(gl.max(gl.abs(rest), 1), held))
+    down, factors = normalisers(largest)
+    if len(items.q) == 2:
+        _put_back(items, ordinal, rest * for_rows_of(down, rest)[:, None], WG)
+    return (held * down[:, None]).to(gl.float16), factors
 
 
 @jit

@@ -4,6 +4,11 @@ from weft_attn.kernels.hopper.gluon import Shared, gl, jit, product_layout, rein
 
 
 @jit
+def for_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))
+
+
+@jit
 def concatenate(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     """A narrower `right` is repeated, in columns that are never stored."""
     if right.shape[1] < left.shape[1]:
