@@ -23,7 +23,7 @@ _MANY_SPLITS = 4
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 _KEY_SCRATCH, _WINDOW_SCRATCH = 512 << 20, 128 << 20  # 128k keys of 8 heads of 128, and 32k
-_SCRATCH_READERS, _WIDE_SCRATCH_READERS = 1024, 256  # fewer rows dequantise a key sooner than scratch is filled
+_SCRATCH_READERS, _WIDE_SCRATCH_READERS = 1024, 384  # fewer rows dequantise a key sooner than scratch is filled
 
 # What one SM of an H100 does in a nanosecond, while the memory bus has room.
 _DECODE_BYTES, _DECODE_BYTES_IN_SMALL_PAGES = 45, 35
