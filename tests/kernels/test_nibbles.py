@@ -51,6 +51,11 @@ def test_drafts_with_a_window_and_sinks(kv_dtype):
     batch.check(causal=True, **options, **batch.compress(kv_dtype))
 
 
+def test_batch_invariance_with_leading_keys():
+    batch = Batch("paged", [(1, 2100), (20, 90)], dim=64, dtype=HALF)
+    batch.check(window=(2060, 0), leading_keys=3, batch_invariant=True, **batch.compress(INT4))
+
+
 def test_masks_splits_and_scales():
     batch = Batch("paged", MIXED, dim=64, dtype=HALF)
     mask, by_head = torch.rand(40, 300, device=DEVICE) < 0.7, torch.tensor([0.5, 3.0], device=DEVICE)
