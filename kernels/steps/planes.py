@@ -43,9 +43,8 @@ def _load_nibbles(view: View, place: Place, live: tl.tensor, PAGE_SIZE: tl.const
     if view.encoding == NVFP4:  # by pairs, as shifting by the column would send the planes through shared memory
         pair = tl.arange(0, view.padded // NVFP4_BLOCK // 2)[None, :]
         pairs = tl.load(starts.to(tl.pointer_type(tl.uint16)) + pair, live & (pair < view.width // NVFP4_BLOCK // 2), 0)
-        return words, pairs[:, :, None].broadcast_to(words.shape[0], pair.shape[1], 2 * NVFP4_BLOCK // PLANES).reshape(
-            words.shape
-        )
+        spread = pairs[:, :, None].broadcast_to(words.shape[0], pair.shape[1], 2 * NVFP4_BLOCK // PLANES)
+        return words, spread.reshape(words.shape)
     else:
         return words, own_scales(view, tl.load(starts, live, 0), token[:, None], word)
 

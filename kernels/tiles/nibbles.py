@@ -151,7 +151,7 @@ def dequantise_planes(
 
 @triton.constexpr_function
 def column_axes(encoding: int, rows: int, columns: int) -> list[int]:
-    """A tile's shape by (row, word, plane's high bit, word, plane's low bit, word)."""
+    """A tile's shape, with its columns cut into five axes: the second and fourth give the plane, the rest the word."""
     pairs = NVFP4_BLOCK.value // 4 if encoding == NVFP4.value else 1
     return [rows, columns // (8 * pairs), 2, pairs, 2, 2]
 
@@ -162,11 +162,8 @@ def join_planes(view: View, planes: tl.tuple) -> tl.tensor:
     ROWS: tl.constexpr = planes[0].shape[0]
     AXES: tl.constexpr = column_axes(view.encoding, ROWS, PLANES * planes[0].shape[1])
     joined = tl.join(tl.join(planes[0], planes[1]), tl.join(planes[2], planes[3]))
-    return (
-        joined.reshape(ROWS, AXES[1], AXES[3], 2, 2, 2)
-        .permute(0, 1, 5, 2, 4, 3)
-        .reshape(ROWS, PLANES * planes[0].shape[1])
-    )
+    by_column = joined.reshape(ROWS, AXES[1], AXES[3], 2, 2, 2).permute(0, 1, 5, 2, 4, 3)
+    return by_column.reshape(ROWS, PLANES * planes[0].shape[1])
 
 
 @triton.jit

@@ -34,9 +34,8 @@ def _check_named_cache(name: str, cache: Tensor, stored: CacheFormat, kv_dtype: 
     row, (page_stride, token_stride, head_stride, step) = cache.shape[3], cache.stride()
     if stored.row_bytes(dim := stored.dim(row)) != row:
         raise ValueError(f"{name} has rows of {row} bytes, which no head size has in {kv_dtype}")
-    if cache.numel() and (
-        (token_stride, step) != (row, 1) or (page_stride | head_stride | cache.storage_offset()) % 16
-    ):
+    is_aligned = (page_stride | head_stride | cache.storage_offset()) % 16 == 0
+    if cache.numel() and not (is_aligned and (token_stride, step) == (row, 1)):
         raise ValueError(
             f"{name} holds {kv_dtype}, so each head's part of a page must be contiguous and start at a multiple of 16 "
             f"bytes, as from make_cache; got strides {list(cache.stride())} from byte {cache.storage_offset()}"
@@ -115,15 +114,13 @@ def check_cache_write(
 ) -> None:  # fmt: skip
     check_tensor("k", k, ELEMENTS, None)
     check_kv(k, v, ELEMENTS, k.device, PACKED)
-    check_stored(
-        k_cache, v_cache, (k.dtype,) if k.dtype in QUANTISED else kv_dtypes_for(k.dtype), k.device, PAGED, kv_dtype
-    )
+    dtypes = (k.dtype,) if k.dtype in QUANTISED else kv_dtypes_for(k.dtype)
+    check_stored(k_cache, v_cache, dtypes, k.device, PAGED, kv_dtype)
     tokens, heads, head_dim = k.shape
     shape = make_shape(heads, heads, head_dim, v.shape[2], k.dtype, kv_dtype or k_cache.dtype, k_cache.shape[1])
-    for name, rows, cache, scale, stored in zip(
-        "kv", (k, v), (k_cache, v_cache), (k_scale, v_scale), shape.formats, strict=True
-    ):
-        check_size(f"{name}_cache", cache, (*cache.shape[:2], heads, stored.row_bytes(rows.shape[2]) // cache.itemsize))
+    k_bytes, v_bytes = shape.row_bytes
+    for name, row, cache, scale in ("k", k_bytes, k_cache, k_scale), ("v", v_bytes, v_cache, v_scale):
+        check_size(f"{name}_cache", cache, (*cache.shape[:2], heads, row // cache.itemsize))
         check_writable(f"{name}_cache", cache)
         check_scale(f"{name}_scale", scale, k.device, heads, cache.shape[:-1] if cache.dtype in QUANTISED else None)
         if isinstance(scale, Tensor) and scale.ndim > 1:

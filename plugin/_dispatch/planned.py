@@ -110,14 +110,10 @@ class Launches:
     def _scratch(self, schedule: Schedule, capacity: Capacity) -> Scratch | None:
         if not schedule.scratch_tiles:
             return None
-        shape, tiles = self.shape, schedule.scratch(capacity)
-        k, v = (
-            _empty(tiles * SCRATCH_KEYS.value, shape.kv_heads, dim, dtype=SCRATCH_DTYPE)
-            for dim in (shape.head_dim, shape.value_dim)
-        )
-        return Scratch(
-            k, v, _empty(tiles, KEY_TILE_SIZE.value), _empty(1), _empty(HEADER_SIZE.value), _empty(HEADER_SIZE.value)
-        )
+        tiles, dims = schedule.scratch(capacity), (self.shape.head_dim, self.shape.value_dim)
+        k, v = (_empty(tiles * SCRATCH_KEYS.value, self.shape.kv_heads, dim, dtype=SCRATCH_DTYPE) for dim in dims)
+        header = _empty(HEADER_SIZE.value)
+        return Scratch(k, v, _empty(tiles, KEY_TILE_SIZE.value), _empty(1), header, header)  # these only give sizes
 
     def allocate(self, like: Tensor, capacity: Capacity) -> Buffers:
         memory = like.new_empty(self.workspace.nbytes, dtype=torch.uint8)

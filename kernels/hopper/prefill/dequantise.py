@@ -24,16 +24,13 @@ def _unpack_rows(codes: Shared, scales: Shared, view: View, origin: gl.tensor, F
     WORDS: gl.constexpr = codes.shape[1] // 2
     COUNT: gl.constexpr = scales.shape[1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, min(WORDS // 4, 8)], [8, 4], [4, 1], [0, 1])
-    words = (
-        reinterpret(codes, gl.uint16, [codes.shape[0], WORDS], swizzle(WORDS, 16)).slice(FIRST, SCALE_ROWS).load(LAYOUT)
-    )
+    as_words = reinterpret(codes, gl.uint16, [codes.shape[0], WORDS], swizzle(WORDS, 16))
+    words = as_words.slice(FIRST, SCALE_ROWS).load(LAYOUT)
     by_scale = words.reshape([SCALE_ROWS, COUNT, WORDS // COUNT])
     spread = scales.load(gl.SliceLayout(2, by_scale.type.layout))[:, :, None].broadcast_to(by_scale.shape)
     spread = gl.convert_layout(spread.reshape(words.shape), LAYOUT, assert_trivial=True)
-    token, word = (
-        gl.arange(0, SCALE_ROWS, gl.SliceLayout(1, LAYOUT)) + origin,
-        gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT)),
-    )
+    token = gl.arange(0, SCALE_ROWS, gl.SliceLayout(1, LAYOUT)) + origin
+    word = gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))
     own = own_scales(view, spread, token[:, None], word[None, :])
     return join_planes(view, dequantise_planes(view, words, own, gl.float16, STEPPED=True))
 

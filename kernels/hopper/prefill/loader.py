@@ -30,10 +30,8 @@ def _copy_scales(
     ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 1], [1, 0])
     for group in range(GROUPS):
         row = gl.arange(0, SCALE_ROWS, ONE_WARP) + group * SCALE_ROWS
-        key, block = (
-            start + row,
-            head_block(view, gl.gather(pages, row // VARIANT.run, 0), item.head // VARIANT.tiling.group),
-        )
+        key, page = start + row, gl.gather(pages, row // VARIANT.run, 0)
+        block = head_block(view, page, item.head // VARIANT.tiling.group)
         starts = row_scales(view, block, key % VARIANT.page_size, VARIANT.page_size)
         starts = gl.convert_layout(starts, gl.SliceLayout(1, ROWS))[:, None]
         live = gl.convert_layout((key >= item.begin) & (key < item.end), gl.SliceLayout(1, ROWS))[:, None]
