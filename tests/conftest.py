@@ -58,6 +58,8 @@ def _no_prepared_calls_yet():
         for calls in vars(eager).values():
             if isinstance(calls, eager.PreparedCalls):
                 calls.clear()
+    if backward := sys.modules.get("weft_attn._dispatch.backward"):
+        backward._hopper_launches.clear()
 
 
 @pytest.fixture(params=["portable", pytest.param("auto", marks=pytest.mark.hopper, id="hopper")])

@@ -66,6 +66,12 @@ def describe_keys(
 
 
 @jit
+def token_coords(runs: Runs, outer: gl.tensor, token: gl.tensor, count: gl.tensor, head: gl.tensor) -> gl.tuple:
+    """All coordinates but the column of a run that holds `count` tokens from `token` on, and then zeros."""
+    return _FAR, head, outer * runs.outer_step + (token + count) * runs.token_step, _FAR - count
+
+
+@jit
 def look_up(
     page_table: gl.tensor | None, table_stride: gl.tensor, item: Item, first: gl.tensor, PAGE_SIZE: gl.constexpr
 ) -> gl.tensor:

@@ -92,6 +92,24 @@ def named_wait(barrier: gl.tensor, threads: gl.tensor) -> None:
 
 
 @jit
+def await_value(counter: gl.tensor, value: gl.tensor) -> None:
+    """Spin until a counter in global memory has this value. Later copies by TMA see all that preceded its release."""
+    SPIN: gl.constexpr = (
+        "{ .reg .pred p; SPIN: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra SPIN; }"
+        "fence.proxy.async.global;"
+    )
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, value], gl.int32, False, 1)
+
+
+@jit
+def release_value(counter: gl.tensor, value: gl.tensor) -> None:
+    """Set a counter in global memory, once all of this warp's copies by TMA have been written."""
+    tma.store_wait(0, read_only=False)
+    RELEASE: gl.constexpr = "fence.proxy.async.global; bar.warp.sync -1; st.release.gpu.global.b32 [$1], $2;"
+    gl.inline_asm_elementwise(RELEASE, "=r,l,r", [counter, value], gl.int32, False, 1)
+
+
+@jit
 def hold_barriers(first: gl.tensor, second: gl.tensor) -> None:
     """Keep later waits behind `first` of each thread's first row, and `second` of its second row.
 

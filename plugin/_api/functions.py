@@ -1,6 +1,5 @@
 """The public functions. Each goes to its op when compiled, and else to `eager`."""
 
-import functools
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -15,7 +14,8 @@ from weft_attn._arguments.options import Keywords, Options, Scale, lists_options
 from weft_attn._arguments.sparse import Query, split_query
 
 _Attended = Tensor | Any  # the output, or with `return_lse` the pair (output, log-sum-exp)
-_dense_op, _ragged_op = (functools.partial(ops.attend, op) for op in (ops.attention, ops.ragged_attention))
+_dense_op = ops.with_gradients(ops.attention, eager.attention)
+_ragged_op = ops.with_gradients(ops.ragged_attention, eager.ragged_attention)
 
 
 @lists_options

@@ -1,8 +1,9 @@
-"""The public calls as `torch.library` ops, which `torch.compile` and autograd go through. Other calls skip them.
+"""The public calls as `torch.library` ops, for `torch.compile` and other tracers. Other calls skip them.
 
 Each op runs its eager function, checks included. Their schemas are private.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,10 +56,14 @@ def _planned(*arguments: Any) -> Any:
     return eager.paged_attention(tuple(tensors), PLANS[plan], free)
 
 
+def _run(function: Callable[..., Any], *values: Any) -> tuple[Tensor, Tensor]:
+    out, lse = function(*values[:-_OPTIONS], restore(values[-_OPTIONS:]) | {"return_lse": True})
+    return out, lse.contiguous()
+
+
 def _attention_op(name: str, function: Callable[..., Any], layout: str = "", v_kind: str = "Tensor") -> Any:
     def run(*values: Any) -> tuple[Tensor, Tensor]:
-        out, lse = function(*values[:-_OPTIONS], restore(values[-_OPTIONS:]) | {"return_lse": True})
-        return out, lse.contiguous()
+        return _run(function, *values)
 
     def fake(q: Tensor, k: Tensor, v: Tensor | None, *values: Any) -> tuple[Tensor, Tensor]:
         named = _named(values)
@@ -79,22 +84,34 @@ planned_attention.register_effect(EffectType.ORDERED)
 sparse_attention = _attention_op("sparse_attention", eager.sparse_attention, _LISTS, "Tensor?")
 
 
-@torch.library.custom_op(
-    "weft::_attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor[] arguments, Tensor[] results, Tensor[] upstream, bool of_bias, {SCHEMA}) -> Tensor[]",
-)
-def attention_backward(
+def _gradients(
     arguments: list[Tensor], results: list[Tensor], upstream: list[Tensor], of_bias: bool, *values: Any
 ) -> list[Tensor]:
     pairs = backward.Results(*results), backward.Results(*upstream)
     return backward.gradients(tuple(arguments), parse_options(restore(values), with_lengths=True), *pairs, of_bias)
 
 
+attention_backward = torch.library.custom_op(
+    "weft::_attention_backward",
+    _gradients,
+    mutates_args=(),
+    schema=f"(Tensor[] arguments, Tensor[] results, Tensor[] upstream, bool of_bias, {SCHEMA}) -> Tensor[]",
+)
+
+
 @attention_backward.register_fake
 def _(arguments: list[Tensor], results: object, upstream: object, of_bias: bool, *values: Any) -> list[Tensor]:
     inputs = *arguments[:3], _named(values)["sinks"], _named(values)["bias"] if of_bias else None
     return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+
+
+def _needs_dispatcher(values: tuple[Any, ...]) -> bool:
+    """Whether a tracer or a mode has to see an op, or a tensor is more than its memory."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack():
+        return True
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    is_plain = (type(x) in (Tensor, torch.nn.Parameter) and not (x.is_neg() or x._is_zerotensor()) for x in tensors)
+    return torch.overrides.has_torch_function(tensors) or not all(is_plain)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -110,13 +127,31 @@ def _pull_back(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
     for name, is_wanted in wanted.items():
         if is_wanted and name not in ("sinks", "bias"):
             raise NotImplementedError(f"Weft computes no gradient of {name}: detach it")
-    found = attention_backward(arguments, [out, lse], list(upstream), wanted["bias"], *values[-_OPTIONS:])
+    gradients = attention_backward if torch.is_grad_enabled() or _needs_dispatcher(upstream) else _gradients
+    found = gradients(arguments, [out, lse], list(upstream), wanted["bias"], *values[-_OPTIONS:])
     of_options = {"sinks": found[3] if wanted["sinks"] else None, "bias": found[-1] if wanted["bias"] else None}
     return *found[:3], *(None for _ in arguments[3:]), *map(of_options.get, FIELDS)
 
 
 attention.register_autograd(_pull_back, setup_context=_save)
 ragged_attention.register_autograd(_pull_back, setup_context=_save)
+
+
+def with_gradients(op: Any, function: Callable[..., Any]) -> Callable[[tuple[Any, ...], Options], Any]:
+    """`attend` for an eager call. It skips the op if it can, whose wrappers take the host milliseconds."""
+
+    class WeftAttention(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *values: Any) -> tuple[Tensor, Tensor]:
+            _save(ctx, values, results := _run(function, *values))
+            return results
+
+        backward = staticmethod(_pull_back)
+
+    def differentiable(*values: Any) -> tuple[Tensor, Tensor]:
+        return op(*values) if _needs_dispatcher(values) else WeftAttention.apply(*values)
+
+    return functools.partial(attend, differentiable)
 
 
 @torch.library.custom_op("weft::_write_cache", mutates_args=("k_cache", "v_cache", "k_scale", "v_scale"))

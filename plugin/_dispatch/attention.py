@@ -49,11 +49,17 @@ def make_partials(arrivals: Tensor, config: LaunchConfig, value_columns: int) ->
 
 
 @functools.cache
-def _load(module: str) -> Callable[..., Launch]:
+def _load(module: str) -> Callable[..., Any]:
     try:
         return importlib.import_module(f"weft_attn.kernels.{module}").prepare
     except (ImportError, AttributeError, TypeError) as error:  # Gluon's names and signatures move between releases
         raise CompileError(repr(error)) from error
+
+
+def report_fallback(phase: str, fallback: Fallback) -> None:
+    if _recorder.count_fallback(fallback.reason) == 1:
+        launch = {"sparse": "sparse call", "backward": "backward pass"}.get(phase, phase)
+        _log.warning("Weft runs a %s on its slower portable kernel, because the Hopper kernel %s", launch, fallback.why)
 
 
 class Kernel:
@@ -88,9 +94,7 @@ class Kernel:
     def _fall_back(self, fallback: Fallback, launch: Launch, *arguments: Any) -> None:
         if self.runs:
             launch(*arguments)
-        if _recorder.count_fallback(fallback.reason) == 1:
-            message = "Weft runs a %s on its slower portable kernel, because the Hopper kernel %s"
-            _log.warning(message, self._choice.kernel.phase.replace("sparse", "sparse call"), fallback.why)
+        report_fallback(self._choice.kernel.phase, fallback)
 
 
 class AttentionCall(PreparedCall):

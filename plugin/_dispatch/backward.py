@@ -1,24 +1,34 @@
 """The gradients of `attention` and `ragged_attention`, from the backward kernels or, for CPU tensors, the reference."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import OutOfResources
 
 from weft_attn._arguments.options import Options, features
+from weft_attn._base import settings
 from weft_attn._base.chip import Chip, chip_for
-from weft_attn._base.shape import FLOATS, make_shape
-from weft_attn._dispatch import problems
+from weft_attn._base.shape import FLOATS, Shape, make_shape
+from weft_attn._dispatch import attention, keys, problems
 from weft_attn._heuristics.backward import configure
+from weft_attn._heuristics.chooser import select_backward
+from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.portable import table_bytes
-from weft_attn._heuristics.registry import BACKWARD
+from weft_attn._heuristics.registry import BACKWARD, HOPPER_BACKWARD
 from weft_attn._reference import attention as reference
-from weft_attn.kernels.portable.backward.batch import Layout
-from weft_attn.kernels.portable.backward.launch import Backward
-from weft_attn.kernels.portable.backward.steps import Upstream
+from weft_attn.kernels.backward import Backward
+from weft_attn.kernels.portable.backward import launch as portable
+from weft_attn.kernels.runtime.launch import CompileError
+from weft_attn.kernels.steps.statistics import Upstream
+from weft_attn.kernels.tiles.batch import Layout
 from weft_attn.kernels.tiles.views import Table, narrowest_tile, view
 from weft_attn.telemetry import _recorder
+
+_MAX_KEYS = 256
+_hopper_launches: dict[keys.Key, Callable[[Backward], None]] = {}
 
 
 class Results(NamedTuple):
@@ -72,15 +82,19 @@ def _from_kernels(
         rows = functools.partial(view, narrowest=narrowest_tile(shape.head_dim, shape.value_dim))
         norms = None if options.bias is None else _row_statistics(torch.empty_like(deltas))
         problem = problems.attention((q, k, v, *results), shape, chip, options)
-        by_queries, by_keys = configure(shape, chip, table_bytes(problem))
         with torch.cuda.device(q.get_device()):
-            d_out = rows(upstream.out.to(q.dtype).contiguous())
-            coarse = q.new_zeros(requests, dtype=torch.bool)
-            given = Upstream(d_out, _row_statistics(deltas), _row_statistics(torch.empty_like(deltas)), norms, coarse)
-            backward = Backward(problem, given, layout, requests, _recorder.timer(q.device, "backward"))
-            backward.queries(rows(found[0]), by_queries)
-            backward.keys(rows(found[1]), rows(found[2]), by_keys)
-            d_bias = None if bias is None else backward.bias(bias, by_queries)
+            d_out = rows(_packed(upstream.out.to(q.dtype)))
+            huge = q.new_zeros(requests, dtype=torch.bool)
+            given = Upstream(d_out, _row_statistics(deltas), _row_statistics(torch.empty_like(deltas)), norms, huge)
+            call = Backward(problem, given, layout, requests, rows(found[0]), rows(found[1]), rows(found[2]))
+            key = keys.backward((*arguments, *results), options._asdict())
+            try:
+                on_hopper = _launch_hopper(call, key, shape, chip, options)
+            except (CompileError, OutOfResources) as error:  # its first kernel may have changed the deltas by now
+                attention._failures[HOPPER_BACKWARD.module, shape] = str(error)
+                return _from_kernels(arguments, options, results, upstream, of_bias, chip)
+            if not on_hopper:
+                d_bias = _launch_portable(call, shape, chip, bias)
             _recorder.drain(q.device)
     if options.sinks is not None:
         weights = (options.sinks - results.lse).exp().masked_fill(results.lse.isneginf(), 0)
@@ -88,6 +102,44 @@ def _from_kernels(
     if bias is not None:
         found.append(bias.new_zeros(bias.shape) if d_bias is None else d_bias.to(bias.dtype).contiguous())
     return found
+
+
+def _launch_hopper(call: Backward, key: keys.Key, shape: Shape, chip: Chip, options: Options) -> bool:
+    """Whether the Hopper kernels take the call. Triton's dispatch would take the host as long as they take the GPU."""
+    timer = _recorder.timer(call.d_q.base.device, "backward", "hopper")
+    key = key and (key, timer is None)
+    if (launch := _hopper_launches.get(key)) is None:
+        constraints = Constraints(portable=settings.tier() == "portable", features=features(options))
+        failure = attention._failures.get((HOPPER_BACKWARD.module, shape))
+        queries = call.d_q.base.shape[:-2].numel() // call.requests
+        takes, fallback = select_backward(shape, chip, constraints, queries, call.problem, failure)
+        if fallback:
+            attention.report_fallback("backward", fallback)
+        if not takes:
+            return False
+        config = HOPPER_BACKWARD.configure(shape, chip, queries)
+        launch = attention._load(HOPPER_BACKWARD.module)(call, config, chip.processors)
+    launch(call._replace(timer=timer))
+    if len(_hopper_launches) >= _MAX_KEYS:
+        _hopper_launches.clear()
+    if key is not None:
+        _hopper_launches[key] = launch
+    return True
+
+
+def _launch_portable(call: Backward, shape: Shape, chip: Chip, bias: Tensor | None) -> Tensor | None:
+    """Returns the gradient of `bias`."""
+    by_queries, by_keys = configure(shape, chip, table_bytes(call.problem))
+    call = call._replace(timer=_recorder.timer(call.d_q.base.device, "backward"))
+    portable.queries(call, by_queries)
+    portable.keys(call, by_keys)
+    return None if bias is None else portable.bias(call, bias, by_queries)
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """Contiguous as TMA needs it: at an aligned address, and with proper strides on axes of size 1 too."""
+    flat = tensor.contiguous().view(-1)
+    return (flat.clone() if flat.data_ptr() % 16 else flat).view(tensor.shape)
 
 
 def _row_statistics(tensor: Tensor) -> Table:

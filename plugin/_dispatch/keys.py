@@ -146,6 +146,14 @@ def ragged(
         return None
 
 
+def backward(tensors: tuple[Tensor, ...], options: Mapping[str, Any]) -> Key:
+    """It holds every size, since only the layers of one step have to share it."""
+    try:
+        return _mode(), *map(_exact, tensors), _options(options, None, 0, None)
+    except _MALFORMED:
+        return None
+
+
 def _paging(offsets: Tensor, key_lengths: Tensor, page_table: Tensor, capacity: Capacity) -> Key:
     (requests,), (rows, pages) = key_lengths.shape, page_table.shape
     return (

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import portable, schedules, sparse
+from weft_attn._heuristics import hopper_backward, portable, schedules, sparse
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.hopper_prefill import takes_drafts
 from weft_attn._heuristics.portable import DECODE_QUERIES
 from weft_attn._heuristics.registry import (
+    HOPPER_BACKWARD,
     HOPPER_DRAFTS,
     HOPPER_PREFILL,
     HOPPER_PREFIXES,
@@ -47,13 +48,17 @@ class SubBatchChoice(NamedTuple):
     prefixes: Choice | None = None  # a launch before it, for the prefixes that many rows share
 
 
-def refusal(kernel: KernelSpec, shape: Shape, features: frozenset[str], problem: Problem | None) -> Fallback | None:
+def refusal(
+    kernel: KernelSpec, shape: Shape, features: frozenset[str], problem: Problem | None, failure: str | None = None
+) -> Fallback | None:
     reason, missing = kernel.shape_reason(shape), sorted(features - kernel.features)
     if reason is None and missing:
         reason = "num_splits" if "num_splits" in missing else "options"
         return Fallback(kernel.reason_prefix + reason, f"takes no {', '.join(missing)}")
     if reason is None and problem is not None:
         reason = kernel.layout_reason(problem)
+    if reason is None and failure is not None:
+        return Fallback(f"{kernel.reason_prefix}compile_error", f"did not compile: {failure}")
     return None if reason is None else Fallback(kernel.reason_prefix + reason, f"needs {kernel.needs[reason]}")
 
 
@@ -91,6 +96,18 @@ def select_sparse(shape: Shape, chip: Chip, constraints: Constraints, problem: P
     if kernel.tier == "hopper":
         config = sparse.for_batch(config, shape, chip, len(problem.q.base))
     return Choice(kernel, config, fallback)
+
+
+def select_backward(
+    shape: Shape, chip: Chip, constraints: Constraints, queries: int, problem: Problem, failure: str | None
+) -> tuple[bool, Fallback | None]:
+    """Whether the Hopper kernel takes a backward pass, and else why not. The mean request has `queries`."""
+    if constraints.portable or not (
+        HOPPER_BACKWARD.applies(shape, chip) and hopper_backward.is_faster(shape, chip, queries)
+    ):
+        return False, None
+    fallback = refusal(HOPPER_BACKWARD, shape, constraints.features, problem, failure)
+    return fallback is None, fallback
 
 
 @functools.lru_cache(maxsize=256)
@@ -141,9 +158,7 @@ def refine(
     """
     kernel, config, fallback = choice
     if kernel.tier != "portable":
-        fallback = refusal(kernel, shape, constraints.features, problem)
-        if fallback is None and failure is not None:
-            fallback = Fallback(f"{kernel.reason_prefix}compile_error", f"did not compile: {failure}")
+        fallback = refusal(kernel, shape, constraints.features, problem, failure)
         if fallback is None:
             return choice
         kernel = PORTABLE[kernel.phase]

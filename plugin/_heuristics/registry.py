@@ -5,14 +5,22 @@ from typing import Literal, NamedTuple
 
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import hopper_head512, hopper_mla, hopper_prefill, portable, schedules, sparse
+from weft_attn._heuristics import (
+    hopper_backward,
+    hopper_head512,
+    hopper_mla,
+    hopper_prefill,
+    portable,
+    schedules,
+    sparse,
+)
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps import scores
 from weft_attn.kernels.tiles.config import LaunchConfig
 
-Phase = Literal["prefill", "decode", "sparse"]
+Phase = Literal["prefill", "decode", "sparse", "backward"]
 
 
 class KernelSpec(NamedTuple):
@@ -121,9 +129,23 @@ HOPPER_SPARSE = KernelSpec(
     reason_prefix="sparse_",
     fixed_tile=sparse.tile,
 )
+HOPPER_BACKWARD = KernelSpec(
+    tier="hopper",
+    phase="backward",
+    module="hopper.backward.kernel",
+    features=COMMON
+    | {"softcap", "key_spans", "num_splits", "batch_invariant", "query_lengths", "key_lengths", "scale <= 0"},
+    configure=hopper_backward.configure,
+    applies=lambda shape, chip: chip.capability == 90 and max(shape.head_dim, shape.value_dim) > 32,
+    needs=hopper_backward.NEEDS,
+    shape_reason=hopper_backward.shape_reason,
+    layout_reason=hopper_prefill.layout_reason,
+    reason_prefix="backward_",
+)
 PORTABLE: dict[Phase, KernelSpec] = {
     "prefill": KernelSpec("portable", "prefill", "portable.kernel", _PORTABLE, portable.prefill, schedules.by_tile),
     "decode": KernelSpec("portable", "decode", "portable.kernel", _PORTABLE, portable.decode, schedules.stream_k),
     "sparse": KernelSpec("portable", "sparse", "portable.sparse", _PORTABLE_SPARSE, sparse.configure_portable),
 }
-KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, HOPPER_SPARSE, *PORTABLE.values()  # the fastest first
+# The fastest first.
+KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, HOPPER_SPARSE, HOPPER_BACKWARD, *PORTABLE.values()

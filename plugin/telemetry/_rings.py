@@ -17,7 +17,7 @@ _SERIES = (
         Series(kernel, "portable")
         for kernel in ("plan", "prefill", "decode", "sparse", "backward", "combine", "write_cache")
     ),
-    *(Series(kernel, "hopper") for kernel in ("prefill", "decode", "sparse")),
+    *(Series(kernel, "hopper") for kernel in ("prefill", "decode", "sparse", "backward")),
     Series("indexer", "portable"),
 )
 _SAMPLE = [timer.NANOSECONDS.value, timer.BYTES.value, timer.FLOPS.value]

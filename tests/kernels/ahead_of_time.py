@@ -108,8 +108,8 @@ def every_option(queries=32):
     )  # fmt: skip
 
 
-def backward(dim, dtype=torch.bfloat16, value_dim=None, **options):
-    q, k, v = (torch.zeros(1, 32, 2, width, dtype=dtype, requires_grad=True) for width in (dim, dim, value_dim or dim))
+def backward(dim, dtype=torch.bfloat16, value_dim=None, tokens=32, **options):
+    q, k, v = (torch.zeros(1, tokens, 2, n, dtype=dtype, requires_grad=True) for n in (dim, dim, value_dim or dim))
     try:
         weft_attn.attention(q, k, v, causal=True, **options).sum().backward()
     except NotImplementedError:  # the stated limit of chips with little shared memory
@@ -128,7 +128,7 @@ def small_kernels():
     weft_attn.combine(torch.zeros(2, 1, 3, 4, 40), torch.zeros(2, 1, 3, 4), torch.zeros(4), torch.tensor([0, 2]))
 
 
-FP8 = torch.float8_e4m3fn
+FP8, ONE = torch.float8_e4m3fn, torch.tensor([1])
 CASES = {
     "llama": partial(paged, 128),
     "small_kernels": small_kernels,
@@ -151,6 +151,8 @@ CASES = {
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
     "float32": partial(paged, 64, torch.float32),
     "backward": partial(backward, 128),
+    "long_backward": partial(backward, 128, tokens=256, window=(9, 0)),
+    "long_backward_wide": partial(backward, 192, value_dim=128, tokens=256, softcap=9.0, key_spans=(ONE, ONE)),
     "backward_options": partial(backward, 64, bias=torch.ones(32, 32).requires_grad_(), softcap=9.0, dropout_p=0.1),
 }
 for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 576], [torch.bfloat16, torch.float32]):
@@ -161,6 +163,7 @@ for dim, dtype in itertools.product([16, 32, 64, 96, 128, 192, 256, 320, 512, 57
     CASES[f"{name}_fp8"] = partial(shape, kv_dtype=FP8)
     CASES[f"{name}_bias"] = partial(shape, bias=torch.ones(32, 32))
     CASES[f"{name}_backward"] = partial(backward, *shape.args)
+    CASES[f"{name}_long_backward"] = partial(backward, *shape.args, tokens=256)
     CASES[f"{name}_backward_bias"] = partial(backward, *shape.args, bias=torch.ones(32, 32).requires_grad_())
 for kv_dtype, dim in itertools.product(NAMED_FORMATS, [32, 64, 96, 128, 256, 512]):
     if (dim, kv_dtype) not in ((32, "nvfp4"), (96, "nvfp4"), (96, "turboquant_4bit_nc")):

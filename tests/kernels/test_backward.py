@@ -1,10 +1,11 @@
-"""Gradients against the float64 reference's, within twice the error of plain PyTorch at the same precision."""
+"""The backward pass, with every option."""
 
 import math
 
 import pytest
 import torch
 from batches import DEVICE, DTYPES, Batch, ints
+from gradients import check, gradients, randn
 
 import weft_attn
 
@@ -12,40 +13,9 @@ layouts = pytest.mark.parametrize("layout", ["dense", "ragged"])
 QUERIES, KEYS = 40, 140
 
 
-def randn(*shape):
-    return torch.randn(shape, device=DEVICE)
-
-
 def batch_of(layout):
     lengths = [(QUERIES, KEYS)] if layout == "dense" else [(20, 7), (0, 9), (QUERIES, KEYS), (3, 0)]
     return Batch(layout, lengths, 4, 1, padding=3)
-
-
-def gradients(batch, attend, options):
-    """Of a loss that takes in both results, but no log-sum-exp so low that the reference loses its digits."""
-    leaves = {name: getattr(batch, name) for name in "qkv"}
-    leaves |= {name: options[name] for name in ("bias", "sinks") if name in options}
-    for leaf in leaves.values():
-        leaf.requires_grad_()
-    out, lse = attend(**options)
-    torch.manual_seed(1)
-    upstream = randn(*out.shape).to(batch.dtype).to(out.dtype), (randn(*lse.shape) * (lse > -1e30)).to(lse.dtype)
-    return dict(zip(leaves, torch.autograd.grad((out, lse), list(leaves.values()), upstream), strict=True))
-
-
-def check(batch, **options):
-    """The kernels get the batch with its NaNs. Autograd would spread those, so the reference gets zeros."""
-    batch.q, batch.k, batch.v = (x.detach() for x in (batch.q, batch.k, batch.v))
-    got = gradients(batch, lambda **given: batch.run(out=None, **given), options)
-    batch.q, batch.k, batch.v = (x.detach().nan_to_num(0) for x in (batch.q, batch.k, batch.v))
-    plain = gradients(batch, lambda **given: batch.reference(batch.dtype, **given), options)
-    batch.q, batch.k, batch.v = (x.detach().double() for x in (batch.q, batch.k, batch.v))
-    exact = gradients(batch, batch.reference, options)
-    for name, want in exact.items():
-        error, peer_error = ((x[name].double() - want).abs().max().item() for x in (got, plain))
-        rounding = 2 * torch.finfo(batch.dtype).eps * want.abs().max().item()
-        assert error <= 2 * peer_error + rounding, f"d{name} is off by {error:.3g}, PyTorch by {peer_error:.3g}"
-    return got
 
 
 OPTIONS = {
@@ -66,7 +36,7 @@ def test_options(layout, name):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_tiles_that_need_no_mask(dtype):
+def test_tiles_that_need_no_mask(dtype, tier):
     check(Batch("dense", [(140, 200)], 2, 1, 64, dtype=dtype, head_major=True), causal=True)
 
 
@@ -121,7 +91,7 @@ def test_empty_inputs(lengths):
 
 
 @pytest.mark.gpu
-def test_a_training_shape_and_repeatable_bits():
+def test_a_training_shape_and_repeatable_bits(tier):
     batch, options = Batch("dense", [(2000, 2000)] * 2, 8, 2, 128, dtype=torch.bfloat16), {"causal": True}
     repeats = [gradients(batch, lambda **given: batch.run(out=None, **given), options) for _ in range(20)]
     found = check(batch, **options)
@@ -154,7 +124,7 @@ def test_keys_between_spans_may_hold_nan():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("factor", [1000, 8000])
 @pytest.mark.parametrize("length", [20, 200])
-def test_huge_scores_give_each_query_to_one_key(dtype, factor, length):
+def test_huge_scores_give_each_query_to_one_key(dtype, factor, length, tier):
     batch = Batch("dense", [(length, length)], 2, 2, 64, dtype=dtype)
     batch.q, batch.k = batch.q * factor, batch.k * factor
     found = gradients(batch, lambda **given: batch.run(out=None, **given), {})

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
+from packaging.version import Version
 
 SAMPLE = {
     "sm_80": ["llama", "sparse_ds_mla", "mla_fp8", "backward_options"],
@@ -34,3 +36,11 @@ def test_compiles_and_fits(chip):
 def test_the_hopper_kernels_compile():
     kernels = compile_for("sm_90", ["fp8_products", "mla_fp8", "mla", "drafts", "widest", "sparse", "sparse_ds_mla"])
     assert all(f" {name}=" in kernels for name in ("_prefill", "_latent_decode", "_gather_latent", "_merge"))
+
+
+def test_the_hopper_backward_compiles():
+    kernels = compile_for("sm_90", ["long_backward", "long_backward_wide"])
+    names = (
+        ["_backward", "_backward_wide_queries"] if Version(triton.__version__).release >= (3, 8) else ["_backward_keys"]
+    )
+    assert all(f" {name}=" in kernels for name in names)

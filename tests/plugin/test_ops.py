@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from batches import DEVICE, LAYOUTS, Batch, ints
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import weft_attn
 from weft_attn._api import flat, ops
@@ -155,6 +156,29 @@ def test_checkpointing_replays_dropout():
     q = torch.randn(1, 5, 2, 16, device=DEVICE, requires_grad=True)
     checkpointed = gradient(lambda *call: torch.utils.checkpoint.checkpoint(*call, use_reentrant=False))
     assert torch.equal(checkpointed, gradient(lambda function, x: function(x)))
+
+
+def test_a_dispatch_mode_sees_both_ops_and_changes_no_gradient():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args, kwargs=None):
+            seen.append(op.name())
+            return op(*args, **kwargs or {})
+
+    def gradient():
+        return torch.autograd.grad(weft_attn.attention(q, q, q, causal=True).square().sum(), q)[0]
+
+    seen, q = [], torch.randn(1, 5, 2, 16, device=DEVICE, requires_grad=True)
+    with Watch():
+        watched = gradient()
+    assert [name for name in seen if name.startswith("weft")] == ["weft::_attention", "weft::_attention_backward"]
+    assert torch.equal(watched, gradient())
+
+
+def test_a_negated_view_may_be_the_outputs_gradient():
+    q, upstream = torch.randn(2, 1, 5, 2, 16, device=DEVICE)
+    out = weft_attn.attention(q.requires_grad_(), q, q)
+    negated, plain = (torch.autograd.grad(out, q, x, retain_graph=True)[0] for x in (upstream._neg_view(), -upstream))
+    assert torch.equal(negated, plain)
 
 
 def test_compiled_gradients_of_the_reference(monkeypatch):

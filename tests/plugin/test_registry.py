@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 from batches import Batch
+from packaging.version import Version
 
 import weft_attn
 from weft_attn import Chip, Workload, choose_config, telemetry
@@ -14,11 +16,12 @@ from weft_attn._base import chip
 from weft_attn._dispatch.attention import Kernel
 from weft_attn._heuristics import chooser, registry
 from weft_attn._heuristics.registry import BACKWARD, COMMON, HOPPER_HEAD_512, HOPPER_MLA, HOPPER_PREFILL, PORTABLE
-from weft_attn.kernels.runtime.launch import Launcher
+from weft_attn.kernels.runtime.launch import CompileError, Launcher
 from weft_attn.telemetry import _recorder
 
 H100 = Chip("cuda", 90, 132, 232448)
 PAGE = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text(encoding="utf-8")
+needs_triton_3_8 = pytest.mark.skipif(Version(triton.__version__).release < (3, 8), reason="needs Triton 3.8")
 ONE = torch.ones(1)
 HOPPER = [
     (HOPPER_PREFILL, "_prefill", (32, 64, 64)),
@@ -107,6 +110,62 @@ def test_choose_config_tells_what_a_call_runs(queries, dim, value_dim, dtype, la
         assert (config.rows, config.keys, config.stages) == (ran.tiling.rows, ran.tiling.keys, ran.stages)
 
 
+def backward_pass(dim=64, dtype=torch.float16, step=1, tokens=128, **options):
+    q, k, v = (torch.zeros(2, n, 1, dim * step, dtype=dtype)[..., ::step].requires_grad_() for n in (tokens, 32, 32))
+    weft_attn.attention(q, k, v, **options).sum().backward()
+    return {reason: n for reason, n in telemetry.snapshot().fallbacks.items() if reason.startswith("backward")}
+
+
+@needs_triton_3_8
+@pytest.mark.parametrize("feature", sorted(EXAMPLES.keys() & BACKWARD))
+def test_the_hopper_backward_gets_only_what_it_claims(feature, launched):
+    claimed = feature in registry.HOPPER_BACKWARD.features
+    assert backward_pass(**EXAMPLES[feature]) == ({} if claimed else {"backward_options": 1})
+    assert ("_backward" in launched, "_backward_keys" in launched) == (claimed, not claimed)
+
+
+@pytest.mark.parametrize(
+    ("reason", "call"), [("dtype", {"dtype": torch.float32}), ("head_size", {"dim": 68}), ("layout", {"step": 2})]
+)
+def test_a_backward_pass_says_why_it_falls_back(reason, call, launched, caplog):
+    assert backward_pass(**call) == {f"backward_{reason}": 1}
+    assert "_backward_keys" in launched and "runs a backward pass on its slower portable kernel" in caplog.text
+
+
+def test_a_backward_pass_of_the_portable_tier_is_no_fallback(launched, monkeypatch):
+    monkeypatch.setenv("WEFT_TIER", "portable")
+    assert backward_pass() == {} and "_backward_keys" in launched
+
+
+@pytest.mark.parametrize("call", [{"dim": 32}, {"tokens": 8}])
+def test_a_backward_pass_of_small_heads_or_short_requests_is_no_fallback(call, launched):
+    assert backward_pass(**call) == {} and "_backward_keys" in launched
+
+
+@needs_triton_3_8
+def test_backward_passes_are_prepared_once_for_each_layout(launched, monkeypatch):
+    prepared, select = [], chooser.select_backward
+    monkeypatch.setattr("weft_attn._dispatch.backward.select_backward", lambda *x: prepared.append(x) or select(*x))
+    for call in [{}, {"tokens": 129}, {"causal": True}, {"dtype": torch.bfloat16}] * 2:
+        backward_pass(**call)
+    assert (len(prepared), launched.count("_backward")) == (4, 8)
+
+
+def test_a_backward_pass_that_does_not_compile_starts_again(launched, monkeypatch):
+    deltas = []
+
+    def launch(self, programs, *arguments, **options):
+        if self._kernel.__name__ == "_backward":
+            raise CompileError("no such name")
+        if self._kernel.__name__ in ("_backward_statistics", "_backward_queries"):
+            deltas.append(arguments[1].deltas.base.add_(1))
+
+    monkeypatch.setattr(Launcher, "__call__", launch)
+    monkeypatch.setattr("weft_attn._dispatch.attention._failures", {})
+    assert backward_pass() == {"backward_compile_error": 1}
+    assert (deltas[-1] == 1).all()
+
+
 def rows(heading):
     section = PAGE.partition(f"## {heading}\n")[2].partition("\n## ")[0]
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in section.splitlines() if line.startswith("| `")]
@@ -114,6 +173,7 @@ def rows(heading):
 
 def test_the_docs_table_is_the_registrys():
     columns = PORTABLE["prefill"].features, *(kernel.features for kernel, *_ in HOPPER), BACKWARD
+    columns += (registry.HOPPER_BACKWARD.features,)
     listed = {feature: marks for names, *marks in rows("Options") for feature in re.findall(r"`([^`]+)`", names)}
     assert listed == {feature: ["yes" * (feature in column) for column in columns] for feature in columns[0]}
 
@@ -123,6 +183,6 @@ def test_the_docs_give_each_fallback_reason_in_the_registrys_words():
     needs = {each.reason_prefix + reason: text for each in registry.KERNELS for reason, text in each.needs.items()}
     others = {"options", "compile_error", "mla_options", "mla_num_splits", "mla_compile_error"}
     others |= {"head512_options", "head512_num_splits", "head512_compile_error"}
-    others |= {"sparse_options", "sparse_compile_error"}
+    others |= {"sparse_options", "sparse_compile_error", "backward_options", "backward_compile_error"}
     assert listed.keys() == needs.keys() | others
     assert all(listed[reason].replace("`", "").lower().startswith(text.lower()) for reason, text in needs.items())

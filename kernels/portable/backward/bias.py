@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, load_request
-from weft_attn.kernels.portable.backward.steps import Upstream, dsoftmax, load_keys, load_stats, rescore, where_seen
+from weft_attn.kernels.portable.backward.steps import dsoftmax, load_keys, rescore, where_seen
 from weft_attn.kernels.portable.mainloop import load_q
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
+from weft_attn.kernels.steps.statistics import Upstream, load_stats
+from weft_attn.kernels.tiles.batch import Layout, load_request
 from weft_attn.kernels.tiles.items import item_rows, whole_item
 from weft_attn.kernels.tiles.views import Table
 

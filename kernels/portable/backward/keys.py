@@ -5,17 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, find_tile, load_request
-from weft_attn.kernels.portable.backward.steps import (
-    Keys,
-    Upstream,
-    dproducts,
-    dsoftmax,
-    load_keys,
-    load_stats,
-    rescore,
-    rows_that_see,
-)
+from weft_attn.kernels.portable.backward.steps import Keys, dproducts, dsoftmax, load_keys, rescore, rows_that_see
 from weft_attn.kernels.portable.mainloop import load_q
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
@@ -23,7 +13,9 @@ from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, sto
 from weft_attn.kernels.steps.keys import at_place
 from weft_attn.kernels.steps.masks import Masking
 from weft_attn.kernels.steps.products import add_to_operand, multiply, store_operand, zero_operand
+from weft_attn.kernels.steps.statistics import Upstream, load_stats
 from weft_attn.kernels.tiles.band import diagonal
+from weft_attn.kernels.tiles.batch import Layout, find_tile, load_request
 from weft_attn.kernels.tiles.items import Request, Rows, at_rows, first_head, item_rows, whole_item
 from weft_attn.kernels.tiles.views import View, store_rows
 

@@ -5,20 +5,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.portable.backward.batch import Layout, find_tile, load_request
-from weft_attn.kernels.portable.backward.steps import RowStats, Upstream, dproducts, dsoftmax, load_rows, spans_meet
+from weft_attn.kernels.portable.backward.steps import dproducts, dsoftmax, spans_meet
 from weft_attn.kernels.portable.forward import forward
 from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
 from weft_attn.kernels.steps.products import add_to_operand, store_operand, zero_operand
-from weft_attn.kernels.steps.softmax import add_sink, to_base_2
+from weft_attn.kernels.steps.softmax import add_sink
+from weft_attn.kernels.steps.statistics import RowStats, Upstream, base_from_lse, has_huge_scores, store_stats
+from weft_attn.kernels.tiles.batch import Layout, find_tile, load_request
 from weft_attn.kernels.tiles.items import Item, Rows, at_rows, item_rows, tiled_item, with_keys
 from weft_attn.kernels.tiles.views import View
-
-# Huge scores and their log-sum-exp come back a few ulps off. Lowered by that, it still gives a row's best key weight 1.
-_HUGE_SCORE, _ROUNDING = tl.constexpr(2.0**12), tl.constexpr(2.0**-20)
 
 
 class _State(NamedTuple):
@@ -28,24 +26,15 @@ class _State(NamedTuple):
 
 @triton.jit
 def _compute_stats(problem: Problem, upstream: Upstream, item: Item, rows: Rows, CONFIG: tl.constexpr) -> RowStats:
-    """`upstream.deltas` comes in with the negated gradient of the log-sum-exp."""
-    d_out, deltas = load_rows(upstream.d_out, rows), at_rows(upstream.deltas, rows)
-    delta = tl.load(deltas, rows.live, 0.0) + tl.sum(d_out.to(tl.float32) * load_rows(problem.result.out, rows), 1)
     if problem.masking.bias is None:
-        base = to_base_2(tl.load(at_rows(problem.result.lse, rows), rows.live, 0.0))
-        base -= tl.where(tl.abs(base) > _HUGE_SCORE, tl.abs(base) * _ROUNDING, 0.0)
+        base = base_from_lse(problem.result, rows)
         norm = base
     else:
         softmax = forward(problem, None, None, item, rows, CONFIG)
         if problem.result.sinks is not None:
             softmax = add_sink(softmax, tl.load(problem.result.sinks + rows.head, rows.live, 0))
         base, norm = softmax.row_max, 1.0 / tl.maximum(softmax.row_sum, 1.0)
-        tl.store(at_rows(upstream.norms, rows), norm, rows.live)
-    base = tl.where(base == -float("inf"), 0.0, base)
-    tl.store(at_rows(upstream.bases, rows), base, rows.live)
-    tl.debug_barrier()  # several threads read each delta
-    tl.store(deltas, delta, rows.live)
-    return RowStats(d_out, delta, base, norm)
+    return store_stats(upstream, problem.result, rows, base, norm)
 
 
 @triton.jit
@@ -92,8 +81,7 @@ def _backward_queries(
         item = tiled_item(request, ordinal, program, program, 1, problem.masking.band, TILING)
         rows = item_rows(item, tl.arange(0, TILING.rows), TILING)
         state = _State(_compute_stats(problem, upstream, item, rows, CONFIG), zero_operand(d_q, TILING.rows))
-        huge = tl.max(((tl.abs(state.stats.base) > _HUGE_SCORE) & rows.live).to(tl.int32)) != 0
-        tl.store(upstream.huge + number, True, huge)
+        huge = has_huge_scores(state.stats, rows)
         state = mainloop(_capped_step, state, problem, None, None, _keys_if(huge, item), rows, ALL_MASKED)
         state = mainloop(_step, state, problem, None, None, _keys_if(~huge, item), rows, CONFIG)
         sees = spans_meet(problem.masking, item, rows, 0, item.keys)

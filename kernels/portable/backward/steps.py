@@ -13,30 +13,10 @@ from weft_attn.kernels.steps.keys import Place, at_place, key_positions, locate_
 from weft_attn.kernels.steps.masks import Masking, apply_tables, leading_spans, read_tables, row_spans, within
 from weft_attn.kernels.steps.products import load_operand, multiply
 from weft_attn.kernels.steps.scores import score, softcap_slope
-from weft_attn.kernels.tiles.items import Item, Rows, at_rows
-from weft_attn.kernels.tiles.views import Table, View, load_columns
+from weft_attn.kernels.steps.statistics import RowStats
+from weft_attn.kernels.tiles.items import Item, Rows
 
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
-
-
-class Upstream(NamedTuple):
-    """The output's gradient, and the float32 row statistics that the query kernel leaves for the others."""
-
-    d_out: View
-    deltas: Table  # the mean of the weights' gradients, less the gradient of the log-sum-exp
-    bases: Table  # a weight is 2 ** (score - base)
-    norms: Table | None  # times this, under a bias: a huge one leaves a log-sum-exp no digits for the row sum
-    huge: tl.tensor  # for each request, whether a row's scores are huge
-    seal: None = None  # as in `Result`
-
-
-class RowStats(NamedTuple):
-    """A tile of rows of `Upstream`."""
-
-    d_out: tl.tensor
-    delta: tl.tensor
-    base: tl.tensor
-    norm: tl.tensor
 
 
 class Keys(NamedTuple):
@@ -48,20 +28,6 @@ class Keys(NamedTuple):
     place: Place
     k: tl.tuple
     v: tl.tuple
-
-
-@triton.jit
-def load_rows(view: View, rows: Rows) -> tl.tensor:
-    return load_columns(view, at_rows(view, rows), rows.live, 0, view.padded)
-
-
-@triton.jit
-def load_stats(upstream: Upstream, rows: Rows) -> RowStats:
-    """A row that is not live has a zero q, output gradient and delta, and so adds nothing."""
-    delta = tl.load(at_rows(upstream.deltas, rows), rows.live, 0.0)
-    base = tl.load(at_rows(upstream.bases, rows), rows.live, 0.0)
-    norm = base if upstream.norms is None else tl.load(at_rows(upstream.norms, rows), rows.live, 0.0)
-    return RowStats(load_rows(upstream.d_out, rows), delta, base, norm)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""How a backward program finds its request. It needs no plan, since no work is split."""
+"""How a backward program finds its request from its index alone."""
 
 from typing import Any, NamedTuple
 
@@ -54,3 +54,11 @@ def find_tile(
             number, beyond = tl.where(reached, middle, number), tl.where(reached, beyond, middle)
         tile = index - number - tl.load(offsets + number).to(tl.int32) // SIZE
     return number, tile
+
+
+@triton.jit
+def first_tile(offsets: tl.tensor | None, length: tl.tensor, number: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The index at which `find_tile` finds a request's first tile."""
+    return (
+        number * tl.cdiv(length, SIZE) if offsets is None else tl.load(offsets + number).to(tl.int32) // SIZE + number
+    )

@@ -1,0 +1,1 @@
+"""The backward pass on Hopper. Every gradient is summed in a fixed order, so its bits repeat."""
