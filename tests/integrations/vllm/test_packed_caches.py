@@ -25,12 +25,13 @@ from .test_caches import make_cached_layer
 
 INT4, TURBOQUANT = "int4_per_token_head", "turboquant_4bit_nc"
 SHORT = [(1, 40), (18, 35)]
+WIDE = HEADS, KV_HEADS, 64  # the least head size of nvfp4
 
 
 @pytest.mark.parametrize("name", _cache.PACKED)
 def test_layers_attend_to_what_the_cache_holds_with_warm_kernels(config, monkeypatch, name):
     monkeypatch.setattr(current_platform, "is_device_capability_family", lambda family: family == 90)
-    layer = make_cached_layer(config, name, dtype=torch.float16)
+    layer = make_cached_layer(config, name, dtype=torch.float16, heads=WIDE)
     assert layer.query_quant is None
     runner = PackedRunner(config, layer, warm_up=True)
     for shapes in MIXED, DECODE:
@@ -109,7 +110,7 @@ def test_a_hybrid_models_odd_and_padded_pages(config):
 @pytest.mark.parametrize("name", _cache.PACKED)
 def test_a_window_with_sinks_and_v_unlike_k(config, name):
     sinks = torch.linspace(-1, 3, HEADS, device=DEVICE)
-    layer = make_cached_layer(config, name, head_size_v=16, per_layer_sliding_window=9, sinks=sinks)
+    layer = make_cached_layer(config, name, heads=WIDE, head_size_v=128, per_layer_sliding_window=9, sinks=sinks)
     PackedRunner(config, layer).step(SHORT)
 
 
@@ -122,7 +123,7 @@ def test_a_draft_advances_its_lengths_in_place(config):
 
 
 def test_nvfp4s_scales_by_head_that_load_late(config):
-    layer = make_cached_layer(config, "nvfp4")
+    layer = make_cached_layer(config, "nvfp4", heads=WIDE)
     runner = PackedRunner(config, layer)
     runner.step([(1, 20)])
     for name, scales in ("_k_scale", [0.01, 0.3]), ("_v_scale", [0.2, 0.015]):
@@ -133,8 +134,8 @@ def test_nvfp4s_scales_by_head_that_load_late(config):
 @needs_vllm("0.36")
 def test_the_recipe_that_gives_windows_fp8(config):
     cache_config = type(config.cache_config)(cache_dtype="nvfp4_swa_fp8")
-    full = make_layer(cache_config=cache_config)
-    windowed = make_layer("layers.1.attn", cache_config=cache_config, per_layer_sliding_window=9)
+    full = make_layer(heads=WIDE, cache_config=cache_config)
+    windowed = make_layer("layers.1.attn", heads=WIDE, cache_config=cache_config, per_layer_sliding_window=9)
     assert [layer.impl.cache_shape(layer).kv_dtype for layer in (full, windowed)] == ["nvfp4", torch.float8_e4m3fn]
 
 
