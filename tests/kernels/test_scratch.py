@@ -91,13 +91,8 @@ def test_scratch_holds_each_prefills_real_keys_where_its_items_look(kv_dtype, le
     plans = Schedule(tiling, 1, 16), Schedule(tiling, 17, 1000, scratch_tiles=8)
     plan = planner.prepare(problem.masking.band, plans, False, None, False)
     offsets, keys, table = batch.index
-    plan(
-        offsets,
-        keys,
-        Lengths(),
-        Capacity(4, 321, 430),
-        [SubBatch(queues[0], None), SubBatch(queues[1], None, scratch=scratch)],
-    )
+    sub_batches = [SubBatch(queues[0], None), SubBatch(queues[1], None, scratch=scratch)]
+    plan(len(lengths), offsets, keys, Lengths(), Capacity(4, 321, 430), sub_batches)
     dequantise_to_scratch(3, problem, scratch, None, table, table.stride(0), 2, False)
 
     assert (scratch.header[BUSY_PROGRAMS.value], scratch.direct_header[BUSY_PROGRAMS.value]) == (8, 0)
