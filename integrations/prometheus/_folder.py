@@ -80,20 +80,19 @@ class Lease:
         shared, ours = multiproc_dir(), os.environ.get(_OUR_VARIABLE)
         if not (folder := shared or ours):
             raise FileNotFoundError("no process collects from this worker; set WEFT_METRICS_PORT to scrape it")
-        self._folder, self.private = Path(folder), not shared
+        self.folder, self.private = Path(folder), not shared
         self._descriptor: int | None = None
 
-    def renew(self) -> Path:
-        """The folder, locked, and made again if something has removed it."""
+    def renew(self) -> None:
+        """Lock the folder, and make it again if something has removed it."""
         if self.private:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            require_private(self._folder)
-        earlier, self._descriptor = self._descriptor, os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            require_private(self.folder)
+        earlier, self._descriptor = self._descriptor, os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         with suppress(OSError):  # a file system without locks refuses `remove_leftovers` too
             fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         if earlier is not None:
             os.close(earlier)
-        return self._folder
 
 
 def _unique_name() -> str:

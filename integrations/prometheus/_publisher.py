@@ -32,7 +32,7 @@ class Publisher:
     def __init__(self, labels: Mapping[str, str]) -> None:
         self.labels = labels
         self._lease = _folder.Lease()
-        self._writer = _files.Writer(_folder.name_for_files(), private=self._lease.private)
+        self._writer = _files.Writer(self._lease.folder, _folder.name_for_files(), private=self._lease.private)
         self._published: tuple[telemetry.Snapshot, Mapping[str, str]] | None = None
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
         self._failing = False
@@ -50,7 +50,8 @@ class Publisher:
         if self._are_intact() and news == self._published:
             return
         try:
-            files = self._writer.write(self._lease.renew(), *news)
+            self._lease.renew()
+            files = self._writer.write(*news)
         except OSError as error:
             if not self._failing:
                 _logger.warning("Weft cannot publish its metrics, and will keep trying: %s", error)
