@@ -35,4 +35,7 @@ class _Gather(torch.autograd.Function):
 
 def gather_rows(index: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     """`tensor[index]` of each tensor. They have equally many rows."""
-    return _Gather.apply(index, *tensors)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _Gather.apply(index, *tensors)
+    # Here Dynamo would call `forward` itself, and miscount its arguments.
+    return tuple(tensor.index_select(0, index) for tensor in tensors)

@@ -52,6 +52,7 @@ class PrefixTree:
         self._key_offsets = _offsets((len(tokens[number]) for number, _ in branches), device)
         self._paths = torch.cat([paths[number] for number in range(len(tokens))]).to(device)
         self._lengths = [len(sequence) for sequence in tokens]
+        self._highest_id = max(int(sequence.max()) for sequence in tokens)
 
     def model_inputs(self) -> dict[str, Any]:
         """The keywords of a transformers model that uses "weft". Other attention implementations ignore the tree."""
@@ -66,15 +67,22 @@ class PrefixTree:
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Unpack[Keywords]) -> Any:
         """Causal attention of each token to its own sequence, for [tokens, heads, dim] tensors."""
+        given: dict[str, Any] = dict(options)
         for name in _NOT_FOR_TREES:
-            if name in options:
+            if given.get(name) is not None:
                 raise ValueError(f"a tree's attention is causal along each sequence, and takes no {name}")
+        if isinstance(slopes := given.get("alibi_slopes"), Tensor) and slopes.ndim > 1 and len(slopes) > 1:
+            raise ValueError(f"sequences share rows, so alibi_slopes must have shape [heads]; got {list(slopes.shape)}")
         for name, tensor in ("q", q), ("k", k), ("v", v):
             self._check_rows(name, tensor)
+        for name in "k_scale", "v_scale":
+            if isinstance(scale := given.get(name), Tensor) and scale.ndim > 1:  # one for each token
+                self._check_rows(name, scale)
+                given[name] = scale[self._key_rows]
         q, k, v = autocast(q, k, v)
         k, v = gather_rows(self._key_rows, k, v)
-        options["causal"] = True
-        return ragged_attention(q, k, v, self._offsets, self._key_offsets, **options)
+        given["causal"] = True
+        return ragged_attention(q, k, v, self._offsets, self._key_offsets, **given)
 
     def unpack(self, values: Tensor) -> tuple[Tensor, ...]:
         """From [tokens, ...] to a tensor for each sequence, in the order that they were given."""
@@ -89,6 +97,8 @@ class PrefixTree:
         self._check_rows("logits", logits)
         if logits.ndim != 2:
             raise ValueError(f"logits must have shape [tokens, vocabulary]; got {list(logits.shape)}")
+        if logits.shape[1] <= self._highest_id:  # a GPU would answer with an assertion that ends the process
+            raise ValueError(f"logits has a vocabulary of {logits.shape[1]}, but a token's id is {self._highest_id}")
         dtype = torch.promote_types(logits.dtype, torch.float32)
         chosen = logits.log_softmax(1, dtype=dtype)[self._parents, self.input_ids]
         return tuple(sequence[1:] for sequence in self.unpack(chosen))  # a first token has no parent

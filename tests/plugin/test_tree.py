@@ -37,6 +37,21 @@ def test_attention_and_its_gradients_are_those_of_the_sequences_alone():
     torch.testing.assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (shared, alone)))
 
 
+def test_scales_by_token_follow_their_keys():
+    tree = PrefixTree([[1, 2, 3], [1, 2, 4, 5], [7]], DEVICE)
+    (q, k, v), (k_scale, v_scale) = torch.randn(3, 6, 2, 16, device=DEVICE), torch.rand(2, 6, 2, device=DEVICE) + 0.5
+    scaled = tree.attention(q, k * k_scale[..., None], v * v_scale[..., None])
+    torch.testing.assert_close(tree.attention(q, k, v, k_scale=k_scale, v_scale=v_scale, mask=None), scaled)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_attention_traces_whole(trains):
+    tree, inputs = PrefixTree([[1, 2], [1, 3]], DEVICE), torch.randn(3, 3, 1, 16, device=DEVICE, requires_grad=trains)
+    torch.compiler.reset()
+    compiled = torch.compile(tree.attention, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(*inputs), tree.attention(*inputs))
+
+
 def test_the_gathers_gradient():
     index = torch.tensor([3, 0, 3, 1, 3], device=DEVICE)  # rows 2 and 4 have no copy
     inputs = [torch.randn(shape, dtype=torch.float64, device=DEVICE, requires_grad=True) for shape in ((5, 2, 3), 5)]
@@ -83,5 +98,9 @@ def test_bad_tensors_and_options_are_named():
         tree.attention(x, x, x[:2])
     with pytest.raises(ValueError, match="values is on meta, but the tree is on cpu"):
         tree.unpack(x.to("meta"))
+    with pytest.raises(ValueError, match="a vocabulary of 3, but a token's id is 3"):
+        tree.log_probs(torch.zeros(3, 3))
+    with pytest.raises(ValueError, match=r"alibi_slopes must have shape \[heads\]"):
+        tree.attention(x, x, x, alibi_slopes=torch.ones(2, 1))
     with pytest.raises(ValueError, match="takes no mask"):
         tree.attention(x, x, x, mask=torch.ones(2, dtype=torch.bool))
