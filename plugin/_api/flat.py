@@ -23,6 +23,13 @@ def join_scale(tensor: Tensor | None, number: float | None) -> Scale:
     return number if tensor is None else tensor
 
 
+def _split_pair(pair: Any) -> Sequence[Any]:
+    if pair is None:
+        return None, None
+    first, second = pair
+    return first, second
+
+
 def _numbers(config: KernelConfig) -> list[int]:
     """All that a call uses of a config: its settings, and the shape that it is checked against."""
     work = config.workload
@@ -66,9 +73,9 @@ _SCHEMAS: dict[object, _Schema] = {
     int | Tensor | None: _Schema(("Tensor?",)),  # a seed, which has to be a tensor by now
     Scale: _Schema(("Tensor?", "float?"), split_scale, join_scale),
     Causal: _Schema(("bool", "str?"), lambda x: (False, x) if isinstance(x, str) else (x, None), lambda a, b: b or a),
-    Window | None: _Schema(("SymInt?", "SymInt?"), lambda x: x or (None, None), lambda *sides: sides),
+    Window | None: _Schema(("SymInt?", "SymInt?"), _split_pair, lambda *sides: sides),
     tuple[Tensor, Tensor] | None: _Schema(
-        ("Tensor?", "Tensor?"), lambda x: x or (None, None), lambda *pair: None if pair[0] is None else pair
+        ("Tensor?", "Tensor?"), _split_pair, lambda *pair: None if pair[0] is None else pair
     ),
     KernelConfig | None: _Schema(
         ("int[]?",), lambda x: (None if x is None else _numbers(x),), lambda x: x and _config(x)

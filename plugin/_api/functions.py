@@ -10,7 +10,7 @@ from weft_attn._api.flat import split_scale
 from weft_attn._api.plan import Plan, check_agreement
 from weft_attn._arguments.autocast import autocast
 from weft_attn._arguments.checks import check_same_rows
-from weft_attn._arguments.options import Keywords, Options, Scale, lists_options
+from weft_attn._arguments.options import FIXED_OPTIONS, Keywords, Options, Scale, lists_options, parse_options
 from weft_attn._arguments.sparse import Query, split_query
 
 _Attended = Tensor | Any  # the output, or with `return_lse` the pair (output, log-sum-exp)
@@ -95,7 +95,8 @@ def _trace_paged(tensors: tuple[Tensor, ...], plan: Plan | None, keywords: Keywo
     if plan is None:
         return ops.attend(ops.paged_attention, tensors, Options(**keywords))
     options = Options(**plan._keywords | keywords)
-    check_agreement(options, Options(**plan._keywords))
+    if (fixed := {name: getattr(options, name) for name in FIXED_OPTIONS}) != plan._keywords:
+        check_agreement(parse_options(fixed), parse_options(plan._keywords))  # they may only be spelt differently
     if not plan._handle:
         return ops.attend(ops.paged_attention, tensors, options)
     return ops.attend(ops.planned_attention, (*tensors, plan._handle), options)

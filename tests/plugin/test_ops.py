@@ -71,6 +71,8 @@ def test_a_compiled_call_fills_out():
         (5, {"out": torch.zeros(3, 6, 2, 16, device=DEVICE)}, "out must have shape"),
         (5, {"out": torch.zeros(6, 2, 16, device=DEVICE), "out_dtype": torch.float16}, "must have dtype"),
         (5, {"window": (-1, 0)}, "window must be at least 0"),
+        (5, {"window": 0}, "window must be a pair"),
+        (5, {"key_spans": ()}, "key_spans must be a pair"),
     ],
 )
 def test_a_compiled_call_is_checked_too(arguments, options, message):
@@ -146,6 +148,14 @@ def test_compiled_code_may_make_a_plan():
     batch.check(batch.run(plan=plan), causal=True)
     with pytest.raises(ValueError, match="causal=False disagrees with the plan"):
         compiled(weft_attn.paged_attention, fullgraph=False)(*batch.arguments, plan, causal=False)
+
+
+@pytest.mark.parametrize(("planned", "given"), [((2, 0), [2, 0]), (None, (None, None))])
+def test_a_compiled_call_may_spell_its_plans_options_differently(planned, given):
+    batch = small("paged")
+    plan = weft_attn.plan_attention(*batch.arguments, window=planned)
+    out = compiled(weft_attn.paged_attention)(*batch.arguments, plan, window=given)
+    assert torch.equal(out, weft_attn.paged_attention(*batch.arguments, plan))
 
 
 def test_checkpointing_replays_dropout():
