@@ -204,8 +204,9 @@ def write_cache(
         contents.check_scale("k_scale", k_scale)
         contents.check_scale("v_scale", v_scale)
     if chip_for(k.device, k.dtype) is None:
+        if all(type(x) is Tensor for x in operands[:4]) and not keys.is_transformed():  # others have no addresses
+            memory.check_cache_write(*operands)
         with _recorder.time_reference():
-            v = v.clone()  # it may lie in K's cache
             reference.write_cache(k, k_cache, slots, k_scale, formats[0])
             reference.write_cache(v, v_cache, slots, v_scale, formats[1])
     elif k.shape[0]:

@@ -32,7 +32,7 @@ def make_cache(
 def pack_mask(mask: Tensor) -> Tensor:
     """Pack a boolean mask's last axis for `packed_mask`: key j becomes bit `j % 32` of int32 word `j // 32`.
 
-    An axis of one key broadcasts, as it does in `mask`, and so fills its word.
+    An axis of one key fills its word, and so stands for up to 32 keys. Expand it first for more.
     """
     check_tensor("mask", mask, (torch.bool,), None)
     mask = torch.atleast_1d(mask)

@@ -10,7 +10,7 @@ from weft_attn._arguments.options import CHECKS, Options, Scale
 from weft_attn._arguments.tensors import Extents, check_exact, check_scale, check_size, check_tensor, check_writable
 from weft_attn._base.limits import MAX_LENGTH, MAX_PAGES, MAX_VALUE_DIM
 from weft_attn._base.shape import ELEMENTS, FLOATS, INDICES, QUANTISED, Shape, kv_dtypes_for, make_shape
-from weft_attn._base.values import check_dtype, check_limit
+from weft_attn._base.values import check_dtype, check_limit, parse_int
 from weft_attn.kernels.tiles.formats import NAMED_FORMATS, CacheFormat
 
 DENSE = ("batch", "tokens", "heads", "dim")
@@ -61,7 +61,8 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, kv_axes: tuple[str, ...], kv_dtyp
     key_dim, value_dim = check_stored(k, v, kv_dtypes_for(q.dtype), q.device, kv_axes, kv_dtype)
     (tokens, heads, head_dim), (keys, kv_heads, _) = q.shape[-3:], k.shape[-3:]
     if key_dim != head_dim:
-        raise ValueError(f"q and k must have the same head size; got {head_dim} and {key_dim}")
+        read_as = f", if k_cache holds {kv_dtype}" if kv_dtype else ""
+        raise ValueError(f"q and k must have the same head size; got {head_dim} and {key_dim}{read_as}")
     if kv_axes is DENSE and k.shape[0] != q.shape[0]:
         raise ValueError(f"q and k must have the same batch size; got {q.shape[0]} and {k.shape[0]}")
     check_limit("the number of tokens in q", tokens, MAX_LENGTH)
@@ -115,12 +116,13 @@ def check_cache_write(
     check_tensor("k", k, ELEMENTS, None)
     check_kv(k, v, ELEMENTS, k.device, PACKED)
     dtypes = (k.dtype,) if k.dtype in QUANTISED else kv_dtypes_for(k.dtype)
-    check_stored(k_cache, v_cache, dtypes, k.device, PAGED, kv_dtype)
+    held = check_stored(k_cache, v_cache, dtypes, k.device, PAGED, kv_dtype)
     tokens, heads, head_dim = k.shape
-    shape = make_shape(heads, heads, head_dim, v.shape[2], k.dtype, kv_dtype or k_cache.dtype, k_cache.shape[1])
-    k_bytes, v_bytes = shape.row_bytes
-    for name, row, cache, scale in ("k", k_bytes, k_cache, k_scale), ("v", v_bytes, v_cache, v_scale):
-        check_size(f"{name}_cache", cache, (*cache.shape[:2], heads, row // cache.itemsize))
+    make_shape(heads, heads, head_dim, v.shape[2], k.dtype, kv_dtype or k_cache.dtype, k_cache.shape[1])
+    if kv_dtype and held != (dims := (head_dim, v.shape[2])):
+        raise ValueError(f"k and v have head sizes {dims}, but the caches have {held}, if they hold {kv_dtype}")
+    for name, rows, cache, scale in ("k", k, k_cache, k_scale), ("v", v, v_cache, v_scale):
+        check_size(f"{name}_cache", cache, (*cache.shape[:2], heads, (cache if kv_dtype else rows).shape[-1]))
         check_writable(f"{name}_cache", cache)
         check_scale(f"{name}_scale", scale, k.device, heads, cache.shape[:-1] if cache.dtype in QUANTISED else None)
         if isinstance(scale, Tensor) and scale.ndim > 1:
@@ -140,7 +142,7 @@ def check_splits(
         raise ValueError(f"outputs must have shape {wanted}; got {list(outputs.shape)}")
     if not len(outputs):
         raise ValueError("outputs must hold at least one part")
-    check_limit("the head size of outputs", shape[-1], MAX_VALUE_DIM)
+    parse_int("the head size of outputs", shape[-1], 1, MAX_VALUE_DIM)
     check_exact("lses", lses, FLOATS, device, outputs.shape[:-1])
     if sinks is not None:
         check_exact("sinks", sinks, FLOATS, device, (shape[-2],))

@@ -181,7 +181,7 @@ def paged_attention(
     if options.kv_dtype is not None:  # only the pages in use are decoded
         in_use = torch.arange(page_table.shape[1], device=q.device) * k_cache.shape[1] < key_lengths[:, None]
         used, page_table = (page_table[: len(in_use)] * in_use).clamp(0, len(k_cache) - 1).unique(return_inverse=True)
-        exact = torch.promote_types(dtype, torch.float32)
+        used, exact = used[: len(k_cache)], torch.promote_types(dtype, torch.float32)  # a cache may have no page
         k_cache, v_cache = read_cache(k_cache[used], v_cache[used], options.kv_dtype, exact)
     pages, page_size = k_cache.shape[:2]
 

@@ -127,6 +127,8 @@ def test_a_refused_write_leaves_the_cache_alone():
 def test_combine_refusals():
     with pytest.raises(ValueError, match="lses must have shape"):
         weft_attn.combine(zeros(2, 3, 4, 8), zeros(2, 4, 3))
+    with pytest.raises(ValueError, match="head size of outputs must be at least 1"):
+        weft_attn.combine(zeros(2, 3, 4, 0), zeros(2, 3, 4))
     with pytest.raises(ValueError, match="the token axis of outputs is 3"):
         weft_attn.combine(zeros(2, 1, 3, 4, 8), zeros(2, 1, 3, 4), input_row_offsets=ints([0, 4]))
 

@@ -6,6 +6,7 @@ from batches import DEVICE, LAYOUTS, Batch, ints
 from torch.testing._internal.two_tensor import TwoTensor
 
 import weft_attn
+from weft_attn._base import chip
 
 
 def randn(*shape):
@@ -54,6 +55,13 @@ def test_combine_may_not_write_over_a_part():
         weft_attn.combine(outputs, randn(2, 4, 1), out=outputs[1])
 
 
+@pytest.fixture(params=["kernels", "reference"])
+def either_writer(request, monkeypatch):
+    if request.param == "reference":
+        monkeypatch.setattr(chip, "_describe", lambda device: None)
+
+
+@pytest.mark.usefixtures("either_writer")
 def test_write_cache_refuses_what_would_depend_on_its_order():
     (k_cache, v_cache), rows, slots = randn(2, 2, 16, 1, 16), randn(2, 16, 1, 16), ints(range(8, 24))
     with pytest.raises(ValueError, match="k_cache overlaps k"):
@@ -64,6 +72,7 @@ def test_write_cache_refuses_what_would_depend_on_its_order():
         weft_attn.write_cache(*rows, k_cache.char(), v_cache.char(), slots, *[randn(2, 16, 1)] * 2)
 
 
+@pytest.mark.usefixtures("either_writer")
 def test_a_latent_may_be_written_as_both_k_and_v():
     rows, cache = randn(16, 1, 48), randn(1, 16, 1, 48)
     weft_attn.write_cache(rows, rows[..., :32], cache, cache[..., :32], ints(range(16)))

@@ -6,6 +6,7 @@ from batches import DEVICE, NAMED, ints
 
 import weft_attn
 from weft_attn import Chip, Workload, choose_config
+from weft_attn._base import chip
 
 INT4 = NAMED[0]
 SLOTS, LAYOUT = ints(range(20)), (ints([0, 20]), ints([20]), ints([[0, 1]]))
@@ -25,7 +26,7 @@ def serve(q, k, v, k_cache, v_cache, kv_dtype=INT4):
     return weft_attn.paged_attention(q, k_cache, v_cache, *LAYOUT, causal=True, kv_dtype=kv_dtype)
 
 
-@pytest.mark.parametrize(("kv_dtype", "size"), zip(NAMED, [136, 134, 196, 144], strict=True))
+@pytest.mark.parametrize(("kv_dtype", "size"), list(zip(NAMED, [136, 134, 196, 144], strict=True)))
 def test_a_token_takes_as_many_bytes_as_in_vllm(kv_dtype, size):
     k_cache, _ = caches(kv_dtype, 128)
     assert k_cache.untyped_storage().nbytes() == 2 * 16 * 2 * size
@@ -54,6 +55,27 @@ def test_formats_with_rows_of_one_size_share_no_prepared_call():
     assert 0 < (other - first).norm() < 0.2 * first.norm()
 
 
+@pytest.mark.parametrize("kv_dtype", NAMED)
+def test_a_compiled_call_may_plan_and_fill_out(kv_dtype):
+    def attend(q, k_cache, v_cache):
+        plan = weft_attn.plan_attention(q, k_cache, v_cache, *LAYOUT, causal=True, kv_dtype=kv_dtype.upper())
+        out = torch.empty_like(q)
+        return weft_attn.paged_attention(q, k_cache, v_cache, *LAYOUT, plan, kv_dtype=kv_dtype, out=out)
+
+    (q, k, v), cache = qkv(), caches(kv_dtype)
+    expected = serve(q, k, v, *cache, kv_dtype)
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(q, *cache), expected)
+
+
+@pytest.mark.parametrize("kv_dtype", NAMED)
+def test_the_reference_takes_a_cache_without_pages(kv_dtype, monkeypatch):
+    monkeypatch.setattr(chip, "_describe", lambda device: None)
+    q, cache = qkv()[0], [pages[:0] for pages in caches(kv_dtype)]
+    out = weft_attn.paged_attention(q, *cache, LAYOUT[0], ints([0]), LAYOUT[2], kv_dtype=kv_dtype)
+    assert torch.equal(out, torch.zeros_like(q))
+
+
 def test_compiled_calls_give_the_same():
     compiled = torch.compile(serve, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(*qkv(), *caches()), serve(*qkv(), *caches()))
@@ -78,8 +100,13 @@ def test_a_config_may_be_chosen_and_forced():
         (lambda: weft_attn.make_cache(2, 8, 2, 64, kv_dtype=INT4), "multiple of 16 tokens"),
         (lambda: serve(*qkv(), *caches(), None), "kv_dtype must name its format"),
         (lambda: serve(*qkv(), *(cache.contiguous() for cache in caches())), "must be contiguous"),
-        (lambda: serve(*qkv(), *caches("turboquant_4bit_nc")), "k_cache must have shape"),
-        (lambda: serve(*qkv(), *caches(), "turboquant_4bit_nc"), "k_cache must have shape"),
+        (lambda: serve(*qkv(), *caches("turboquant_4bit_nc")), r"caches have \(60, 64\), if they hold int4"),
+        (lambda: serve(*qkv(), *caches(), "turboquant_4bit_nc"), r"caches have \(68, 64\), if they hold turboquant"),
+        (lambda: serve(*qkv(32), *caches()), r"head sizes \(32, 32\), but the caches have \(64, 64\)"),
+        (
+            lambda: weft_attn.paged_attention(qkv()[0], *caches(), *LAYOUT, kv_dtype="turboquant_4bit_nc"),
+            "got 64 and 68, if k_cache holds turboquant_4bit_nc",
+        ),
         (lambda: serve(*qkv().to(torch.float8_e4m3fn), *caches()), "must have dtype torch.float16"),
         (lambda: weft_attn.ragged_attention(*qkv(), LAYOUT[0], kv_dtype=INT4), "only paged_attention takes it"),
         (
