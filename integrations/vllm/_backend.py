@@ -17,7 +17,7 @@ from weft_attn.integrations.vllm._dense.builder import WeftMetadataBuilder
 from weft_attn.integrations.vllm._dense.impl import WeftImpl
 from weft_attn.integrations.vllm._mla.builder import WeftMLAMetadataBuilder
 from weft_attn.integrations.vllm._mla.impl import WeftMLAImpl
-from weft_attn.integrations.vllm._refusals import FEATURES, SPARSE_FEATURES, cache_refusal, refusal
+from weft_attn.integrations.vllm._refusals import cache_refusal, feature_refusals, refusal
 from weft_attn.integrations.vllm._sparse.builder import WeftSparseMetadataBuilder
 from weft_attn.integrations.vllm._sparse.impl import WeftSparseImpl
 from weft_attn.integrations.vllm._versions import NAME
@@ -40,8 +40,7 @@ class _Backend(AttentionBackend):
     @classmethod
     def validate_configuration(cls, **wanted: Any) -> list[str]:
         """Our own reasons say what to do instead. vLLM's, which do not, catch the rest."""
-        features = SPARSE_FEATURES if cls.is_sparse() else FEATURES
-        reasons = [refusal(*features[flag]) for flag in features if wanted.get(flag)] + selector_refusals(wanted)
+        reasons = feature_refusals(wanted, cls.is_mla(), cls.is_sparse()) + selector_refusals(wanted)
         cache = wanted["kv_cache_dtype"], wanted["dtype"], wanted["head_size"]
         if reason := cache_refusal(*cache, cls.is_mla(), cls.is_sparse()):
             reasons.append(reason)

@@ -1,5 +1,6 @@
 """What Weft does not serve, each with a backend that does."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -46,6 +47,16 @@ def refusal(feature: str, backend: str | None = None) -> str:
     return f"WEFT does not support {feature}: {advice}"
 
 
+def _if_it_suits(backend: str | None, mla: bool, sparse: bool) -> str | None:
+    """vLLM refuses a backend that is for another kind of layer. Their names tell the kind."""
+    return backend if backend and ("MLA" in backend, "SPARSE" in backend) == (mla, sparse) else None
+
+
+def feature_refusals(wanted: Mapping[str, object], mla: bool, sparse: bool) -> list[str]:
+    asked = (entry for flag, entry in (SPARSE_FEATURES if sparse else FEATURES).items() if wanted.get(flag))
+    return [refusal(feature, _if_it_suits(backend, mla, sparse)) for feature, backend in asked]
+
+
 def cache_backend(cache_dtype: str) -> str | None:
     return next((backend for name, backend in CACHE_BACKENDS.items() if cache_dtype.startswith(name)), None)
 
@@ -57,7 +68,9 @@ def cache_refusal(
         return None
     if cache_dtype not in (SPARSE_CACHE_DTYPES if sparse else MLA_CACHE_DTYPES if mla else FORMATS):
         layers = " with sparse MLA" if sparse else " with dense MLA" if mla else ""
-        return refusal(f"the KV cache type {cache_dtype}{layers}", cache_backend(cache_dtype))
+        return refusal(
+            f"the KV cache type {cache_dtype}{layers}", _if_it_suits(cache_backend(cache_dtype), mla, sparse)
+        )
     if cache_dtype in ("float16", "bfloat16") and getattr(torch, cache_dtype) != dtype:
         return refusal(f"a {cache_dtype} KV cache under a {dtype} model")
     if not mla and FORMATS[cache_dtype].scaled_by_token and head_size % SCALE_BYTES:
