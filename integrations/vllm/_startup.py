@@ -31,10 +31,10 @@ def start_builder(layer_names: list[str], config: VllmConfig, device: torch.devi
     """Check a builder's layers. The first builder also starts the worker."""
     global _started
     warm_up.expect_step(vllm_warms_up=device.type == "cuda" and config.kernel_config.enable_jit_warmup)
+    _packed_pages.check_sharing(config)  # each time, as a process may go on to another engine
     if not _started:
         _started = True
         check_settings()
-        _packed_pages.check_sharing(config)
         report(config, device)
         publish_in_background(_worker_labels(config))
     for name in layer_names:
