@@ -32,8 +32,11 @@ def attend(
 
     check_axes("k_cache", k_cache, _CACHE)
     check_axes("v_cache", v_cache, _CACHE)
+    _check_alike("k_cache", k_cache, "v_cache", v_cache)
     queries = _packing("q", q, "cu_seqlens_q", cu_seqlens_q)
     batch = queries.offsets.shape[0] - 1
+    if table is cache_batch_idx is None and k_cache.shape[0] > batch:
+        k_cache, v_cache = k_cache[:batch], v_cache[:batch]
     table = _page_table(k_cache, table, cache_batch_idx, batch)
     room = k_cache.shape[1] * (1 if table is None else table.shape[1])
     lengths = _cached_lengths(cache_seqlens, q, batch, room)
@@ -114,9 +117,17 @@ def _page_table(k_cache: Tensor, table: Tensor | None, cache_batch_idx: Tensor |
         rows = (k_cache if table is None else table).shape[0]
         check_range("cache_batch_idx", cache_batch_idx, rows - 1, "the cache's last row")
         return cache_batch_idx.unsqueeze(1) if table is None else table.index_select(0, cache_batch_idx)
-    if table is None and k_cache.shape[0] != batch:
+    if table is None and k_cache.shape[0] < batch:
         raise ValueError(f"k_cache has {k_cache.shape[0]} rows for a batch of {batch}, so cache_batch_idx is needed")
+    if table is None and _autocast_would_copy(k_cache):
+        return even_offsets(batch, 1, k_cache)[:-1, None]
     return table
+
+
+def _autocast_would_copy(cache: Tensor) -> bool:
+    """It casts the keys of a dense or ragged call, and never pages."""
+    device = "cuda" if cache.is_cuda else "cpu"
+    return torch.is_autocast_enabled(device) and cache.itemsize > 1 and cache.dtype != torch.get_autocast_dtype(device)
 
 
 def _cached_lengths(cache_seqlens: int | Tensor | None, q: Tensor, batch: int, room: int) -> int | Tensor:
@@ -134,6 +145,11 @@ def _check_length(name: str, length: int, room: int) -> None:
         raise ValueError(f"{name} must lie between 0 and {room}, the room in the cache; got {length}")
 
 
+def _check_alike(k_name: str, k: Tensor, v_name: str, v: Tensor) -> None:
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"{k_name} {list(k.shape)} and {v_name} {list(v.shape)} may differ in the last axis alone")
+
+
 def _as_tensor(lengths: int | Tensor, q: Tensor, batch: int) -> Tensor:
     return lengths if isinstance(lengths, Tensor) else q.new_full((batch,), lengths, dtype=torch.int32)
 
@@ -141,8 +157,7 @@ def _as_tensor(lengths: int | Tensor, q: Tensor, batch: int) -> Tensor:
 def _new_keys(k: Tensor, v: Tensor, offsets: Tensor | None, k_cache: Tensor, batch: int) -> Packing:
     keys = _packing("k", k, "cu_seqlens_k_new", offsets)
     check_axes("v", v, DENSE if offsets is None else PACKED)
-    if k.shape[:-1] != v.shape[:-1]:
-        raise ValueError(f"k {list(k.shape)} and v {list(v.shape)} may differ in the last axis alone")
+    _check_alike("k", k, "v", v)
     if keys.offsets.shape[0] != batch + 1:
         raise ValueError(f"k has a batch of {keys.offsets.shape[0] - 1}, but q has one of {batch}")
     if k_cache.itemsize == 1 and k.dtype != k_cache.dtype:  # it would be stored without its descale

@@ -34,6 +34,8 @@ def embed(
     """Rotated copies of packed q and k. Unless `queries_advance`, all of a request's are at its first new position."""
     if q.itemsize == 1 or k.itemsize == 1:
         raise NotImplementedError("rotary_cos and rotary_sin cannot turn 8-bit q or k: rotate before quantising")
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"k has a head size of {k.shape[-1]}, but q has one of {q.shape[-1]}")
     if 2 * rotary.cos.shape[1] > q.shape[-1]:
         raise ValueError(f"rotary_cos turns {2 * rotary.cos.shape[1]} columns, but the head size is {q.shape[-1]}")
     if rotary.starts is not None:

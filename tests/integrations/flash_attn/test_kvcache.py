@@ -73,6 +73,29 @@ def test_a_cache_with_its_heads_outermost_is_written_in_place(no_interpreter):
     assert_textbook(cache.call(3), cache.requests)
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", ["decode", "one length, appended", "appended decode"])
+def test_a_cache_may_have_rows_to_spare(name, version, no_interpreter):
+    lengths, layout = CACHES[name]
+    cache = Cache(draw(lengths), **layout)
+    k, v = (torch.cat([x, torch.full_like(x, torch.nan)]) for x in (cache.k, cache.v))
+    arguments = cache.arguments(version) | {"k_cache": k, "v_cache": v}
+    results = VERSIONS[version].flash_attn_with_kvcache(**arguments, return_softmax_lse=True)
+    assert_textbook(tokens_first(version, *results), cache.rotated())
+    cache.call(version)
+    torch.testing.assert_close(k, torch.cat([cache.k, torch.full_like(cache.k, torch.nan)]), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["decode", "decode in pages", "one length", "appended decode"])
+def test_autocast_leaves_a_cache_in_its_dtype(name, no_interpreter):
+    lengths, layout = CACHES[name]
+    cache = Cache(draw(lengths, dtype=torch.float32), **layout)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = cache.call(3)
+    assert results[0].dtype == torch.float32
+    assert_textbook(results, cache.rotated())
+
+
 def test_scheduler_metadata_changes_nothing(no_interpreter):
     cache = Cache(draw(DECODES))
     metadata = v3.get_scheduler_metadata(3, 1, 48, 4, 2, 16, ints(cache.seqlens), torch.float16)
@@ -106,7 +129,9 @@ def test_bad_arguments_are_named_before_anything_is_written(no_interpreter):
         (ValueError, "cache_seqlens must lie .* got -1", {"cache_seqlens": -1}),
         (ValueError, r"cache_seqlens has shape \[1\], but batch is 3", {"cache_seqlens": ints([4])}),
         (ValueError, "cache_batch_idx must lie .* got 3", {"cache_batch_idx": ints([0, 1, 3])}),
-        (ValueError, "cache_batch_idx is needed", {"q": good["q"][:2]}),
+        (ValueError, "cache_batch_idx is needed", {"k_cache": cache.k[:2], "v_cache": cache.v[:2]}),
+        (ValueError, "k_cache .* and v_cache .* may differ in the last", {"v_cache": cache.v.reshape(6, 24, 2, 16)}),
+        (ValueError, "k has a head size of 8", {"k": good["k"][..., :8]}),
         (ValueError, "k has a batch of 2", {"k": good["k"][:2], "v": good["v"][:2]}),
         (TypeError, "cache_leftpad must be a tensor", {"cache_leftpad": 1}),
         (ValueError, r"q must have shape \[tokens, heads, dim\]", {"cu_seqlens_q": ints([0, 3, 6, 9])}),
