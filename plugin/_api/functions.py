@@ -95,7 +95,8 @@ def _trace_paged(tensors: tuple[Tensor, ...], plan: Plan | None, keywords: Keywo
     if plan is None:
         return ops.attend(ops.paged_attention, tensors, Options(**keywords))
     options = Options(**plan._keywords | keywords)
-    if (fixed := {name: getattr(options, name) for name in FIXED_OPTIONS}) != plan._keywords:
+    fixed = {name: getattr(options, name) for name in FIXED_OPTIONS}
+    if any(fixed[name] != value for name, value in plan._keywords.items()):
         check_agreement(parse_options(fixed), parse_options(plan._keywords))  # they may only be spelt differently
     if not plan._handle:
         return ops.attend(ops.paged_attention, tensors, options)

@@ -153,7 +153,9 @@ def test_compiled_code_may_make_a_plan():
 @pytest.mark.parametrize(("planned", "given"), [((2, 0), [2, 0]), (None, (None, None))])
 def test_a_compiled_call_may_spell_its_plans_options_differently(planned, given):
     batch = small("paged")
-    plan = weft_attn.plan_attention(*batch.arguments, window=planned)
+    sizes = {"batch": 2, "queries": 3, "keys": 9, "heads": 2, "kv_heads": 1, "head_dim": 16, "page_size": 16}
+    config = weft_attn.choose_config(weft_attn.Workload(**sizes, dtype=batch.dtype), chip.INTERPRETER)
+    plan = weft_attn.plan_attention(*batch.arguments, window=planned, config=config)
     out = compiled(weft_attn.paged_attention)(*batch.arguments, plan, window=given)
     assert torch.equal(out, weft_attn.paged_attention(*batch.arguments, plan))
 
