@@ -87,6 +87,16 @@ def test_windows_and_latents_are_gathered(family, calls, no_interpreter, monkeyp
     assert calls.keys() == {"ragged_attention"}
 
 
+@pytest.mark.parametrize("max_blocks_per_request", [None, 4])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("diffllama", {"num_key_value_heads": 2}), ("jetmoe", {"num_local_experts": 2, "kv_channels": 16})],
+)
+def test_keys_that_a_layer_rearranges_are_gathered(family, sizes, max_blocks_per_request, no_interpreter, monkeypatch):
+    monkeypatch.setitem(CONFIGS, family, CONFIGS["llama"] | sizes)
+    assert_eagers(answers(build(family, "weft"), max_blocks_per_request=max_blocks_per_request), build(family, "eager"))
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_padded_steps(family, padded_steps, no_interpreter):
     assert_eagers(answers(build(family, "weft"), max_requests_per_batch=4), build(family, "eager"))
