@@ -173,7 +173,7 @@ def _define_bench(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--peers",
         metavar="NAMES",
-        type=_text,
+        type=_names,
         help="some of fa3,fa4,triton,turboquant,flashmla,flashinfer,cudnn, or weft for no peer (default: all)",
     )
     bench.add_argument(

@@ -23,7 +23,7 @@ def refuse_invariance(case: str, advice: str = "Set WEFT_BATCH_INVARIANT=0 to ru
 
 
 def check_invariant_layer(layer: torch.nn.Module, dropout: float | None) -> None:
-    if getattr(getattr(layer, "config", None), "kv_lora_rank", None) is not None:
+    if getattr(layer, "kv_lora_rank", None) is not None:
         refuse_invariance("MLA, whose projections vLLM absorbs and transformers does not")
     if dropout:
         refuse_invariance("dropout", "Set the model's attention dropout to 0")

@@ -91,9 +91,9 @@ def measure(mode: Mode, suite: suites.Suite, names: list[str], suite_name: Suite
     return Report(mode, machine.name, software(), None, [], absent, rows)
 
 
-def _choose_implementations(peers: str | None, suite: SuiteName | None) -> list[str]:
+def _choose_implementations(peers: list[str] | None, suite: SuiteName | None) -> list[str]:
     known = list(implementations.available(suite))
-    wanted = set(known) if peers is None else {name.strip().lower() for name in peers.split(",")} | {"weft"}
+    wanted = set(known) if peers is None else {*peers, "weft"}
     if unknown := wanted.difference(known):
         where = f" in the {suite} suite" if suite else ""
         raise CommandError(f"there is no peer {min(unknown)!r}{where}: --peers takes {', '.join(known)}")

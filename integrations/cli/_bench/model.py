@@ -22,6 +22,8 @@ def reshape_for(model: str, suite: Suite) -> tuple[Suite, list[str]]:
         raise CommandError(f"no layer of {model} attends through transformers' AttentionInterface")
     if any(layer.bias for layer in layers):
         raise CommandError(f"{model} adds a position bias to its scores, and the workloads have none")
+    if any(layer.indexed for layer in layers):
+        raise CommandError(f"an indexer chooses the keys of {model}, and these workloads are dense: use --suite sparse")
 
     reshaped: Suite = {}
     kinds = []

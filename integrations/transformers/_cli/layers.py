@@ -39,13 +39,12 @@ def find_layers(model: str) -> tuple[torch.dtype, Counter[Layer]]:
 
 def _trace(config: PreTrainedConfig) -> Counter[Layer]:
     layers: Counter[Layer] = Counter()
-    text: Any = config.get_text_config()
-    rank = getattr(text, "kv_lora_rank", None)
 
     def record(
-        module: object, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object, **kwargs: Any
+        module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object, **kwargs: Any
     ) -> tuple[torch.Tensor, None]:
         batch, heads, tokens, head_dim = query.shape
+        rank = getattr(module, "kv_lora_rank", None)  # a config may have one for each layer
         layer = Layer(
             heads=heads,
             kv_heads=key.shape[1],
@@ -55,7 +54,7 @@ def _trace(config: PreTrainedConfig) -> Counter[Layer]:
             softcap=kwargs.get("softcap") is not None,
             sinks=kwargs.get("s_aux") is not None,
             bias=kwargs.get("position_bias") is not None,
-            latent=(rank + text.qk_rope_head_dim, rank) if rank else None,
+            latent=(rank + module.qk_rope_head_dim, rank) if rank else None,
             indexed=kwargs.get("indices") is not None,
         )
         layers[layer] += 1
@@ -63,7 +62,12 @@ def _trace(config: PreTrainedConfig) -> Counter[Layer]:
 
     AttentionInterface.register(_PROBE, record)
     with torch.device("meta"), torch.no_grad():
-        model = AutoModel.from_config(config, attn_implementation=_PROBE, dtype=torch.bfloat16)
+        try:
+            model = AutoModel.from_config(config, attn_implementation=_PROBE, dtype=torch.bfloat16)
+        except KeyError as error:
+            if error.args == (_PROBE,):  # the model looks the name up in a table of its own
+                return layers
+            raise
         names = ("input_ids", "decoder_input_ids") if config.is_encoder_decoder else ("input_ids",)
         model.eval()(**dict.fromkeys(names, torch.zeros(1, _TOKENS, dtype=torch.long)))
     return layers

@@ -108,7 +108,15 @@ def test_mla_decodes_on_the_latent_and_prefills_on_its_heads(tmp_path):
     assert shapes == {"prefill": (128, 192, 128, False), "decode": latent, "speculative": latent}
 
 
-@pytest.mark.parametrize(("family", "message"), [("bloom", "no layer of"), ("t5", "position bias")])
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        ("bloom", "no layer of"),
+        ("gpt_neo", "no layer of"),
+        ("t5", "position bias"),
+        ("dots3_note_text", "use --suite sparse"),  # its layers have latents of several sizes
+    ],
+)
 def test_a_model_that_has_no_workload(family, message, tmp_path):
     with pytest.raises(CommandError, match=message):
         reshape_for(save_config(tmp_path, family), suites.FOR_A_MODEL)

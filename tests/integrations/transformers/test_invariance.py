@@ -177,3 +177,9 @@ def test_what_cannot_keep_the_bits_is_refused_by_name(family, run, case, no_inte
     with pytest.raises(NotImplementedError, match=case) as refusal:
         run(build(family, "weft"))
     assert "batch_invariant" in str(refusal.value)
+
+
+def test_mla_is_refused_also_where_the_latents_differ_by_layer(no_interpreter):
+    model = build("dots3_note_text", "weft", layer_types=["sliding_attention", "indexed_attention"])
+    with pytest.raises(NotImplementedError, match="MLA"):
+        model(tokens(1, 3))
