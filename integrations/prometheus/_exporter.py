@@ -15,6 +15,7 @@ from weft_attn import telemetry
 from weft_attn._host import settings
 from weft_attn._host.metrics import at_first_call, contained
 from weft_attn.integrations.prometheus._collector import ProcessCollector
+from weft_attn.integrations.prometheus._families import OWN_LABELS
 
 _PATIENCE_SECONDS = 10.0
 
@@ -31,10 +32,12 @@ def start_exporter(labels: Mapping[str, str] | None = None) -> int | None:
     listens, further calls only return the port. A forked child looks for a port of its own when it first calls Weft.
     """
     global _server, _labels
+    if taken := OWN_LABELS.intersection(labels or ()):
+        raise ValueError(f"labels cannot hold {min(taken)!r}, which is a label of Weft's own metrics")
     ports, host = settings.metrics_ports(), settings.metrics_host()
     with _lock:
         if ports and telemetry.enabled() and _server is None:
-            _labels = dict(labels or {})
+            _labels = {name: str(value) for name, value in (labels or {}).items()}
             with contained(f"export metrics on {host}, WEFT_METRICS_PORT={os.environ['WEFT_METRICS_PORT']}"):
                 registry = CollectorRegistry(auto_describe=True)  # a scraper may then ask for metrics by name
                 registry.register(ProcessCollector(_labels))

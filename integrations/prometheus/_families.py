@@ -45,6 +45,7 @@ _GAUGES = {
 }
 _KINDS: Any = {HistogramMetricFamily: _HISTOGRAMS, CounterMetricFamily: _COUNTERS, GaugeMetricFamily: _GAUGES}
 _DEFINITIONS = {name: (kind, texts) for kind, definitions in _KINDS.items() for name, texts in definitions.items()}
+OWN_LABELS = {"le", *(label for _, (_, *labels) in _DEFINITIONS.values() for label in labels)}
 
 
 def families(snapshot: Snapshot, labels: Mapping[str, str]) -> list[Metric]:

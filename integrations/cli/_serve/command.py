@@ -47,6 +47,8 @@ def _check(arguments: argparse.Namespace) -> None:
     check_settings()
     if metrics_ports():
         raise CommandError("serve shows its metrics at /metrics on the server's own port: unset WEFT_METRICS_PORT")
+    if (folder := os.environ.get(_METRICS_FOLDER)) is not None and not os.path.isdir(folder):
+        raise CommandError(f"{_METRICS_FOLDER}={folder!r} is not a folder: make it, or unset the variable")
 
 
 @contextmanager

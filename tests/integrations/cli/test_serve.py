@@ -82,15 +82,17 @@ def test_the_server_gives_eagers_answer_and_shows_its_metrics(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "port", "message"),
+    ("arguments", "settings", "message"),
     [
-        (["./absent"], "", "there is no folder ./absent"),
-        (["m", "--", "--attn-implementation=sdpa"], "", "sets --attn-implementation itself"),
-        (["m", "--json"], "", "no result to print as JSON"),
-        (["m"], "9400", "unset WEFT_METRICS_PORT"),
+        (["./absent"], {}, "there is no folder ./absent"),
+        (["m", "--", "--attn-implementation=sdpa"], {}, "sets --attn-implementation itself"),
+        (["m", "--json"], {}, "no result to print as JSON"),
+        (["m"], {"WEFT_METRICS_PORT": "9400"}, "unset WEFT_METRICS_PORT"),
+        (["m"], {"PROMETHEUS_MULTIPROC_DIR": "absent"}, "PROMETHEUS_MULTIPROC_DIR='absent' is not a folder"),
     ],
 )
-def test_mistakes_are_named_before_anything_loads(arguments, port, message, monkeypatch, capsys):
-    monkeypatch.setenv("WEFT_METRICS_PORT", port)
+def test_mistakes_are_named_before_anything_loads(arguments, settings, message, monkeypatch, capsys):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
     assert main(["serve", *arguments]) == 2
     assert message in capsys.readouterr().err

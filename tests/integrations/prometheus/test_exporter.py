@@ -85,6 +85,12 @@ def test_a_bad_port_is_named(monkeypatch):
         start_exporter()
 
 
+@pytest.mark.parametrize("name", ["phase", "le"])
+def test_a_label_that_wefts_own_would_overwrite_is_named(name, port):
+    with pytest.raises(ValueError, match=f"cannot hold '{name}'"):
+        start_exporter({name: "decode"})
+
+
 def test_a_stuck_scraper_holds_up_nobody_and_is_cut_off(port, monkeypatch):
     monkeypatch.setattr(_exporter, "_PATIENCE_SECONDS", 2)
     start_exporter()
