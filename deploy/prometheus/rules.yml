@@ -42,18 +42,21 @@ groups:
           / (sum without (tier) (rate(weft_kernel_duration_seconds_sum{kernel="prefill"}[5m])) > 0.01)
 
       # A CUDA graph falls back once, at capture. So the counter gives the reason, and the launches say that it goes on.
-      # The mla_ reasons are a decode's, and the sparse_ ones sparse attention's. Other decodes are mostly portable
-      # anyway, so the other reasons count prefills.
+      # The mla_ reasons are a decode's, and the sparse_ and backward_ ones name their kernel. Other decodes are mostly
+      # portable anyway, so the other reasons count prefills.
       - record: reason:weft_slow_launches:rate5m
         expr: |
           sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="prefill", tier="portable"}[5m]))
-          * ignoring (reason) group_right sgn(weft_fallbacks_total{reason!~"(mla|sparse)_.+"})
+          * ignoring (reason) group_right sgn(weft_fallbacks_total{reason!~"(mla|sparse|backward)_.+"})
           or
           sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="decode", tier="portable"}[5m]))
           * ignoring (reason) group_right sgn(weft_fallbacks_total{reason=~"mla_.+"})
           or
           sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="sparse", tier="portable"}[5m]))
           * ignoring (reason) group_right sgn(weft_fallbacks_total{reason=~"sparse_.+"})
+          or
+          sum without (kernel, tier) (rate(weft_kernel_launches_total{kernel="backward", tier="portable"}[5m]))
+          * ignoring (reason) group_right sgn(weft_fallbacks_total{reason=~"backward_.+"})
 
       - record: reason:weft_slow_launches:rate5m
         labels:

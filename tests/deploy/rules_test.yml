@@ -84,6 +84,16 @@ tests:
         values: 0+100x40
       - series: weft_kernel_launches_total{instance="sparse-once", kernel="indexer", tier="portable"}
         values: 0+100x40
+      # A trainer's backward pass leaves its Hopper kernel, and its forward pass does not.
+      - series: weft_fallbacks_total{instance="trainer", reason="backward_options"}
+        values: 32x40
+      - series: weft_kernel_launches_total{instance="trainer", kernel="backward", tier="portable"}
+        values: 0+100x20 2000x20
+      # Silent: it fell back once, and portable prefills are not its doing.
+      - series: weft_fallbacks_total{instance="trainer-once", reason="backward_layout"}
+        values: 1x40
+      - series: weft_kernel_launches_total{instance="trainer-once", kernel="prefill", tier="portable"}
+        values: 0+100x40
       # Silent: the portable kernel is the best that this GPU has.
       - series: weft_kernel_launches_total{instance="a100", kernel="prefill", tier="portable"}
         values: 0+100x40
@@ -107,6 +117,8 @@ tests:
             exp_annotations: { summary: "Attention on mla-fp8 is taking a slow path: mla_dtype." }
           - exp_labels: { severity: warning, instance: sparse, reason: sparse_layout }
             exp_annotations: { summary: "Attention on sparse is taking a slow path: sparse_layout." }
+          - exp_labels: { severity: warning, instance: trainer, reason: backward_options }
+            exp_annotations: { summary: "Attention on trainer is taking a slow path: backward_options." }
           - exp_labels: { severity: warning, instance: cpu, reason: cpu_tensors }
             exp_annotations: { summary: "Attention on cpu is taking a slow path: cpu_tensors." }
       - { alertname: WeftSlowPath, eval_time: 30m }
