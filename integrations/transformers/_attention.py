@@ -10,6 +10,7 @@ from weft_attn._host import verify
 from weft_attn._host.calls import attention_by_head
 from weft_attn.integrations.transformers._arguments import check_attributes, check_keywords
 from weft_attn.integrations.transformers._batching.attention import attend_in_batch
+from weft_attn.integrations.transformers._batching.layers import CacheProbe
 from weft_attn.integrations.transformers._invariance import as_requests, check_invariant_layer, refuse_invariance
 from weft_attn.integrations.transformers._masks.compact import CompactMask
 from weft_attn.integrations.transformers._masks.documents import are_positions, number_documents
@@ -47,6 +48,7 @@ def attention_forward(
     position_ids: Tensor | None = None,
     cache_position: Tensor | None = None,
     weft_layer_inputs: LayerInputs | None = None,
+    weft_cache_probe: CacheProbe | None = None,
     batch_invariant: bool | None = None,
     **unread: Any,
 ) -> tuple[Tensor, None]:
@@ -57,6 +59,8 @@ def attention_forward(
     """
     check_attributes(module, s_aux if sinks is None else sinks, scaling)
     check_whole_sequences(module, is_causal)
+    if weft_cache_probe is not None:
+        weft_cache_probe.compare(key, value)
     if query.is_cpu:
         announce_reference()
     q, k, v = _operands(query, key, value)

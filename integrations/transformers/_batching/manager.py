@@ -6,6 +6,9 @@ There is no public hook, so three internals are wrapped. Models with another att
 import copy
 import functools
 import inspect
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import transformers
@@ -19,6 +22,9 @@ _OLDEST = Version("5.25")
 _SWITCH, _STEP, _RESOLVE = "switch_to_cb_friendly_attn", "_generation_step", "resolve_continuous_batching_config"
 _RESOLVE_TAKES = {"config", "cb_config", "workload_hints", "device"}
 _USUAL_CONTEXT = 8192
+
+# The model of the manager that is being made. Its config is resolved next, by a function that is not told of it.
+_model: ContextVar[Callable[[], Any]] = ContextVar("model")
 
 
 def admit_to_continuous_batching() -> None:
@@ -66,6 +72,7 @@ def _keep_the_name(manager: type) -> None:
 
     @functools.wraps(switch)
     def unless_weft(self: object, model: Any, *args: Any, **kwargs: Any) -> None:
+        _model.set(weakref.ref(model))
         if model.config._attn_implementation != "weft":
             switch(self, model, *args, **kwargs)
 
@@ -96,12 +103,11 @@ def _configure(api: object) -> None:
         if kwargs["device"].type == "cuda":
             config = copy.deepcopy(config)
             config._attn_implementation = "flash"  # with no version, for which transformers would load the library
-        if not has_page_table(config):
-            return resolve(config, cb_config, workload_hints, *args, **kwargs)
         without_table = copy.copy(cb_config)
         without_table.max_blocks_per_request = 0
         resolved = resolve(config, without_table, workload_hints, *args, **kwargs)
-        resolved.max_blocks_per_request = _table_width(config, cb_config, workload_hints)
+        if (width := _table_width(config, cb_config, workload_hints)) and has_page_table(_model.get()()):
+            resolved.max_blocks_per_request = width
         return resolved
 
     setattr(api, _RESOLVE, as_for_flash)

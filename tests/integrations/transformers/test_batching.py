@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers import AttentionInterface, ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import continuous_api, model_runner
+from transformers.models.llama import modeling_llama
 
 import weft_attn
 from weft_attn.integrations.transformers._attention import attention_forward
@@ -95,6 +96,18 @@ def test_windows_and_latents_are_gathered(family, calls, no_interpreter, monkeyp
 def test_keys_that_a_layer_rearranges_are_gathered(family, sizes, max_blocks_per_request, no_interpreter, monkeypatch):
     monkeypatch.setitem(CONFIGS, family, CONFIGS["llama"] | sizes)
     assert_eagers(answers(build(family, "weft"), max_blocks_per_request=max_blocks_per_request), build(family, "eager"))
+
+
+@pytest.mark.parametrize("change", [lambda v: v.flip(-1), lambda v: v.mul_(2)], ids=["anew", "in place"])
+def test_values_that_a_custom_layer_changes_are_gathered(change, no_interpreter, calls):
+    def changing(forward):
+        return lambda module, q, k, v, *rest, **keywords: forward(module, q, k, change(v), *rest, **keywords)
+
+    with mock.patch.dict(AttentionInterface._global_mapping, weft=changing(attention_forward)):
+        results = answers(build("llama", "weft"))
+    with mock.patch.object(modeling_llama, "eager_attention_forward", changing(modeling_llama.eager_attention_forward)):
+        assert_eagers(results, build("llama", "eager"))
+    assert calls.keys() == {"ragged_attention"}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
