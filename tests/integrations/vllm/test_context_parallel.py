@@ -77,7 +77,7 @@ def dense(config, rank):
 
 def packed(config, rank):
     config.cache_config.cache_dtype = "int4_per_token_head"
-    layer = make_layer(dtype=torch.float16, heads=(2, 1, DIM), cache_config=config.cache_config)
+    layer = make_layer(heads=(2, 1, DIM), cache_config=config.cache_config)
     runner = ShardedPackedRunner(config, layer, shard=(rank, RANKS, 1))
     runner.step(MIXED)
     runner.step(DECODE)
