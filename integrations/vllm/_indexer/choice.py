@@ -37,6 +37,9 @@ def choose(config: Any, architecture: str) -> None:
     """The model's class is replaced for this engine alone, and only if it needs Weft's indexer."""
     if not getattr(config.model_config.hf_text_config, "index_topk", None) or not (reason := reason_to_replace()):
         return
+    if not isinstance(config.additional_config, dict):
+        kind = type(config.additional_config).__name__
+        raise TypeError(f"Weft's indexer is needed ({reason}), so additional_config must be a dict, not {kind}")
     from vllm.logger import init_logger
     from vllm.model_executor.model_loader import utils
 

@@ -86,6 +86,14 @@ def test_vllms_indexer_stays_wherever_it_runs(monkeypatch, machine, reason):
     assert (V32 in model.model_class_overrides) == bool(reason)
 
 
+def test_an_additional_config_that_cannot_carry_the_choice_is_named(monkeypatch):
+    monkeypatch.setenv("WEFT_INDEXER", "1")
+    model = SimpleNamespace(hf_text_config=SimpleNamespace(index_topk=2048), model_class_overrides={})
+    with pytest.raises(TypeError, match="additional_config must be a dict, not object"):
+        choice.choose(SimpleNamespace(model_config=model, additional_config=object()), V32)
+    assert not model.model_class_overrides
+
+
 def test_before_sm_89_deepseek_takes_vllms_generic_class(monkeypatch):
     monkeypatch.setattr(choice, "lacks_fp8", lambda: True)
     monkeypatch.setitem(choice.MODELS, V32, f"vllm.models.deepseek_v32.nvidia.model:{V32}")
