@@ -1,6 +1,7 @@
 """What a worker does as vLLM creates its builders: it checks its settings, says what it serves, and starts metrics."""
 
 from collections import Counter
+from weakref import WeakSet
 
 import torch
 from vllm.config import VllmConfig
@@ -24,21 +25,21 @@ from weft_attn.integrations.vllm._versions import NAME
 _TUNED_GPU = "H100"
 
 _logger = init_logger("vllm.weft")  # under vLLM's logger, so that it has vLLM's level and format
-_started = False
+_reported: WeakSet[Layer] = WeakSet()  # by layer, as a process may go on to another engine
 
 
 def start_builder(layer_names: list[str], config: VllmConfig, device: torch.device) -> None:
-    """Check a builder's layers. The first builder also starts the worker."""
-    global _started
+    """Check a builder's layers. An engine's first builder also starts the worker."""
+    layers = [config.compilation_config.static_forward_context[name] for name in layer_names]
     warm_up.expect_step(vllm_warms_up=device.type == "cuda" and config.kernel_config.enable_jit_warmup)
-    _packed_pages.check_sharing(config)  # each time, as a process may go on to another engine
-    if not _started:
-        _started = True
+    _packed_pages.check_sharing(config)
+    if _reported.isdisjoint(layers):
         check_settings()
         report(config, device)
+        _reported.update(filter(_attends, config.compilation_config.static_forward_context.values()))
         publish_in_background(_worker_labels(config))
-    for name in layer_names:
-        _contract.check_layer(config.compilation_config.static_forward_context[name], config)
+    for layer in layers:
+        _contract.check_layer(layer, config)
 
 
 def make_router(spec: AttentionSpec, layer_names: list[str], config: VllmConfig, device: torch.device) -> Router:

@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 from vllm.v1.attention.backends.turboquant_attn import TurboQuantAttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, get_kv_quant_mode
 
-from weft_attn.integrations.vllm import _cache, _packed_pages, _startup
+from weft_attn.integrations.vllm import _cache, _packed_pages
 from weft_attn.integrations.vllm._backend import WeftDenseBackend
 
 from .built_in_formats import BUILT_IN, assert_holds_the_same, varied_rows
@@ -149,7 +149,6 @@ def test_a_boundary_layer_reads_the_packed_cache_that_it_shares(config):
 
 @pytest.mark.parametrize("backends", [(None, TritonAttentionBackend), (TritonAttentionBackend, None)])
 def test_a_cache_is_not_shared_with_another_backend(config, monkeypatch, backends):
-    monkeypatch.setattr(_startup, "_started", True)  # as in a process's second engine
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: None)  # TRITON_ATTN asks, even on a CPU
     owner = make_cached_layer(config, INT4, attn_backend=backends[0])
     sharing = {"kv_sharing_target_layer_name": owner.layer_name}

@@ -159,7 +159,6 @@ def log(monkeypatch):
     lines = []
     filters = [lambda record: lines.append(f"{record.levelname} {record.getMessage()}")]
     monkeypatch.setattr(logging.getLogger("vllm.weft"), "filters", filters)
-    monkeypatch.setattr(_startup, "_started", False)
     return lines
 
 
@@ -172,6 +171,15 @@ def test_layers_that_bypass_weft_are_counted_and_named_once(config, log):
     assert re.fullmatch("WARNING Some attention layers bypass Weft.*: 1 on TRITON_ATTN.", log[1])
     assert sum("Weft serves" in line for line in log) == 1
     assert telemetry.snapshot().layers == (2, 3)
+
+
+def test_each_engine_of_a_process_is_reported(tmp_path, log):
+    for count in 2, 1:
+        with configured(tmp_path) as config:
+            for layer in [make_layer(f"layers.{n}.attn") for n in range(count)]:
+                Runner(config, layer)
+    assert re.findall(r"Weft serves (\d of \d)", "".join(log)) == ["2 of 2", "1 of 1"]
+    assert telemetry.snapshot().layers == (1, 1)
 
 
 def test_layers_that_vllm_keeps_out_of_a_four_bit_cache_are_counted(config, log):
