@@ -18,6 +18,9 @@ def make_cache(
 
     Only whole pages of a head have a meaning of their own: within one, all codes come before all scales.
     """
+    if torch.compiler.is_dynamo_compiling():  # it cannot read the formats, which are Triton's constants
+        eager = torch.compiler.disable(make_cache)
+        return eager(pages, page_size, kv_heads, head_dim, value_dim, kv_dtype=kv_dtype, device=device)
     shape = make_shape(
         kv_heads, kv_heads, head_dim, value_dim, torch.half, parse_format("kv_dtype", kv_dtype), page_size
     )

@@ -81,6 +81,15 @@ def test_compiled_calls_give_the_same():
     assert torch.equal(compiled(*qkv(), *caches()), serve(*qkv(), *caches()))
 
 
+@pytest.mark.parametrize("kv_dtype", NAMED)
+def test_a_compiled_function_may_make_its_caches(kv_dtype):
+    def attend(q, k, v):
+        return serve(q, k, v, *caches(kv_dtype), kv_dtype)
+
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(attend, backend="aot_eager")(*qkv()), attend(*qkv()))
+
+
 def test_a_config_may_be_chosen_and_forced():
     sizes = {"heads": 2, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": torch.half, "kv_dtype": INT4}
     config = choose_config(Workload(batch=1, queries=20, keys=20, **sizes), Chip("cuda", 80, 108, 166912))
