@@ -48,16 +48,9 @@ def _merge_block(
         rows, softmax = item_rows(item, row, TILING), empty_softmax(ROWS, COLUMNS)
         offset = item.first_slot.to(tl.int64) * TILING.rows + row
         softmax = merge_partials(
-            softmax,
-            partials,
-            offset,
-            rows.live,
-            item.splits,
-            TILING.rows,
-            KEPT=True,
-            first_column=first_column,
+            softmax, partials, offset, rows.live, item.splits, TILING.rows, KEPT=True, first_column=first_column,
             WIDTH=WIDTH,
-        )
+        )  # fmt: skip
         store_output(result, rows, column, finalise(result, rows, softmax))
 
 

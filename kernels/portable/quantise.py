@@ -83,9 +83,8 @@ def _nvfp4(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     blocks = rows.reshape(rows.shape[0], rows.shape[1] // NVFP4_BLOCK, NVFP4_BLOCK)
     scales = encode(tl.max(tl.abs(blocks), 2) * (1 / E2M1_LEVELS[7]), E4M3, tl.uint8)
     steps = decode(scales, E4M3).to(tl.float32)[:, :, None]
-    return _nearest(tl.div_rn(blocks, tl.where(steps == 0, float("inf"), steps)), E2M1_LEVELS).reshape(
-        rows.shape
-    ), scales
+    codes = _nearest(tl.div_rn(blocks, tl.where(steps == 0, float("inf"), steps)), E2M1_LEVELS)
+    return codes.reshape(rows.shape), scales
 
 
 @triton.jit

@@ -21,7 +21,7 @@ class ItemIterator(NamedTuple):
 
 @jit
 def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, TILING: gl.constexpr) -> gl.tensor:
-    """For each item, `STEP(*arguments, item, first key, last tile's first key, n, TILING)`, where n counts key tiles.
+    """For each item, `STEP(*arguments, item, first key, its key tiles, n, TILING)`, where n counts those before.
 
     Long items come first, so every other round is dealt backwards. Returns the count of key tiles.
     """

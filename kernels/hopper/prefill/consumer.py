@@ -218,9 +218,8 @@ def consume(
         if not opens:
             acc = _rescale(acc, rescale)
         elif step > 0:
-            if (
-                len(matrices) and problem.cache.v.encoding == INT4
-            ):  # in place, for the next product would keep the old registers
+            if len(matrices) and problem.cache.v.encoding == INT4:
+                # In place, or the next product would keep the old registers.
                 acc = (rotate_back(acc[0], problem.cache.v, matrices),)
             out = concatenate(acc[0], acc[1]) if REST else acc[0]
             softmax = Softmax(for_rows_of(row_max, out), for_rows_of(gl.sum(sums, 1), out), out)
