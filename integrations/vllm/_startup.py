@@ -32,8 +32,8 @@ def start_builder(layer_names: list[str], config: VllmConfig, device: torch.devi
     """Check a builder's layers. An engine's first builder also starts the worker."""
     layers = [config.compilation_config.static_forward_context[name] for name in layer_names]
     warm_up.expect_step(vllm_warms_up=device.type == "cuda" and config.kernel_config.enable_jit_warmup)
-    _packed_pages.check_sharing(config)
     if _reported.isdisjoint(layers):
+        _packed_pages.check_sharing(config)
         check_settings()
         report(config, device)
         _reported.update(filter(_attends, config.compilation_config.static_forward_context.values()))
