@@ -28,6 +28,8 @@ def _load_nodes(batch: Batch, findings: Findings, number: tl.tensor) -> Node:
     """With all depths rounded down to the batch's grain. A node that is left without keys has no members."""
     fields = load_records(findings.nodes, number, number < batch.size, NODE_SIZE)
     member, depth, begin, end, first_member, members = fields
+    if batch.max_depth is not None:
+        depth, end = tl.minimum(depth, batch.max_depth), tl.minimum(end, batch.max_depth)
     begin, end = begin & -batch.grain, end & -batch.grain
     return Node(member, depth & -batch.grain, begin, end, first_member, tl.where(begin < end, members, 0))
 
@@ -57,6 +59,22 @@ def choose_grain(batch: Batch, findings: Findings, SCHEDULE: tl.constexpr) -> tl
         for block in range(0, batch.size, BLOCK):
             needed += tl.sum(_load_nodes(coarser, findings, block + tl.arange(0, BLOCK)).members)
     return grain
+
+
+@triton.jit
+def choose_depth(batch: Batch, findings: Findings, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """Share whole segments, down to a depth at which there is a slot for each segment of each member."""
+    SEGMENT: tl.constexpr = SCHEDULE.tiling.segment
+    room = _members(batch, findings) * LEVELS + SCHEDULE.spare_slots
+    segments, needed = tl.full([], _MAX_SPLITS, tl.int32), room + 1
+    depth = segments * SEGMENT
+    while needed > room:
+        depth, needed, segments = segments * SEGMENT, 0, segments * 3 // 4
+        shorter = Batch(batch.row_offsets, batch.key_extents, batch.size, batch.offset, batch.lengths, SEGMENT, depth)
+        for block in range(0, batch.size, BLOCK):
+            nodes = _load_nodes(shorter, findings, block + tl.arange(0, BLOCK))
+            needed += tl.sum(nodes.members * _splits(nodes, SEGMENT))
+    return depth
 
 
 @triton.jit
@@ -180,7 +198,13 @@ def schedule_prefixes(batch: Batch, findings: Findings, sharing: Sharing, SCHEDU
     TILING: tl.constexpr = SCHEDULE.shared
     TALL: tl.constexpr = SCHEDULE.tall
     work, items, tall_items = _work(batch, findings, TILING), 0, 0
-    if work > 0:
+    if TILING.segment:  # a split is a segment, and the Hopper kernel takes only tall tiles
+        SEGMENT: tl.constexpr = TILING.segment
+        if TALL is not None:
+            tall_items = _write_items(sharing.tall_items, batch, findings, SEGMENT, TALL, SEGMENT)
+        items = _write_items(sharing.items, batch, findings, SEGMENT, TILING, SEGMENT)
+        _write_members(batch, findings, sharing, SEGMENT, SCHEDULE)
+    elif work > 0:
         share = _share(work, SCHEDULE.wave, SCHEDULE)
         if TALL is not None:
             tall_work = _work(batch, findings, TALL)

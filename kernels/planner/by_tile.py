@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.planner.by_prefix import shared_keys
 from weft_attn.kernels.planner.schedule import (
     BLOCK,
     FEW_TOKENS,
@@ -10,6 +11,7 @@ from weft_attn.kernels.planner.schedule import (
     OVERHEAD,
     SHORT_KEYS,
     Batch,
+    Findings,
     SubBatch,
     emit,
     load_requests,
@@ -39,12 +41,14 @@ def _item_length(request: Request, band: Band, splits: tl.tensor, TILING: tl.con
 
 
 @triton.jit
-def _splits(request: Request, band: Band, limit: tl.tensor, SCHEDULE: tl.constexpr) -> tl.tensor:
+def _splits(
+    batch: Batch, findings: Findings | None, request: Request, band: Band, limit: tl.tensor, SCHEDULE: tl.constexpr
+) -> tl.tensor:
     """By segments, a request with `limit` or more gets an item for each. Others split every `limit` key tiles."""
     TILING: tl.constexpr = SCHEDULE.tiling
     if TILING.segment:
         begin, end = key_range(request, band, request.tokens * 0, request.tokens)
-        segments = key_tiles(begin, end, TILING.segment)
+        segments = key_tiles(tl.maximum(begin, shared_keys(batch, findings, request)), end, TILING.segment)
         splits = tl.where((request.tokens <= FEW_TOKENS) & (segments >= limit), segments + leading_splits(band), 1)
     elif SCHEDULE.chunk_slots:
         splits = tl.cdiv(_tile_length(request, band, TILING), limit)
@@ -55,7 +59,7 @@ def _splits(request: Request, band: Band, limit: tl.tensor, SCHEDULE: tl.constex
 
 @triton.jit
 def _fit_segments(
-    batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, findings: Findings | None, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """How many segments a request needs to be split, so that the slots suffice; and the items that makes.
 
@@ -68,7 +72,7 @@ def _fit_segments(
         min_segments, slots, items = min_segments * 2, slots * 0, items * 0
         for block in range(0, batch.size, BLOCK):
             requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
-            splits = _splits(requests, band, min_segments, SCHEDULE)
+            splits = _splits(batch, findings, requests, band, min_segments, SCHEDULE)
             counts = row_tiles(requests, band, TILING).to(tl.int64) * splits
             slots += tl.sum(tl.where(splits > 1, counts, 0))
             items += tl.sum(counts)
@@ -134,14 +138,16 @@ def schedule_by_tile(
     Each item has a program, except by segments, where a fixed grid takes them in turn.
     """
     TILING: tl.constexpr = SCHEDULE.tiling
-    limit, total = _fit_segments(batch, band, PACKED, SCHEDULE) if TILING.segment else (limit, 0)
-    items_before, slots_before, split_items = 0, 0, 0
+    limit, total = _fit_segments(batch, sub_batch.findings, band, PACKED, SCHEDULE) if TILING.segment else (limit, 0)
+    items_before, slots_before, split_items = 0, SCHEDULE.own_slots, 0
     for block in range(0, batch.size, BLOCK):
         others = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
         own = load_requests(batch, block + batch.offset, PACKED, SCHEDULE)
         if SCHEDULE.scratch_tiles and uses_scratch:
             own = place_in_scratch(batch, sub_batch.scratch, own, band, SCHEDULE)
-        splits, own_splits = _splits(others, band, limit, SCHEDULE), _splits(own, band, limit, SCHEDULE)
+        splits = _splits(batch, sub_batch.findings, others, band, limit, SCHEDULE)
+        own_splits = _splits(batch, sub_batch.findings, own, band, limit, SCHEDULE)
+        own_shared = shared_keys(batch, sub_batch.findings, own)
         items, count = row_tiles(others, band, TILING) * splits, row_tiles(own, band, TILING) * own_splits
         slots = tl.where(splits > 1, items, 0)
         length, own_length = _item_length(others, band, splits, TILING), _item_length(own, band, own_splits, TILING)
@@ -152,7 +158,7 @@ def schedule_by_tile(
             ordinal = start + tl.arange(0, ITEMS)
             successor = first_item + ordinal + SCHEDULE.segment_programs
             successor = tl.where(successor < total, successor, 0)
-            item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING)
+            item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING, own_shared)
             emit(sub_batch, first_item + ordinal, item, ordinal < count)
         shortest_split = tl.min(tl.where(slots > 0, length, tl.max(length)))
         split_items = tl.where(

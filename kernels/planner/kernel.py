@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from weft_attn.kernels.planner.by_prefix import choose_grain, schedule_prefixes
+from weft_attn.kernels.planner.by_prefix import choose_depth, choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, schedule_by_tile
 from weft_attn.kernels.planner.schedule import BLOCK, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
@@ -177,6 +177,8 @@ def _schedule_decode(
             shared_items, saved_keys, tall_items, tall = shared
             _write_launch(tall_queue(sub_batch.sharing).header, tall_items, tall_items, 0, tall)
             counts = Counts(counts.tokens, counts.keys - saved_keys - tall.keys, counts.pairs - tall.pairs)
+            if SCHEDULE.tiling.segment:  # any item may then wait for the merge
+                split_items = tl.where(shared_items > 0, programs, split_items)
         _write_launch(sub_batch.queue.header, programs, programs, split_items, counts)
         _write_batch(sub_batch.queue.header, batch, shared_items, saved_keys)
 
@@ -196,10 +198,12 @@ def _plan(
     SUB_BATCHES: tl.constexpr = 1 if PREFILL is None else 2
     size = tl.where(_fits(row_offsets, key_extents, requests, max_tokens, max_keys, PACKED), requests, REFUSED)
     batch = Batch(row_offsets, key_extents, size, tl.program_id(0) // SUB_BATCHES, lengths, 1)
-    if DECODE.shared is not None:
-        batch = Batch(
-            row_offsets, key_extents, size, batch.offset, lengths, choose_grain(batch, decode.findings, DECODE)
-        )
+    if DECODE.shared is not None and DECODE.tiling.segment:
+        depth = choose_depth(batch, decode.findings, DECODE)
+        batch = Batch(row_offsets, key_extents, size, batch.offset, lengths, DECODE.tiling.segment, depth)
+    elif DECODE.shared is not None:
+        grain = choose_grain(batch, decode.findings, DECODE)
+        batch = Batch(row_offsets, key_extents, size, batch.offset, lengths, grain)
     if PREFILL is None or tl.program_id(0) % SUB_BATCHES == 0:
         with_prefill = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
         _schedule_decode(batch, decode, band, with_prefill, PACKED, DECODE)

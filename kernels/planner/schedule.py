@@ -55,13 +55,14 @@ class Schedule:
     head_swizzle: int = 1  # so many of them take one share, each for its own block of heads
     max_splits: int = 128  # of a row tile, under stream-K
     split_cost: int = 3  # in key tiles: what storing and merging splits adds to such a launch
-    shared: Tiling | None = None  # of shared prefixes, under stream-K
+    shared: Tiling | None = None  # of shared prefixes, under stream-K or by segments
     min_saved_keys: int = 0  # for sharing to be worth its latency
     tall: Tiling | None = None  # of shared prefixes too, for a launch before this one,
     tall_wave: int = 0  # which has so many programs,
     tall_tokens: int = 0  # and is made for calls of so many tokens or more
     segment_programs: int = 0  # where keys go by segments: the grid,
-    segment_slots: int = 0  # and how many segments may have an item of their own
+    segment_slots: int = 0  # how many segments may have an item of their own,
+    own_slots: int = 0  # and the slots before those, in which programs add up the segments of an item
     scratch_tiles: int = 0  # of keys, that may be dequantised before the launch,
     scratch_readers: int = 0  # if so many rows read each key of the context
 
@@ -87,7 +88,9 @@ class Schedule:
 
     def slots(self, capacity: Capacity) -> int:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""
-        return self.items(capacity) if self.splits > 1 else 2 * self.stream_programs + self._max_splits(capacity)
+        if self.splits > 1:
+            return self.items(capacity)
+        return self.own_slots + 2 * self.stream_programs + self._max_splits(capacity)
 
     def scratch(self, capacity: Capacity) -> int:
         """The tiles of scratch to make room for."""
@@ -105,17 +108,22 @@ class Schedule:
         return min(capacity.tokens, capacity.requests * min(self.max_tokens, self.shared.tokens // 2))
 
     def shared_items(self, requests: int, members: int) -> int:
-        """Of either tiling. A tree has fewer nodes than requests."""
+        """Of either tiling. A tree has fewer nodes than requests, and a node has two members or more."""
         assert self.shared is not None
+        if self.tiling.segment:
+            return self.shared_slots(members) * self.shared.head_blocks
         tall = -(-self.tall.tokens // self.shared.tokens) * self.tall_wave if self.tall else 0
         return self.shared.max_tiles(requests, LEVELS.value * members) + max(self.wave, SHARED_WAVES.value * tall)
 
-    def shared_slots(self, members: int) -> int:
+    @property
+    def spare_slots(self) -> int:
+        """Of shared prefixes, for the splits that fill the chip."""
         assert self.shared is not None
-        tokens = max(
-            self.wave * self.shared.tokens, SHARED_WAVES.value * self.tall_wave * self.tall.tokens if self.tall else 0
-        )
-        return (LEVELS.value + 1) * members + tokens // self.shared.head_blocks
+        tall = SHARED_WAVES.value * self.tall_wave * self.tall.tokens if self.tall else 0
+        return max(self.wave * self.shared.tokens, tall) // self.shared.head_blocks
+
+    def shared_slots(self, members: int) -> int:
+        return (LEVELS.value + 1) * members + self.spare_slots
 
 
 class Findings(NamedTuple):
@@ -141,7 +149,8 @@ class Batch(NamedTuple):
     size: tl.tensor
     offset: tl.tensor  # in each block, of the request that this program writes for
     lengths: Lengths
-    grain: tl.tensor  # a power of two: shared prefixes end at multiples of it
+    grain: tl.tensor  # a power of two: shared prefixes end at multiples of it,
+    max_depth: tl.tensor | None = None  # and no later than here
 
 
 @triton.jit

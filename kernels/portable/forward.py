@@ -6,7 +6,8 @@ import triton.language as tl
 from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import restore_columns, scale_values
-from weft_attn.kernels.steps.softmax import Softmax, add_keys, add_partial, as_partial, empty_softmax
+from weft_attn.kernels.steps.segments import add_segment
+from weft_attn.kernels.steps.softmax import Softmax, add_keys, empty_softmax
 from weft_attn.kernels.steps.tma import Descriptors
 from weft_attn.kernels.tiles.items import Item, Rows, key_tiles, leading_splits, slice_keys, with_keys
 
@@ -31,14 +32,15 @@ def _forward_range(
 def _forward_segments(
     problem: Problem, pages: tl.tensor | None, item: Item, rows: Rows, CONFIG: tl.constexpr
 ) -> Softmax:
-    """Normalise each segment alone and add them left to right, just as the combine does when programs share them."""
     SEGMENT: tl.constexpr = CONFIG.tiling.segment
     softmax = empty_softmax(rows.head.shape[0], problem.cache.v.padded)
-    for segment in range(-leading_splits(problem.masking.band), key_tiles(item.begin, item.end, SEGMENT)):
+    segments = key_tiles(item.begin, item.end, SEGMENT)
+    for done in range(segments + leading_splits(problem.masking.band)):
+        segment = segments - 1 - done
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
-        slot = tl.where(segment < 0, item.slot, -1)  # only the first pass may take the leading keys
+        slot = tl.where(segment < 0, item.slot, -1)  # only the last pass may take the leading keys
         alone = _forward_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG)
-        softmax = add_partial(softmax, as_partial(alone, CONFIG.tiling.keeps_row_sums))
+        softmax = add_segment(softmax, alone)
     return softmax
 
 

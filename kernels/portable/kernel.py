@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from weft_attn.kernels.merge import prepare_merge
+from weft_attn.kernels.merge_segments import prepare_merge_segments
 from weft_attn.kernels.portable.forward import forward
 from weft_attn.kernels.problem import Launch, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
@@ -29,9 +30,11 @@ from weft_attn.kernels.steps.prefixes import (
     claim_item,
     gather_members,
     load_prefix,
+    prefix_offsets,
     shared_epilogue,
     tall_queue,
 )
+from weft_attn.kernels.steps.segments import store_segment
 from weft_attn.kernels.steps.split_k import Partials, split_epilogue
 from weft_attn.kernels.steps.tma import Descriptors, describe_tiles
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -61,9 +64,39 @@ def _attend_shared(
         shared = load_item(sharing.items, index)
         item, rows, place = gather_members(sharing, shared, tl.arange(0, TILING.rows), TILING)
         pages = request_pages(page_table, table_stride, shared.request)
-        shared_epilogue(sharing, place, rows, forward(problem, pages, None, item, rows, CONFIG), TILING)
+        softmax = forward(problem, pages, None, item, rows, CONFIG)
+        if TILING.segment:
+            WIDTH: tl.constexpr = softmax.acc.shape[1]
+            store_segment(sharing, place, rows.live, tl.arange(0, WIDTH), softmax, WIDTH)
+        else:
+            shared_epilogue(sharing, place, rows, softmax, TILING)
         index, goal = claim_item(sharing, count)
     return goal
+
+
+@triton.jit
+def _attend_segments(
+    problem: Problem, partials: Partials | None, sharing: Sharing | None, timer: Timer | None, item: Item,
+    pages: tl.tensor | None, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    """An item under batch invariance. If it has only some of its rows' keys, it leaves them to the merge launch."""
+    TILING: tl.constexpr = CONFIG.tiling
+    HEADS: tl.constexpr = TILING.kv_heads * TILING.group
+    WIDTH: tl.constexpr = problem.cache.v.padded
+    for first_row in range(0, used_rows(item, TILING), CONFIG.rows):
+        row, column = first_row + tl.arange(0, CONFIG.rows), tl.arange(0, WIDTH)
+        rows = item_rows(item, row, TILING)
+        softmax = forward(problem, pages, None, item, rows, CONFIG)
+        if partials is not None and item.splits > 1:
+            store_segment(partials, item.slot.to(tl.int64) * TILING.rows + row, rows.live, column, softmax, WIDTH)
+        elif sharing is not None and load_prefix(sharing, item, True).splits > 0:
+            prefix = load_prefix(sharing, item, True)
+            offset = prefix_offsets(prefix, rows, HEADS) + prefix.splits * HEADS
+            store_segment(sharing, offset, rows.live, column, softmax, WIDTH)
+        else:
+            epilogue(problem.result, rows, softmax)
+    if item.splits > 1:
+        count_split(timer)
 
 
 @triton.jit
@@ -75,24 +108,28 @@ def _attend_own(
     """Take an item and its successors."""
     TILING: tl.constexpr = CONFIG.tiling
     while busy:
-        if CONFIG.rows < TILING.rows:  # the plan is that of a kernel with taller tiles
-            for first_row in range(CONFIG.rows, used_rows(item, TILING), CONFIG.rows):
-                lower = item_rows(item, first_row + tl.arange(0, CONFIG.rows), TILING)
-                its_pages = request_pages(page_table, table_stride, item.request)
-                epilogue(problem.result, lower, forward(problem, its_pages, tma, item, lower, CONFIG))
-        rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
-        pages = request_pages(page_table, table_stride, item.request)
-        if sharing is not None:  # a tile's first split takes the prefix
-            prefix = load_prefix(sharing, item, item.slot == item.first_slot)
-        softmax = forward(problem, pages, tma, item, rows, CONFIG)
-        if sharing is not None:
-            softmax, goal = add_prefix(softmax, sharing, prefix, goal, rows, TILING)
-        if partials is None or item.splits == 1:
-            epilogue(problem.result, rows, softmax)
+        if TILING.segment:
+            pages = request_pages(page_table, table_stride, item.request)
+            _attend_segments(problem, partials, sharing, timer, item, pages, CONFIG)
         else:
-            combines = tokens > CONFIG.merge_tokens if CONFIG.merge_tokens else True
-            split_epilogue(partials, problem.result, item, rows, softmax, combines, TILING)
-            count_split(timer)
+            if CONFIG.rows < TILING.rows:  # the plan is that of a kernel with taller tiles
+                for first_row in range(CONFIG.rows, used_rows(item, TILING), CONFIG.rows):
+                    lower = item_rows(item, first_row + tl.arange(0, CONFIG.rows), TILING)
+                    its_pages = request_pages(page_table, table_stride, item.request)
+                    epilogue(problem.result, lower, forward(problem, its_pages, tma, item, lower, CONFIG))
+            rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
+            pages = request_pages(page_table, table_stride, item.request)
+            if sharing is not None:  # a tile's first split takes the prefix
+                prefix = load_prefix(sharing, item, item.slot == item.first_slot)
+            softmax = forward(problem, pages, tma, item, rows, CONFIG)
+            if sharing is not None:
+                softmax, goal = add_prefix(softmax, sharing, prefix, goal, rows, TILING)
+            if partials is None or item.splits == 1:
+                epilogue(problem.result, rows, softmax)
+            else:
+                combines = tokens > CONFIG.merge_tokens if CONFIG.merge_tokens else True
+                split_epilogue(partials, problem.result, item, rows, softmax, combines, TILING)
+                count_split(timer)
         busy = item.successor != 0
         if not busy:
             stop_timer(timer)
@@ -155,9 +192,10 @@ def _attend(
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
     attend = _attend.prepare(
         num_warps=config.warps, num_stages=config.stages, dependent=config.dependent_launch,
-        enable_fp_fusion=not config.tiling.segment,  # the compiler would fuse the two sums over segments differently
+        enable_fp_fusion=not config.tiling.segment,
     )  # fmt: skip
-    merge = prepare_merge(problem, config.tiling, sms, timer)
+    merge, by_segments = prepare_merge(problem, config.tiling, sms, timer), config.tiling.segment > 0
+    merge_segments = prepare_merge_segments(problem, config, sms, timer)
     if config.uses_tma:
         describe_k, describe_v = (describe_tiles(view, config.tiling.keys) for view in problem.cache[:2])
 
@@ -170,5 +208,7 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         )  # fmt: skip
         if tokens <= config.merge_tokens:  # the shared prefixes are in the partial results already
             merge(problem[2], Work(programs, tokens, keys, partials, splits, lengths, queue))
+        elif by_segments and (queue is not None or splits > 1):
+            merge_segments(problem[2], work._replace(clears_unowned=False))
 
     return launch

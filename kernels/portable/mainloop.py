@@ -141,6 +141,8 @@ def _loop_range(
                 state = _step_tile(STEP, state, problem, pages, tile, keys, index * KEYS, False, CONFIG)
     for masked in range(first, stop - unmasked):
         index = tl.where(masked < unmasked_first, masked, masked + unmasked)
+        if TILING.segment:  # last first, as the Hopper kernel goes. No tile is then peeled
+            index = first + stop - 1 - masked
         state = _step_tile(STEP, state, problem, pages, tile, keys, index * KEYS, True, CONFIG)
     return state
 

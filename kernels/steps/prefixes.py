@@ -19,7 +19,7 @@ class Sharing(NamedTuple):
     members: Any  # a Member for each query token that shares
     prefixes: Any  # a Prefix for each request
     progress: Any  # int64 [2], counted over all launches of a step
-    outputs: Any  # float32 [slots, heads, padded width], normalised
+    outputs: Any  # float32 [slots, heads, padded width]
     lses: Any  # as in `Partials`, by [slots, heads]
     tall_header: Any  # these two are a `Queue` of the same work in taller tiles, for a launch before the decode.
     tall_items: Any  # It is empty unless that is the faster way

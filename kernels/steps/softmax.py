@@ -70,7 +70,7 @@ def exponentiate(
     row_max, base, rescale = update_max(row_max, peak)
     coarse = (tl.abs(top * unit) > _COARSE) & (top * unit == base)
     unit = tl.where(coarse, (tl.cast(unit, tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), unit)
-    return row_max, tl.exp2(scores * unit[:, None] - tl.where(coarse, top * unit, base)[:, None]), rescale
+    return row_max, tl.exp2(tl.fma(scores, unit[:, None], -tl.where(coarse, top * unit, base)[:, None])), rescale
 
 
 @triton.jit
@@ -87,12 +87,17 @@ def _weigh(weights: tl.tensor, values: tl.tuple, acc: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _ordered_sum(tile: tl.tensor) -> tl.tensor:
-    """Each row's sum, by halves, so that its bits do not depend on how the tile is spread over threads."""
-    if tile.shape[1] == 2:
+def ordered_sum(tile: tl.tensor, RUN: tl.constexpr = 1) -> tl.tensor:
+    """Each row's sum, two terms at a time, so that its bits do not depend on how the tile is spread over threads.
+
+    Runs of so many columns are added to their neighbours. The order leaves a product's shuffles to the last four terms.
+    """
+    COLUMNS: tl.constexpr = tile.shape[1]
+    if COLUMNS == 2:
         return tl.sum(tile, 1)
     else:
-        return _ordered_sum(tl.sum(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2), 1))
+        pairs = tile.reshape(tile.shape[0], COLUMNS // (2 * RUN), 2, RUN)
+        return ordered_sum(tl.sum(pairs, 2).reshape(tile.shape[0], COLUMNS // 2), 4 if COLUMNS > 8 else 1)
 
 
 @triton.jit
@@ -104,7 +109,7 @@ def add_keys(
     row_max, weights, rescale = exponentiate(softmax.row_max, scores, unit)
     survivors = weights if kept is None else tl.where(kept, weights, 0.0)
     acc = _weigh(survivors.to(values[0].dtype), values, softmax.acc * rescale[:, None])
-    return Softmax(row_max, softmax.row_sum * rescale + (_ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)
+    return Softmax(row_max, softmax.row_sum * rescale + (ordered_sum(weights) if ORDERED else tl.sum(weights, 1)), acc)
 
 
 @triton.jit
@@ -122,7 +127,7 @@ def add_partials(softmax: Softmax, partials: Partial) -> Softmax:
 
 @triton.jit
 def add_partial(softmax: Softmax, partial: Partial) -> Softmax:
-    """Add one partial result. With no reduction, the bits are the same in any layout; an empty one changes none."""
+    """Add one partial result."""
     row_max, base, rescale = update_max(softmax.row_max, partial.lse)
     weight = tl.exp2(partial.lse - base) * partial.row_sum
     row_sum = softmax.row_sum * rescale + weight

@@ -6,18 +6,17 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.steps.epilogue import Result, epilogue
-from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partial, add_partials, as_partial, empty_softmax
+from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partials, as_partial, empty_softmax
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows, used_rows
 
 _MERGE_ROWS = tl.constexpr(4)
 _MERGE_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
-_ORDERED_SPLITS = tl.constexpr(8)  # likewise
 
 
 class Partials(NamedTuple):
     """Partial results. `Sharing` has `outputs` and `lses` too, and may stand in where they are stored or merged."""
 
-    outputs: Any  # [slots, rows, padded width], normalised
+    outputs: Any  # [slots, rows, padded width], normalised unless keys go by segments
     lses: Any  # float32, base 2: [slots, rows], or with row sums [slots, rows, 2]. There is room for either
     arrivals: Any  # int32 [slots], counted at a tile's first slot; zero between launches
 
@@ -82,34 +81,13 @@ def merge_partials(
 
 
 @triton.jit
-def _merge_in_order(
-    softmax: Softmax, partials: Partials, item: Item, offset: tl.tensor, live: tl.tensor, TILING: tl.constexpr
-) -> Softmax:
-    """Like `merge_partials`, but one by one, as the forward pass adds segments."""
-    WIDTH: tl.constexpr = softmax.acc.shape[1]
-    for first_split in range(0, item.splits, _ORDERED_SPLITS):
-        loaded: tl.tuple = ()
-        for split in tl.static_range(_ORDERED_SPLITS):
-            offsets, wanted = offset + (first_split + split) * TILING.rows, live & (item.splits > first_split + split)
-            loaded += (_load_partials(partials, offsets, wanted, tl.arange(0, WIDTH), WIDTH, TILING.keeps_row_sums),)
-        for split in tl.static_range(_ORDERED_SPLITS):
-            softmax = add_partial(softmax, Partial(*loaded[split]))  # Triton 3.6 has dropped its names
-    return softmax
-
-
-@triton.jit
 def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexpr) -> None:
     """Splits are taken in their own order, so the bits do not depend on which came last."""
     for first_row in range(0, used_rows(item, TILING), _MERGE_ROWS):
         row = first_row + tl.arange(0, _MERGE_ROWS)
         rows, offset = item_rows(item, row, TILING), item.first_slot.to(tl.int64) * TILING.rows + row
         softmax = empty_softmax(_MERGE_ROWS, result.out.padded)
-        if TILING.segment:
-            softmax = _merge_in_order(softmax, partials, item, offset, rows.live, TILING)
-        else:
-            softmax = merge_partials(
-                softmax, partials, offset, rows.live, item.splits, TILING.rows, TILING.keeps_row_sums
-            )
+        softmax = merge_partials(softmax, partials, offset, rows.live, item.splits, TILING.rows, TILING.keeps_row_sums)
         epilogue(result, rows, softmax)
 
 

@@ -210,6 +210,8 @@ def token_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tuple[tl.
         context = diagonal(band, origin, request.queries, request.keys) + band.right
         lead, spare = context & (TILING.tokens - 1), -request.tokens & (TILING.tokens - 1)
         pays = (lead <= spare) | (request.tokens > context + TILING.rows)
+        if TILING.segment:  # decodes then have these tiles too, and are best left to the first warpgroup
+            pays &= 2 * request.tokens > TILING.tokens
         origin -= tl.where(packs_heads(request, TILING), 0, tl.where(pays, lead, 0))
     tokens = tile_shape(request, TILING).tokens
     return origin, tl.where(request.tokens > 0, (request.tokens - origin + tokens - 1) // tokens, 0)
@@ -248,7 +250,7 @@ def leading_splits(band: Band) -> tl.tensor:
 @triton.jit
 def tiled_item(
     request: Request, ordinal: tl.tensor, first_slot: tl.tensor, successor: tl.tensor, splits: tl.tensor, band: Band,
-    TILING: tl.constexpr,
+    TILING: tl.constexpr, shared_keys: tl.tensor = 0,
 ) -> Item:  # fmt: skip
     """A request's `ordinal`-th item, when each row tile's keys are cut into `splits` equal splits, or segments.
 
@@ -270,7 +272,7 @@ def tiled_item(
     begin, end = key_range(request, band, token, token + tokens - 1)
     zero = ordinal * 0
     if TILING.segment:
-        segment = split - leading_splits(band)
+        begin, segment = tl.maximum(begin, shared_keys), split - leading_splits(band)
         first, stop = slice_keys(begin, end, segment, segment + 1, TILING.segment)
         begin, end = tl.where(zero + splits > 1, first, begin), tl.where(zero + splits > 1, stop, end)
     else:

@@ -29,6 +29,9 @@ class DenseCall(AttentionCall):
         self._tiles = dense_item_count(batch, self._queries, keys, problem.masking.band, choice.config.tiling)
         splits = constraints.num_splits if choice.kernel.splits_keys else 1
         self._splits = dense_splitter(choice.config, shape, chip, self._tiles, self._queries, splits)
+        # The Hopper kernel adds up an item's segments in a slot of each program's own.
+        self._segment = choice.config.tiling.segment if choice.kernel.tier == "hopper" else 0
+        self._own_slots = chip.processors
         self._kernels = [Kernel(choice, shape, chip, constraints) for _ in ("whole", "split")]
 
     def heads_first(self) -> "DenseCall":
@@ -43,7 +46,9 @@ class DenseCall(AttentionCall):
         if splits > 1:
             arrivals = q.new_zeros(self._tiles * splits, dtype=torch.int32)
             partials = make_partials(arrivals, self._config, self._value_columns)
-        kernel, lengths = self._kernels[splits > 1], problems.lengths(options) if self._tensors else UNPADDED
+        elif 0 < self._segment < keys:
+            partials = make_partials(q.new_empty(self._own_slots, dtype=torch.int32), self._config, self._value_columns)
+        kernel, lengths = self._kernels[partials is not None], problems.lengths(options) if self._tensors else UNPADDED
         work = Work(self._tiles * splits, self._queries, keys, partials, splits, lengths)
         if kernel.launch:
             merge = kernel.launch(bound, operands, work)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import hopper_backward, portable, schedules, sparse
+from weft_attn._heuristics import hopper_backward, invariant, portable, schedules, sparse
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.hopper_prefill import takes_drafts
 from weft_attn._heuristics.portable import DECODE_QUERIES
@@ -16,6 +16,9 @@ from weft_attn._heuristics.registry import (
     HOPPER_DRAFTS,
     HOPPER_PREFILL,
     HOPPER_PREFIXES,
+    INVARIANT_DECODE,
+    INVARIANT_KERNELS,
+    INVARIANT_PREFIXES,
     KERNELS,
     PORTABLE,
     KernelSpec,
@@ -66,9 +69,8 @@ def choose_kernel(
     phase: Phase, shape: Shape, chip: Chip, constraints: Constraints, problem: Problem | None = None
 ) -> tuple[KernelSpec, Fallback | None]:
     """The fastest that takes the call, and why the first to refuse it did."""
-    fallback = None
-    asked_for_portable = constraints.portable or constraints.batch_invariant or constraints.forced  # so no fallback
-    for kernel in () if asked_for_portable else KERNELS:
+    fallback, kernels = None, INVARIANT_KERNELS if constraints.batch_invariant else KERNELS
+    for kernel in () if constraints.portable or constraints.forced else kernels:  # asking for it is no fallback
         if kernel.tier != "portable" and kernel.phase == phase and kernel.applies(shape, chip):
             if (refused := refusal(kernel, shape, constraints.features, problem)) is None:
                 return kernel, fallback
@@ -80,7 +82,8 @@ def _choose(
     phase: Phase, shape: Shape, chip: Chip, constraints: Constraints, queries: int, problem: Problem | None = None
 ) -> Choice:
     kernel, fallback = choose_kernel(phase, shape, chip, constraints, problem)
-    configure = portable.invariant if constraints.batch_invariant else kernel.configure
+    is_portable_invariant = constraints.batch_invariant and kernel.tier == "portable"
+    configure = invariant.configure_portable if is_portable_invariant else kernel.configure
     return Choice(kernel, constraints.forced or configure(shape, chip, min(queries, _LONG)), fallback)
 
 
@@ -126,8 +129,9 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
     if longest <= decode.kernel.max_queries or is_decode_config:
         decode, stream = scheduled(decode)
-        if constraints.many_rows and stream.shared and prefill.kernel is HOPPER_PREFILL:
-            prefixes = Choice(HOPPER_PREFIXES, HOPPER_PREFIXES.configure(shape, chip, longest), None)
+        tall = HOPPER_PREFIXES if constraints.many_rows and prefill.kernel is HOPPER_PREFILL else None
+        if stream.shared and (kernel := INVARIANT_PREFIXES if decode.kernel is INVARIANT_DECODE else tall):
+            prefixes = Choice(kernel, kernel.configure(shape, chip, longest), None)
             return (SubBatchChoice(decode, schedules.with_tall(stream, prefixes.config, chip), prefixes),)
         return (SubBatchChoice(decode, stream),)
     if constraints.batch_invariant or forced:
@@ -166,4 +170,6 @@ def refine(
         raise NotImplementedError(f"Weft's portable kernel {refused.why}")
     if fallback and choice.kernel is not HOPPER_PREFILL:
         config = portable.fit(config, shape, chip)
+    if config.tiling.segment and problem.masking.has_tables and not constraints.forced:
+        config = invariant.for_tables(config, shape, chip)
     return Choice(kernel, portable.for_call(config, shape, chip, problem, constraints.forced is not None), fallback)

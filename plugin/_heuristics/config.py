@@ -90,7 +90,7 @@ class KernelConfig:
             return
         kernel, _, fallback = self._choice()[0]
         if kernel.fixed_tile is None:
-            why = fallback.why if fallback else "takes no batch_invariant, and no decodes but MLA's"
+            why = fallback.why if fallback else "is not the one for this workload"
             raise ValueError(f"a config's tier cannot be hopper, because that kernel {why}")
         fixed = *kernel.fixed_tile(_shape_of(self.workload))[:2], _HOPPER_WARPS, _HOPPER_STAGES, torch.float32
         if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != fixed:
@@ -128,11 +128,12 @@ class KernelConfig:
 
     def _sizes(self) -> tuple[int, int]:
         """Programs and partial results."""
-        work, shape, ((_, launch, _), schedule) = self.workload, _shape_of(self.workload), self._choice()
+        work, shape, ((kernel, launch, _), schedule) = self.workload, _shape_of(self.workload), self._choice()
         if schedule is None:
             tiles = work.batch * launch.tiling.head_blocks * -(-work.queries // launch.tiling.tokens)
             splits = portable.dense_splitter(launch, shape, self.chip, tiles, work.queries, work.num_splits)(work.keys)
-            return tiles * splits, tiles * splits if splits > 1 else 0
+            adds_segments = kernel.tier == "hopper" and 0 < launch.tiling.segment < work.keys
+            return tiles * splits, tiles * splits if splits > 1 else self.chip.processors * adds_segments
         capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
         return schedule.programs(capacity), schedule.slots(capacity)
 
@@ -154,8 +155,8 @@ def forced_launch(config: KernelConfig, shape: Shape, chip: Chip, invariant: boo
     """Check an override against a call. None leaves the choice as it is, which for the Hopper tier is the override."""
     if (chosen_for := _shape_of(config.workload)._replace(page_size=shape.page_size)) != shape:
         raise ValueError(f"config was chosen for {chosen_for}, but the call has {shape}")
-    if invariant and (config.tier != "portable" or config.partial_dtype != torch.float32):
-        raise ValueError("batch_invariant needs a config of the portable tier, with float32 partials")
+    if invariant and config.partial_dtype != torch.float32:
+        raise ValueError("batch_invariant needs a config with float32 partials")
     if config.tier == "hopper":
         if chip.capability != 90:
             raise ValueError(f"config is for the Hopper kernel, which does not run on {chip}")

@@ -89,11 +89,11 @@ def _max_rows(shape: Shape, chip: Chip) -> int:
     return clamp(q_bytes // (width * shape.product_dtype.itemsize), 16, most)
 
 
-def _decode_rows(shape: Shape, chip: Chip, queries: int) -> int:
+def decode_rows(shape: Shape, chip: Chip, queries: int) -> int:
     return min(padded_width(queries * shape.group), 64, _max_rows(shape, chip))
 
 
-def _stream_keys(shape: Shape) -> int:
+def stream_keys(shape: Shape) -> int:
     return 64 if max(tile_row_bytes(shape)) <= 256 else 32
 
 
@@ -104,32 +104,18 @@ def look_ahead(config: LaunchConfig, shape: Shape, chip: Chip) -> LaunchConfig:
     return deeper if shape.page_size and fits else config
 
 
-@functools.lru_cache(maxsize=256)
-def invariant(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    """Equal bits take equal arithmetic, so prefill and decode have one tile of keys.
-
-    They have one tile of rows too, except where both kinds of product are tested to agree: in 16 bits on Hopper.
-    """
-    rows, keys = _decode_rows(shape, chip, 64), _stream_keys(shape)
-    config = fit(make_config(shape, chip, rows, keys, 3, peels_masked_tiles=False, invariant=True), shape, chip)
-    if queries > DECODE_QUERIES or chip.capability != 90 or (shape.dtype.itemsize, shape.bits) != (2, 16):
-        return config
-    rows, keys = _decode_rows(shape, chip, queries), config.tiling.keys
-    return make_config(shape, chip, rows, keys, config.stages, peels_masked_tiles=False, invariant=True)
-
-
 def _nibble_decode(shape: Shape, chip: Chip, rows: int) -> LaunchConfig:
     """Instructions are the limit, not bytes. So few tiles are masked, and few warps each read every key's scales."""
     warps = 2 if rows * shape.value_columns <= 16 * 128 else 4
-    config = make_config(shape, chip, rows, warps // 2 * _stream_keys(shape), 3, peels_masked_tiles=True)
+    config = make_config(shape, chip, rows, warps // 2 * stream_keys(shape), 3, peels_masked_tiles=True)
     return look_ahead(fit(replace(config, warps=warps), shape, chip), shape, chip)
 
 
 @functools.lru_cache(maxsize=256)
 def decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside prefills, most requests have one query."""
-    rows = _decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
-    keys = _stream_keys(shape)
+    rows = decode_rows(shape, chip, 1 if queries > DECODE_QUERIES else queries)
+    keys = stream_keys(shape)
     if shape.bits == 4 and rows <= 32:
         return _nibble_decode(shape, chip, rows)
     if chip.capability == 90 and rows <= 32 and max(tile_row_bytes(shape)) <= 128:
@@ -169,9 +155,6 @@ def for_call(config: LaunchConfig, shape: Shape, chip: Chip, problem: Problem, f
     if forced:
         check_fits(config, shape, chip, table_bytes(problem))
         return config
-    if config.tiling.segment:  # beside a mask, Triton sums a low tile in another order
-        tall = invariant(shape, chip, DECODE_QUERIES + 1)
-        config = replace(config, product_rows=max(tall.rows, config.rows), warps=tall.warps)
     return fit(replace(config, stages=min(config.stages, 3)), shape, chip, table_bytes(problem))
 
 

@@ -10,6 +10,7 @@ from weft_attn._heuristics import (
     hopper_head512,
     hopper_mla,
     hopper_prefill,
+    invariant,
     portable,
     schedules,
     sparse,
@@ -86,6 +87,18 @@ HOPPER_DRAFTS = HOPPER_PREFILL._replace(
     schedule=schedules.persistent_stream_k,
 )
 HOPPER_PREFIXES = HOPPER_DRAFTS._replace(configure=hopper_prefill.configure_prefixes, optional=True)
+INVARIANT_PREFILL = HOPPER_PREFILL._replace(
+    features=COMMON | {"batch_invariant", "softcap", *_scales(" by head", "v out")},
+    configure=invariant.configure_prefill,
+    schedule=schedules.persistent_segments,
+    applies=invariant.suits_hopper,
+    needs=invariant.NEEDS,
+    layout_reason=invariant.layout_reason,
+)
+INVARIANT_DECODE = INVARIANT_PREFILL._replace(
+    phase="decode", configure=invariant.configure_decode, applies=invariant.suits_hopper_decode
+)
+INVARIANT_PREFIXES = INVARIANT_DECODE._replace(configure=invariant.configure_prefixes, optional=True)
 HOPPER_HEAD_512 = KernelSpec(
     tier="hopper",
     phase="prefill",
@@ -149,3 +162,4 @@ PORTABLE: dict[Phase, KernelSpec] = {
 }
 # The fastest first.
 KERNELS = HOPPER_HEAD_512, HOPPER_PREFILL, HOPPER_MLA, HOPPER_SPARSE, HOPPER_BACKWARD, *PORTABLE.values()
+INVARIANT_KERNELS = INVARIANT_PREFILL, INVARIANT_DECODE  # under batch invariance, in place of those

@@ -6,7 +6,7 @@ from dataclasses import replace
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import portable
+from weft_attn._heuristics import invariant, portable
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.planner.schedule import Capacity, Schedule
 from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE, SCRATCH_KEYS
@@ -40,9 +40,24 @@ def by_tile(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constra
     return config, schedule
 
 
+def sharing_segments(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
+    """A shared tile has a prefill's rows, which are known to give a decode's bits."""
+    config, schedule = by_tile(config, shape, chip, constraints)
+    rows = invariant.tall(shape, chip).rows * (constraints.shares and not constraints.forced)
+    return sharing(config, replace(schedule, wave=portable.decode_wave(config, chip)), shape, chip, rows)
+
+
+def persistent_segments(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
+    is_decode = (constraints.max_query_length or MAX_LENGTH) <= portable.DECODE_QUERIES
+    config, schedule = (sharing_segments if is_decode else by_tile)(config, shape, chip, constraints)
+    return config, replace(schedule, own_slots=chip.processors)
+
+
 def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
     """Unless the splits are given, or fixed by batch invariance."""
-    if config.tiling.segment or constraints.num_splits is not None:
+    if config.tiling.segment:
+        return sharing_segments(config, shape, chip, constraints)
+    if constraints.num_splits is not None:
         return by_tile(config, shape, chip, constraints)
     wave = portable.decode_wave(config, chip)
     swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
@@ -84,7 +99,7 @@ def has_many_rows(shape: Shape, capacity: Capacity, unplanned: bool) -> bool:
 
 
 def with_tall(schedule: Schedule, config: LaunchConfig, chip: Chip) -> Schedule:
-    tokens = -(-_TALL_ROWS // config.tiling.group)
+    tokens = 0 if config.tiling.segment else -(-_TALL_ROWS // config.tiling.group)
     return replace(schedule, tall=config.tiling, tall_wave=chip.processors, tall_tokens=tokens)
 
 

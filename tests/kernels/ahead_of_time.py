@@ -92,8 +92,8 @@ def many_decodes():
     weft_attn.paged_attention(torch.zeros(128, 8, 128).half(), k, k.clone(), *layout, max_query_length=1)
 
 
-def dense(queries, dim, dtype=torch.float16, **options):
-    kv = torch.zeros(1, 512, 2, dim, dtype=dtype)
+def dense(queries, dim, dtype=torch.float16, keys=512, **options):
+    kv = torch.zeros(1, keys, 2, dim, dtype=dtype)
     weft_attn.attention(torch.zeros(1, queries, 8, dim, dtype=dtype), kv, kv.clone(), return_lse=True, **options)
 
 
@@ -149,6 +149,8 @@ CASES = {
     "sparse_ds_mla": partial(sparse, 16, torch.uint8, tokens=64),
     "int4": partial(paged, 128, kv_dtype="int4_per_token_head"),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
+    "invariant_decode": partial(paged, 128, batch_invariant=True, max_query_length=1),
+    "invariant_dense": partial(dense, 32, 128, keys=4096, batch_invariant=True, causal=True, window=(127, 0)),
     "float32": partial(paged, 64, torch.float32),
     "backward": partial(backward, 128),
     "long_backward": partial(backward, 128, tokens=256, window=(9, 0)),

@@ -13,7 +13,7 @@ SAMPLE = {
     "sm_80": ["llama", "sparse_ds_mla", "mla_fp8", "backward_options"],
     "sm_86": ["llama", "widest", "every_option"],
     "sm_89": ["llama", "sparse", "mla_fp8", "small_kernels"],
-    "sm_90": ["llama", "gpt_oss_dense", "gemma_split", "invariant", "small_kernels", "backward"],
+    "sm_90": ["llama", "gpt_oss_dense", "gemma_split", "invariant", "invariant_decode", "small_kernels", "backward"],
     "sm_100": ["llama", "widest", "192_16bit_backward"],
     "sm_120": ["llama", "float32"],
     "gfx942": ["llama", "sparse_ds_mla", "mla_fp8", "small_kernels"],

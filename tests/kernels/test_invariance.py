@@ -3,9 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from batches import DEVICE, Batch, ints
+from batches import DEVICE, Batch, ints, launches
+from triton.language.extra import cuda
 
 import weft_attn
+from weft_attn import telemetry
+from weft_attn._base import chip
+from weft_attn._dispatch import attention
+from weft_attn._heuristics import chooser, schedules
+from weft_attn.kernels.runtime.launch import CompileError
 
 KEYS, TAIL = 4100, 19  # three segments; the last tokens straddle the start of the third
 SHAPE = (
@@ -78,3 +84,97 @@ def test_in_a_batch_too_large_to_split(batch, options, whole):
     q, table = batch.q[TAIL - 1].expand(count, -1, -1), batch.index[2][0].repeat(count, 1)
     out = weft_attn.paged_attention(q, batch.k, batch.v, ints(range(count + 1)), ints([KEYS] * count), table, **options)
     assert (out == whole[0][-1]).all()
+
+
+@pytest.fixture(params=["own plans", "Hopper's plans"])
+def plans(request, monkeypatch):
+    """The portable kernel also runs the Hopper kernel's plans, when a call falls back. Any prefix is worth sharing."""
+    if request.param == "Hopper's plans":
+        if DEVICE == "cuda":
+            pytest.skip("on a Hopper GPU, these are its own")
+        load = attention._load
+
+        def portable_only(module):
+            if module.startswith("hopper"):
+                raise CompileError("the interpreter has no Gluon")
+            return load(module)
+
+        monkeypatch.setattr(chip, "_describe", lambda device: weft_attn.Chip("cuda", 90, 3, 232448))
+        monkeypatch.setattr(attention, "_load", portable_only)
+        monkeypatch.setattr(attention, "_failures", {})
+        for name in "gdc_wait", "gdc_launch_dependents":
+            monkeypatch.setattr(cuda, name, lambda: None)
+        monkeypatch.setattr("triton.language.inline_asm_elementwise", lambda *_, **__: None)
+    monkeypatch.setattr(schedules, "_MIN_SAVED_BYTES", 0)
+    chooser.select.cache_clear()
+    yield
+    chooser.select.cache_clear()
+
+
+def saved_keys(batch):
+    telemetry.flush()
+    saved = sum(activity.saved_bytes for activity in telemetry.snapshot().activity.values())
+    return saved / (2 * batch.kv_heads * batch.dim * batch.k.itemsize)
+
+
+def one_by_one(batch, **options):
+    """Each request's output as a dense batch of its own."""
+    (offsets, lengths, table), outputs = batch.index, []
+    for first, stop, keys, pages in zip(offsets, offsets[1:], lengths, table, strict=False):
+        k, v = (cache[pages].flatten(0, 1)[None, :keys] for cache in (batch.k, batch.v))
+        outputs.append(weft_attn.attention(batch.q[None, first:stop], k, v, **options)[0])
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("page_size", [16, 5])
+def test_a_mixed_batch_has_each_request_s_own_bits(plans, page_size):
+    batch = Batch("paged", [(70, 2100), (1, 4200), (0, 0), (16, 2055), (2, 9)], 6, 1, page_size=page_size, padding=2)
+    options = {"causal": True, "batch_invariant": True, "sinks": torch.randn(6, device=DEVICE)}
+    assert torch.equal(batch.check(**options)[0][:-2], one_by_one(batch, **options))
+
+
+@pytest.mark.parametrize("slots", [None, 0], ids=["split", "unsplit"])
+def test_shared_segments_change_no_bit(plans, slots, monkeypatch):
+    """Two levels, with own keys of less than a segment, of more, and of none."""
+    if slots is not None:
+        monkeypatch.setattr("weft_attn._heuristics.portable.SEGMENT_SCRATCH", 1 << 16)
+    batch = Batch("paged", [(1, 4096), (2, 4300), (1, 700), (3, 6200), (1, 4096)], 2, 1, page_size=64)
+    table, options = batch.index[2], {"causal": True, "batch_invariant": True}
+    table[[1, 4], :64], table[3, :40] = table[0, :64].clone(), table[0, :40].clone()
+    before = saved_keys(batch)
+    out, _ = batch.check(max_query_length=4, **options)
+    assert saved_keys(batch) - before == (3 + 2) * 2048
+    assert torch.equal(out, one_by_one(batch, **options))
+
+
+def test_a_prefix_of_more_segments_than_there_are_slots_is_shared_in_part(plans, monkeypatch):
+    monkeypatch.setattr("weft_attn.kernels.planner.schedule.Schedule.spare_slots", 0)
+    batch = Batch("paged", [(1, 8200)] * 2, 1, 1, dim=16, page_size=128)
+    batch.index[2][1, :64], options = batch.index[2][0, :64].clone(), {"causal": True, "batch_invariant": True}
+    before = saved_keys(batch)
+    out, _ = batch.check(max_query_length=1, **options)
+    assert saved_keys(batch) - before == 3 * 2048
+    assert torch.equal(out, one_by_one(batch, **options))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("options", [{}, {"window": (2500, 0), "softcap": 20.0}, {"window": (127, 0)}])
+@pytest.mark.parametrize(
+    ("layout", "heads", "dim", "value_dim", "dtype"),
+    [
+        ("paged", 8, 128, 128, torch.bfloat16),
+        ("paged", 14, 64, 64, torch.float16),
+        ("paged", 4, 256, 256, torch.bfloat16),
+        ("ragged", 2, 192, 128, torch.float16),
+        ("dense", 6, 80, 80, torch.bfloat16),
+    ],
+)
+def test_the_tiers_agree(layout, heads, dim, value_dim, dtype, options, monkeypatch):
+    lengths = [(4300, 4300), (1, 9000), (9, 4100), (300, 6200), (40, 40)]
+    batch = Batch(layout, lengths[:1] * 2 if layout == "dense" else lengths, heads, 2, dim, value_dim, dtype)
+    options = {"causal": True, "batch_invariant": True, "sinks": torch.randn(heads, device=DEVICE), **options}
+    before = launches("prefill", "hopper")
+    hopper = batch.check(**options)
+    assert launches("prefill", "hopper") == before + 1
+    monkeypatch.setenv("WEFT_TIER", "portable")
+    assert all(map(torch.equal, hopper, batch.run(**options)))

@@ -78,6 +78,23 @@ def test_a_hopper_kernel_gets_only_what_it_claims(kernel, name, sizes, feature, 
     assert (feature in caplog.text) == (feature not in kernel.features)
 
 
+@pytest.mark.parametrize("queries", [1, 32])
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"softcap": 9.0, "window": (127, 0)}, None),
+        ({"window": (126, 0)}, "window"),
+        ({"window": (500, 0), "causal": "top_left"}, "window"),
+        (EXAMPLES["key_spans"], "options"),
+        (EXAMPLES["q_scale by head"], "options"),
+    ],
+)
+def test_batch_invariance_says_why_it_falls_back(queries, options, reason, launched):
+    paged(queries, 64, 64, batch_invariant=True, **options)
+    assert launched[-2:] == ["_attend" if reason else "_prefill", "_merge_segments"]
+    assert telemetry.snapshot().fallbacks == ({reason: 1} if reason else {})
+
+
 def test_options_with_no_effect_cause_no_fallback(launched):
     paged(32, 64, 64, leading_keys=2, dropout_p=0.0, dropout_seed=3, softcap=1e30)
     assert "_prefill" in launched
@@ -173,6 +190,7 @@ def rows(heading):
 
 def test_the_docs_table_is_the_registrys():
     columns = PORTABLE["prefill"].features, *(kernel.features for kernel, *_ in HOPPER), BACKWARD
+    columns = columns[0], columns[1] | registry.INVARIANT_PREFILL.features, *columns[2:]
     columns += (registry.HOPPER_BACKWARD.features,)
     listed = {feature: marks for names, *marks in rows("Options") for feature in re.findall(r"`([^`]+)`", names)}
     assert listed == {feature: ["yes" * (feature in column) for column in columns] for feature in columns[0]}
@@ -180,7 +198,8 @@ def test_the_docs_table_is_the_registrys():
 
 def test_the_docs_give_each_fallback_reason_in_the_registrys_words():
     listed = {reason.strip("`"): needs for reason, needs in rows("Fallback reasons")}
-    needs = {each.reason_prefix + reason: text for each in registry.KERNELS for reason, text in each.needs.items()}
+    kernels = *registry.KERNELS, *registry.INVARIANT_KERNELS
+    needs = {each.reason_prefix + reason: text for each in kernels for reason, text in each.needs.items()}
     others = {"options", "compile_error", "mla_options", "mla_num_splits", "mla_compile_error"}
     others |= {"head512_options", "head512_num_splits", "head512_compile_error"}
     others |= {"sparse_options", "sparse_compile_error", "backward_options", "backward_compile_error"}

@@ -35,16 +35,24 @@ from weft_attn.kernels.hopper.prefill.rotation import convert_q, rotate_back, ro
 from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate, for_rows_of
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import row_spans
-from weft_attn.kernels.steps.scores import Scoring, head_scales
-from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate
+from weft_attn.kernels.steps.scores import Scoring, head_scales, score
+from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate, ordered_sum
 from weft_attn.kernels.tiles.formats import INT4
 from weft_attn.kernels.tiles.items import item_rows, used_rows
 
 
 @jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    """[rows, 4] partial sums, one a thread, which need no shuffles until the item ends."""
-    return gl.sum(gl.sum(weights.reshape([WG_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+def _thread_sums(weights: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    """[rows, 4] partial sums, one a thread, which need no shuffles until the item ends. By segments, [rows] sums."""
+    if TILING.segment:
+        return for_rows_of(ordered_sum(weights), weights)
+    else:
+        return gl.sum(gl.sum(weights.reshape([WG_ROWS, weights.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@jit
+def _for_sums(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    return values if len(sums.shape) == 1 else for_rows_of(values, sums)[:, None].broadcast_to(sums.shape)
 
 
 @jit
@@ -84,12 +92,15 @@ def _finish(pv: gl.tuple, p: gl.tensor) -> gl.tuple:
 
 
 @jit
-def _cap(products: gl.tensor, scales: gl.tensor, scoring: Scoring) -> tuple[gl.tensor, gl.tensor]:
+def _cap(products: gl.tensor, scales: gl.tensor, scoring: Scoring, TILING: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """Base-2 scores, as a tile and each row's positive factor, which the exponent's multiply-add applies for free."""
-    if scoring.softcap is not None:
-        products = fast_tanh(products * (scales / scoring.softcap)[:, None])
-        scales = gl.full_like(scales, scoring.softcap)
-    return products, scales * LOG2_E
+    if TILING.segment:  # the portable kernel's bits
+        return score(products, scoring, None, None, None, None), gl.full_like(scales, scoring.unit)
+    else:
+        if scoring.softcap is not None:
+            products = fast_tanh(products * (scales / scoring.softcap)[:, None])
+            scales = gl.full_like(scales, scoring.softcap)
+        return products, scales * LOG2_E
 
 
 @jit
@@ -114,7 +125,7 @@ def _apply_mask(
 def _overlap(rescale: gl.tensor, sums: gl.tensor, scoring: Scoring, VARIANT: gl.constexpr) -> None:
     """Find the row maxes before the wait for PV, and as many exponents as there is time for while it runs."""
     ROWS: gl.constexpr = VARIANT.geometry.overlapped_rows if scoring.softcap is None else 0
-    factors = for_rows_of(rescale, sums)[:, None].broadcast_to(sums.shape)
+    factors = _for_sums(rescale, sums)
     if VARIANT.geometry.columns > 64 or VARIANT.geometry.dequantises_v:  # or else PV is too short to matter
         hold_barriers(-sums if ROWS == 2 else factors, -sums if ROWS >= 1 else factors)
 
@@ -162,7 +173,8 @@ def consume(
     acc: gl.tuple = (gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT),)
     if REST:
         acc += (gl.zeros([WG_ROWS, REST], gl.float32, product_layout(REST)),)
-    packed, sums, held = pack(blank, DTYPE), _thread_sums(blank), as_words(items.q[0].index(WG).load(HELD).to(QK))
+    packed, sums = pack(blank, DTYPE), _thread_sums(blank, TILING)
+    held = as_words(items.q[0].index(WG).load(HELD).to(QK))
     row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     q_factors = row_max + 1
     ordinal, step, opened, left = -1, 0, 0, 0  # the item's first step, and its key tiles that are still to come
@@ -205,11 +217,11 @@ def consume(
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         if live:
             consumer_release(k_pipe, step)
-        scores, factor = _cap(products, scales, problem.scoring)
+        scores, factor = _cap(products, scales, problem.scoring, TILING)
         if not VARIANT.shared:
             scores = _apply_mask(scores, lo, hi, key_range, left, VARIANT)
         new_max, weights, rescale = exponentiate(gl.where(opens, -float("inf"), row_max), scores, factor)
-        new_sums = gl.where(opens, 0.0, sums * for_rows_of(rescale, sums)[:, None]) + _thread_sums(weights)
+        new_sums = gl.where(opens, 0.0, sums * _for_sums(rescale, sums)) + _thread_sums(weights, TILING)
         _overlap(rescale, new_sums, problem.scoring, VARIANT)
         acc = _finish(pv, p)
         packed = pack(weights, DTYPE)
@@ -222,8 +234,11 @@ def consume(
                 # In place, or the next product would keep the old registers.
                 acc = (rotate_back(acc[0], problem.cache.v, matrices),)
             out = concatenate(acc[0], acc[1]) if REST else acc[0]
-            softmax = Softmax(for_rows_of(row_max, out), for_rows_of(gl.sum(sums, 1), out), out)
-            item_epilogue(params, problem, read_item(items, ordinal - 1), softmax, WG, VARIANT)
+            row_sum = sums if TILING.segment else gl.sum(sums, 1)
+            softmax = Softmax(for_rows_of(row_max, out), for_rows_of(row_sum, out), out)
+            out = item_epilogue(params, problem, items, ordinal - 1, softmax, WG, VARIANT)
+            if TILING.segment and not REST:  # likewise, segments are added in place
+                acc = (out,)
         row_max, sums, step = new_max, new_sums, step + 1
 
         if WG == 1:
@@ -234,8 +249,8 @@ def consume(
             qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, True, n > opened + 1, WG, VARIANT)
             products = warpgroup_mma_wait(len(pv), deps=[qk])
             consumer_release(k_pipe, n)
-            row_max, weights, rescale = exponentiate(row_max, *_cap(products, scales, problem.scoring))
-            sums = sums * for_rows_of(rescale, sums)[:, None] + _thread_sums(weights)
+            row_max, weights, rescale = exponentiate(row_max, *_cap(products, scales, problem.scoring, TILING))
+            sums = sums * _for_sums(rescale, sums) + _thread_sums(weights, TILING)
             _overlap(rescale, sums, problem.scoring, VARIANT)
             acc = _finish(pv, p)
             consumer_release(v_pipe, n - 1)

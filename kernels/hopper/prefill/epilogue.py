@@ -12,11 +12,13 @@ from weft_attn.kernels.hopper.gluon import (
     tma,
     tma_store,
 )
-from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS
+from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, read_item, read_segment
+from weft_attn.kernels.hopper.prefill.segments import end_segment
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
+from weft_attn.kernels.steps.segments import store_segment
 from weft_attn.kernels.steps.softmax import Softmax, normalise
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.formats import PLAIN
@@ -29,6 +31,7 @@ class EpilogueParams(NamedTuple):
     descriptor: tma.tensor_descriptor | None
     staging: Shared | None
     partials: Partials | Sharing | None
+    sharing: Sharing | None  # under batch invariance, where the launch before has taken the shared prefixes
 
 
 @jit
@@ -93,18 +96,32 @@ def _unsplit_epilogue(
 
 @jit
 def item_epilogue(
-    params: EpilogueParams, problem: Problem, item: Item, softmax: Softmax, WG: gl.constexpr, VARIANT: gl.constexpr
-) -> None:
+    params: EpilogueParams, problem: Problem, items: ItemPipeline, ordinal: gl.tensor, softmax: Softmax,
+    WG: gl.constexpr, VARIANT: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Returns the sums, with those of any segments before."""
     TILING: gl.constexpr = VARIANT.tiling
+    item = read_item(items, ordinal)
     row = gl.arange(0, WG_ROWS, softmax.row_max.type.layout) + WG * WG_ROWS
     acc = scale_values(problem.cache, softmax.acc, item.head // TILING.group)
     softmax = Softmax(softmax.row_max, softmax.row_sum, acc)
     WIDTH: gl.constexpr = problem.result.out.padded
     if VARIANT.shared:
         _, rows, offset = gather_members(params.partials, item, row, TILING)
-        _store_partial(params.partials, offset, rows.live, softmax, WIDTH, KEPT=False)
+        if TILING.segment:
+            store_segment(params.partials, offset, rows.live, _columns(acc), softmax, WIDTH)
+        else:
+            _store_partial(params.partials, offset, rows.live, softmax, WIDTH, KEPT=False)
+    elif TILING.segment and params.partials is not None:
+        segment = read_segment(items, ordinal)
+        softmax, is_whole = end_segment(
+            params.partials, params.sharing, item, segment, row, _columns(acc), softmax, WIDTH, TILING
+        )
+        if is_whole:
+            _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     elif params.partials is None or item.splits == 1:
         _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     else:
         offset = item.slot.to(gl.int64) * TILING.rows + row
         _store_partial(params.partials, offset, item_rows(item, row, TILING).live, softmax, WIDTH, KEPT=True)
+    return softmax.acc

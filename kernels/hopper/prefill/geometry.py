@@ -8,7 +8,7 @@ from weft_attn.kernels.tiles.config import Tiling
 from weft_attn.kernels.tiles.formats import CacheFormat
 from weft_attn.kernels.tiles.views import padded_width
 
-ROWS = 128
+ROWS, MAX_KEYS = 128, 128
 _SHARED_MEMORY = 227 * 1024
 _BOOKKEEPING = 3 * 1024  # the item pipeline, barriers and the compiler's scratch
 _HELD_COLUMNS = 128
@@ -94,7 +94,7 @@ def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, k: CacheFormat,
         held, rest = 64, padded_width(head_dim - 64)
     if 64 < value_dim <= 96 and v.bits == 16:
         values, value_rest = 64, padded_width(value_dim - 64)
-    keys = 128 if values <= 128 else 64
+    keys = MAX_KEYS if values <= 128 else MAX_KEYS // 2
     geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k.bits, v.bits, k.rotates, staged=False)
     while geometry.shared_memory > _SHARED_MEMORY:
         geometry = replace(geometry, keys=geometry.keys // 2)

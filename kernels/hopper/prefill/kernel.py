@@ -28,10 +28,11 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
 from weft_attn.kernels.hopper.prefill.rotation import make_matrices
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
 from weft_attn.kernels.merge import prepare_merge
+from weft_attn.kernels.merge_segments import prepare_merge_segments
 from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
-from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
-from weft_attn.kernels.steps.cost import dense_cost, planned_cost
+from weft_attn.kernels.runtime.timer import Timer, count_saved, start_timer, stop_timer
+from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
 from weft_attn.kernels.steps.prefixes import Sharing, tall_queue
 from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE
 from weft_attn.kernels.steps.split_k import Partials
@@ -50,8 +51,9 @@ def _prefill(
     k: tma.tensor_descriptor, v: tma.tensor_descriptor, q: tma.tensor_descriptor | None,
     out: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, k_rest: tma.tensor_descriptor | None,
     v_rest: tma.tensor_descriptor | None, k_runs: Runs, v_runs: Runs, problem: Problem, queue: Queue,
-    partials: Partials | Sharing | None, timer: Timer | None, page_table: gl.tensor | None, table_stride: gl.tensor,
-    dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor, VARIANT: gl.constexpr,
+    partials: Partials | Sharing | None, sharing: Sharing | None, timer: Timer | None, page_table: gl.tensor | None,
+    table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor,
+    VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Loaders fill the raw pipelines. Those are the consumers' own, unless tiles are dequantised on the way.
 
@@ -85,14 +87,17 @@ def _prefill(
             start_timer(timer, now, busy, dense_cost(queries, keys, problem.masking.band, problem.rates))
         else:
             start_timer(timer, now, busy, planned_cost(queue, problem.rates))
+        if sharing is not None:
+            count_saved(timer, saved_bytes(queue, problem.rates))
     if not busy:
         return
     matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else ()
-    params = SchedulerParams(queue, partials, count, programs, queries, keys, splits)
+    params = SchedulerParams(queue, partials, sharing, count, programs, queries, keys, splits)
+    first, second = EpilogueParams(out, staging0, partials, sharing), EpilogueParams(out, staging1, partials, sharing)
     gl.warp_specialize(
         [
-            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging0, partials), matrices, 0, VARIANT)),
-            (consume, (items, k_pipe, v_pipe, problem, EpilogueParams(out, staging1, partials), matrices, 1, VARIANT)),
+            (consume, (items, k_pipe, v_pipe, problem, first, matrices, 0, VARIANT)),
+            (consume, (items, k_pipe, v_pipe, problem, second, matrices, 1, VARIANT)),
             (load_keys, (items, k_raw, k, k_rest, k_runs, problem.cache.k, page_table, table_stride, VARIANT)),
             (load_keys, (items, v_raw, v, v_rest, v_runs, problem.cache.v, page_table, table_stride, VARIANT)),
             (schedule, (items, q, q_rest, params, problem, timer, VARIANT)),
@@ -114,7 +119,7 @@ def _prepare(
     from_scratch = k.ndim < problem.cache.k.base.ndim
     page_size = None if problem.cache.page_size is None or from_scratch else k.shape[1]
     starts_late = problem.masking.span_starts is not None or problem.masking.band.left is not None
-    stream_k, shared = config.merge_tokens > 0, config.shared_rows > 0
+    stream_k, shared = config.merge_tokens > 0, config.shared_rows == tiling.rows
     variant = Variant(tiling, geometry, page_size, q.ndim == 4, starts_late, stream_k, shared, from_scratch)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
     keys, k_runs = describe_keys(
@@ -128,17 +133,17 @@ def _prepare(
     key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < 64 else None
     row_rests = describe_rows(q, geometry.rest, tiling) if rows and key_rests else None
     value_rests = describe_keys(v, page_size, geometry.keys, geometry.value_rest)[0] if geometry.value_rest else None
-    prefill = _prefill.prepare(num_warps=4, dependent=True)
+    prefill = _prefill.prepare(num_warps=4, dependent=True, enable_fp_fusion=not tiling.segment)
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
         q, k, v, out, _ = operands
         queue = work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None)
-        partials = work.sharing if variant.shared else work.partials
+        partials, sharing = (work.sharing, None) if shared else (work.partials, work.sharing)
         prefill(
             min(work.programs, sms), keys(k), values(v), rows and rows(q), outputs and outputs(out),
             row_rests and row_rests(q), key_rests and key_rests(k), value_rests and value_rests(v), k_runs, v_runs,
-            problem, queue, partials, timer, work.page_table, work.table_stride, work.programs, work.tokens, work.keys,
-            work.splits, variant,
+            problem, queue, partials, sharing, timer, work.page_table, work.table_stride, work.programs, work.tokens,
+            work.keys, work.splits, variant,
         )  # fmt: skip
 
     return launch
@@ -164,15 +169,20 @@ def _prepare_nibbles(problem: Problem, direct: Launch, config: LaunchConfig, sms
 
 
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
-    """Its items have 128 rows. A config with `shared_rows` runs the shared prefixes of a decode."""
+    """Its items have 128 rows. A config with as many `shared_rows` runs the shared prefixes of a decode."""
     k, v = problem.cache[:2]
     attend = _prepare(problem, codes_of(k), codes_of(v), map(format_of, (k, v)), config, sms, timer)
     if format_of(v).bits == 4:
         attend = _prepare_nibbles(problem, attend, config, sms, timer)
-    merge = prepare_merge(problem, config.tiling, sms, timer, problem.masking.span_starts is not None)
+    if config.tiling.segment:
+        merge = prepare_merge_segments(problem, config, sms, timer)
+    else:
+        merge = prepare_merge(problem, config.tiling, sms, timer, problem.masking.span_starts is not None)
+    is_shared = config.shared_rows == config.tiling.rows
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
         attend(problem, operands, work)
-        return None if config.shared_rows or work.partials is None else functools.partial(merge, problem[2], work)
+        may_split = work.partials is not None and (work.queue is not None or work.splits > 1)
+        return functools.partial(merge, problem[2], work) if may_split and not is_shared else None
 
     return launch

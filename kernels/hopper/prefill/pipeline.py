@@ -25,7 +25,16 @@ class KeyRange(NamedTuple):
     unmasked_stop: gl.tensor
 
 
-_RANGE_FIELDS = gl.constexpr(len(KeyRange._fields))
+class Segment(NamedTuple):
+    """Under batch invariance, which of an item's segments a record holds. It follows the key range."""
+
+    index: gl.tensor  # it counts down to 0
+    continues: gl.tensor  # 1 if the record before was of the same item
+    prefix_splits: gl.tensor  # the request's `Prefix`
+    prefix_slot: gl.tensor
+
+
+_RANGE_FIELDS, _SEGMENT_FIELDS = gl.constexpr(len(KeyRange._fields)), gl.constexpr(len(Segment._fields))
 
 
 class ItemPipeline(NamedTuple):
@@ -122,10 +131,11 @@ def _read(items: ItemPipeline, ordinal: gl.tensor, FIRST: gl.constexpr, COUNT: g
 
 
 @jit
-def push_item(items: ItemPipeline, ordinal: gl.tensor, item: Item, key_range: KeyRange) -> None:
+def push_item(items: ItemPipeline, ordinal: gl.tensor, item: Item, key_range: KeyRange, segment: gl.tuple) -> None:
     """Push a program's `ordinal`-th item."""
     _write(items, ordinal, 0, item)
     _write(items, ordinal, ITEM_SIZE, key_range)
+    _write(items, ordinal, ITEM_SIZE + _RANGE_FIELDS, segment)
     mbarrier.arrive(items.full)
 
 
@@ -137,6 +147,11 @@ def read_item(items: ItemPipeline, ordinal: gl.tensor) -> Item:
 @jit
 def read_key_range(items: ItemPipeline, ordinal: gl.tensor) -> KeyRange:
     return KeyRange(*_read(items, ordinal, ITEM_SIZE, _RANGE_FIELDS))
+
+
+@jit
+def read_segment(items: ItemPipeline, ordinal: gl.tensor) -> Segment:
+    return Segment(*_read(items, ordinal, ITEM_SIZE + _RANGE_FIELDS, _SEGMENT_FIELDS))
 
 
 @jit

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from weft_attn.kernels.hopper.gluon import ONE_WARP, gl, jit, mbarrier, tma
 from weft_attn.kernels.hopper.prefill.pipeline import ItemPipeline, KeyRange, push_item
 from weft_attn.kernels.hopper.prefill.queries import gather_q, load_q
+from weft_attn.kernels.hopper.prefill.segments import next_segment
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.masks import Masking, row_spans
@@ -34,6 +35,7 @@ class SchedulerParams(NamedTuple):
 
     queue: Queue
     partials: Partials | Sharing | None
+    sharing: Sharing | None
     count: gl.tensor
     programs: gl.tensor  # that take them
     queries: gl.tensor
@@ -159,11 +161,16 @@ def schedule(
             item = load_item(work.queue.items, index)
         if problem.masking.span_starts is not None:
             item, resume = _cut_at_gap(item, resume, problem.masking, work.partials, TILING)
+        segment: gl.tuple = ()
+        if TILING.segment and not VARIANT.shared:
+            item, segment = next_segment(item, resume, work.sharing, TILING)
+            resume = segment.index
         item, key_range = _find_keys(item, problem.masking, VARIANT)
         origin, tiles, unmasked_first, unmasked_stop = key_range
         if VARIANT.stream_k:
             mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
-        push_item(items, ordinal, item, KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop))
+        key_range = KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop)
+        push_item(items, ordinal, item, key_range, segment)
         if VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
             load_q(items, ordinal, item, q, q_rest, VARIANT)
         else:

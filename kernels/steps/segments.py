@@ -1,0 +1,49 @@
+"""Batch invariance: the arithmetic that gives a row the same bits in both tiers, whichever programs take its keys.
+
+Keys go in segments at fixed positions. Each segment has an online softmax of its own, over its key tiles from last to
+first, and the segments are then added from last to first too. These kernels are compiled without fused multiply-adds,
+but for the one that `exponentiate` spells out.
+"""
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.steps.softmax import Softmax, update_max
+from weft_attn.kernels.steps.split_k import Partials
+
+
+@triton.jit
+def add_segment(softmax: Softmax, segment: Softmax) -> Softmax:
+    """If either is empty, the result has the bits of the other."""
+    row_max, base, rescale = update_max(softmax.row_max, segment.row_max)
+    weight = tl.exp2(segment.row_max - base)
+    row_sum = softmax.row_sum * rescale + segment.row_sum * weight
+    return Softmax(row_max, row_sum, softmax.acc * rescale[:, None] + segment.acc * weight[:, None])
+
+
+@triton.jit
+def _at_outputs(partials: Partials, offset: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return partials.outputs + offset.to(tl.int64)[:, None] * WIDTH + column[None, :]
+
+
+@triton.jit
+def store_segment(
+    partials: Partials, offset: tl.tensor, live: tl.tensor, column: tl.tensor, softmax: Softmax, WIDTH: tl.constexpr
+) -> None:
+    """It is not normalised, so it has the bits that it would have had in registers."""
+    tl.store(_at_outputs(partials, offset, column, WIDTH), softmax.acc, live[:, None] & (column < WIDTH)[None, :])
+    tl.store(partials.lses + 2 * offset, softmax.row_max, live)
+    tl.store(partials.lses + 2 * offset + 1, softmax.row_sum, live)
+
+
+@triton.jit
+def load_segment(
+    partials: Partials, offset: tl.tensor, live: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> Softmax:
+    """Rows that are not live come back empty."""
+    wanted = live[:, None] & (column < WIDTH)[None, :]
+    return Softmax(
+        tl.load(partials.lses + 2 * offset, live, -float("inf"), cache_modifier=".cg"),
+        tl.load(partials.lses + 2 * offset + 1, live, 0.0, cache_modifier=".cg"),
+        tl.load(_at_outputs(partials, offset, column, WIDTH), wanted, 0.0, cache_modifier=".cg"),
+    )
