@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from weft_attn.kernels.problem import Problem, Work
-from weft_attn.kernels.runtime.launch import Launcher, begin_launch
+from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Timer, stop_timer
 from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, load_prefix, prefix_offsets
@@ -115,6 +116,7 @@ def _merge(
     HAS_SPANS: tl.constexpr, CLEARS_UNOWNED: tl.constexpr, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each split of a tile but the first is among the first items, and has BLOCKS programs."""
+    cuda.gdc_launch_dependents()  # no launch runs beside a merge, so the next one waits for it
     programs = tl.num_programs(0) // BLOCKS
     index, block, count = tl.program_id(0) % programs, tl.program_id(0) // programs, dense_items
     if queue is None:
@@ -132,7 +134,7 @@ def _merge(
         is_needed |= owned_end - owned_begin < tokens
     if not is_needed:
         return
-    begin_launch(True)
+    cuda.gdc_wait()
     while index < count:
         merges = item.slot > item.first_slot
         if HAS_SPANS:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from weft_attn.kernels.problem import Problem, Work
-from weft_attn.kernels.runtime.launch import Launcher, begin_launch
+from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Timer, stop_timer
 from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue
 from weft_attn.kernels.steps.prefixes import Prefix, Sharing, load_prefix, prefix_offsets
@@ -38,7 +39,7 @@ def _add_stored(
 ) -> Softmax:
     """The rows at `offset` have `count` segments, one every PITCH rows."""
     WIDTH: tl.constexpr = softmax.acc.shape[1]
-    AT_ONCE: tl.constexpr = min(_ELEMENTS // softmax.acc.numel, 8)
+    AT_ONCE: tl.constexpr = min(_ELEMENTS // softmax.acc.numel, 16)
     for done in range(0, count, AT_ONCE):
         loaded: tl.tuple = ()
         for n in tl.static_range(AT_ONCE):
@@ -75,7 +76,9 @@ def _merge_segments(
 ) -> None:  # fmt: skip
     """A few programs go to each item, and merge its tile's rows in turn if it is the tile's first."""
     TILING: tl.constexpr = CONFIG.tiling
-    begin_launch(CONFIG.dependent_launch)
+    if CONFIG.dependent_launch:
+        cuda.gdc_launch_dependents()  # no launch runs beside a merge, so the next one waits for it
+        cuda.gdc_wait()
     programs = tl.num_programs(0) // _PROGRAMS_AN_ITEM
     count = dense_items if queue is None else tl.load(queue.header + SPLIT_ITEMS)
     for index in range(tl.program_id(0) % programs, count, programs):

@@ -16,11 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.language.extra.cuda import gdc_wait
 
 from weft_attn.kernels.runtime.launch import CompileError
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+BYTE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1]))  # eight rows at once meet no bank twice
 
 # The newest name comes first: Triton 3.9 keeps some of the old ones, as stubs that raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -1,6 +1,15 @@
 """The warpgroup that turns tiles of a quantised cache into 16 bits, on their way from the loaders to the products."""
 
-from weft_attn.kernels.hopper.gluon import Shared, fence_async_shared, gl, jit, mbarrier, reinterpret, swizzle
+from weft_attn.kernels.hopper.gluon import (
+    BYTE_ROWS,
+    Shared,
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    reinterpret,
+    swizzle,
+)
 from weft_attn.kernels.hopper.prefill.pipeline import (
     SCALE_ROWS,
     ItemPipeline,
@@ -14,8 +23,6 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
 from weft_attn.kernels.tiles.formats import decode
 from weft_attn.kernels.tiles.nibbles import dequantise_planes, join_planes, own_scales
 from weft_attn.kernels.tiles.views import View
-
-_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [0, 1]))  # eight rows at once meet no bank twice
 
 
 @jit
@@ -47,7 +54,7 @@ def _dequantise_tile(raw: KVPipeline, pipe: KVPipeline, n: gl.tensor, view: View
                 scales = raw.scales[i].index((n & 1) * GROUPS + group)
                 values = _unpack_rows(sources[i], scales, view, origin, group * SCALE_ROWS)
             else:
-                values = decode(sources[i].slice(group * SCALE_ROWS, SCALE_ROWS).load(_LAYOUT), view.encoding)
+                values = decode(sources[i].slice(group * SCALE_ROWS, SCALE_ROWS).load(BYTE_ROWS), view.encoding)
             target.slice(group * SCALE_ROWS, SCALE_ROWS).store(values.to(target.dtype))
     fence_async_shared()
     consumer_release(raw, n)

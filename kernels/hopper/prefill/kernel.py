@@ -8,7 +8,7 @@ import torch
 
 from weft_attn.kernels.dequantise import dequantise_to_scratch
 from weft_attn.kernels.hopper.descriptors import Runs, as_base, describe_keys, describe_rows
-from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, require_triton_3_8, tma
+from weft_attn.kernels.hopper.gluon import fence_async_shared, gdc_wait, gl, jit, require_triton_3_8, tma
 from weft_attn.kernels.hopper.prefill.consumer import consume
 from weft_attn.kernels.hopper.prefill.dequantise import dequantise
 from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams
@@ -20,6 +20,8 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     RAW_V_EMPTY,
     V_EMPTY,
     WG_ROWS,
+    ItemPipeline,
+    KVPipeline,
     allocate_tiles,
     make_item_pipeline,
     make_pipeline,
@@ -45,6 +47,23 @@ from weft_attn.kernels.tiles.views import format_of
 _FILLERS_AN_SM = 4
 
 
+@jit
+def _consumer(
+    items: ItemPipeline, k_pipe: KVPipeline, v_pipe: KVPipeline, problem: Problem, params: EpilogueParams,
+    matrices: gl.tuple, work: SchedulerParams, timer: Timer | None, WG: gl.constexpr, VARIANT: gl.constexpr,
+) -> None:  # fmt: skip
+    """The first has time to start the timer, while its first tiles are on their way."""
+    now = begin_launch(True)
+    if WG == 0 and timer is not None and not VARIANT.from_scratch and gl.program_id(0) == 0:
+        if VARIANT.dense:
+            start_timer(timer, now, True, dense_cost(work.queries, work.keys, problem.masking.band, problem.rates))
+        else:
+            start_timer(timer, now, True, planned_cost(work.queue, problem.rates))
+        if work.sharing is not None:
+            count_saved(timer, saved_bytes(work.queue, problem.rates))
+    consume(items, k_pipe, v_pipe, problem, params, matrices, WG, VARIANT)
+
+
 @Launcher
 @jit(do_not_specialize=["page_table", "table_stride", "dense_items", "queries", "keys", "splits"])
 def _prefill(
@@ -57,7 +76,8 @@ def _prefill(
 ) -> None:  # fmt: skip
     """Loaders fill the raw pipelines. Those are the consumers' own, unless tiles are dequantised on the way.
 
-    The rest of a row has a descriptor of its own where it is narrower than the first one's box.
+    The rest of a row has a descriptor of its own where it is narrower than the first one's box. A plan is older than
+    the launch before, so each warp waits for that launch only when it needs more than the plan.
     """
     TILES: gl.constexpr = VARIANT.geometry
     KEYS: gl.constexpr = TILES.keys
@@ -74,30 +94,23 @@ def _prefill(
     staging1 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     fence_async_shared()
 
-    now = begin_launch(True)
     if VARIANT.shared:
         queue = tall_queue(partials)
     count, programs = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
         count = gl.load(queue.header + BUSY_PROGRAMS)
         programs = gl.minimum(programs, gl.load(queue.header + SMS))
-    busy = gl.program_id(0) < gl.minimum(count, programs)
-    if timer is not None and not VARIANT.from_scratch and gl.program_id(0) == 0:
-        if VARIANT.dense:
-            start_timer(timer, now, busy, dense_cost(queries, keys, problem.masking.band, problem.rates))
-        else:
-            start_timer(timer, now, busy, planned_cost(queue, problem.rates))
-        if sharing is not None:
-            count_saved(timer, saved_bytes(queue, problem.rates))
-    if not busy:
+    if gl.program_id(0) >= gl.minimum(count, programs):
+        if gl.program_id(0) == 0:  # or the launch could end before the one that it follows
+            gdc_wait()
         return
     matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else ()
     params = SchedulerParams(queue, partials, sharing, count, programs, queries, keys, splits)
     first, second = EpilogueParams(out, staging0, partials, sharing), EpilogueParams(out, staging1, partials, sharing)
     gl.warp_specialize(
         [
-            (consume, (items, k_pipe, v_pipe, problem, first, matrices, 0, VARIANT)),
-            (consume, (items, k_pipe, v_pipe, problem, second, matrices, 1, VARIANT)),
+            (_consumer, (items, k_pipe, v_pipe, problem, first, matrices, params, timer, 0, VARIANT)),
+            (_consumer, (items, k_pipe, v_pipe, problem, second, matrices, params, timer, 1, VARIANT)),
             (load_keys, (items, k_raw, k, k_rest, k_runs, problem.cache.k, page_table, table_stride, VARIANT)),
             (load_keys, (items, v_raw, v, v_rest, v_runs, problem.cache.v, page_table, table_stride, VARIANT)),
             (schedule, (items, q, q_rest, params, problem, timer, VARIANT)),

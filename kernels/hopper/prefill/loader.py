@@ -1,7 +1,18 @@
 """The warps that copy key tiles to shared memory: one loads K, and one loads V."""
 
 from weft_attn.kernels.hopper.descriptors import Runs, locate_runs, look_up, run_coords
-from weft_attn.kernels.hopper.gluon import ONE_WARP, as_boxes, async_copy, async_load, gl, jit, mbarrier, tma, tma_load
+from weft_attn.kernels.hopper.gluon import (
+    ONE_WARP,
+    as_boxes,
+    async_copy,
+    async_load,
+    gdc_wait,
+    gl,
+    jit,
+    mbarrier,
+    tma,
+    tma_load,
+)
 from weft_attn.kernels.hopper.prefill.pipeline import (
     SCALE_ROWS,
     ItemPipeline,
@@ -62,6 +73,7 @@ def load_keys(
         item, key_range = read_item(items, ordinal), read_key_range(items, ordinal)
         count, head = key_range.tiles, item.head // VARIANT.tiling.group
         first = key_range.origin + (count - 1) * KEYS + lane % RUNS * RUN
+        gdc_wait()
         pages = look_up(page_table, table_stride, item, first, VARIANT.page_size)
         for tile_index in range(count):
             mbarrier.arrive(items.empty, pred=tile_index == gl.maximum(count - _NOTICE, 0))

@@ -58,16 +58,15 @@ def _copy_rows(
 
 @jit
 def gather_q(
-    items: ItemPipeline, ordinal: gl.tensor, item: Item, live: gl.tensor, q: View, sharing: Sharing | None,
-    VARIANT: gl.constexpr,
-) -> None:  # fmt: skip
+    items: ItemPipeline, ordinal: gl.tensor, item: Item, q: View, sharing: Sharing | None, VARIANT: gl.constexpr
+) -> None:
     """Rows past the last token keep what they held, which reaches no other row."""
     TILING: gl.constexpr = VARIANT.tiling
     COPY: gl.constexpr = 16 // VARIANT.geometry.q_bytes
     COPIES: gl.constexpr = gl.BlockedLayout([1, COPY], [8, 4], [1, 1], [1, 0])
     # The strides stay as they are, but now the compiler knows that they are aligned.
     aligned = Table(q.base, [stride // COPY * COPY for stride in q.strides])  # type: ignore[arg-type]
-    for first_row in range(0, gl.where(live, used_rows(item, TILING), 0), _ROWS):
+    for first_row in range(0, used_rows(item, TILING), _ROWS):
         row = gl.arange(0, _ROWS, gl.SliceLayout(1, COPIES)) + first_row
         rows = gather_members(sharing, item, row, TILING)[1] if VARIANT.shared else item_rows(item, row, TILING)
         starts = at_rows(aligned, rows).to(gl.pointer_type(items.q[0].dtype))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from weft_attn.kernels.hopper.gluon import ONE_WARP, gl, jit, mbarrier, tma
+from weft_attn.kernels.hopper.gluon import ONE_WARP, gdc_wait, gl, jit, mbarrier, tma
 from weft_attn.kernels.hopper.prefill.pipeline import ItemPipeline, KeyRange, push_item
 from weft_attn.kernels.hopper.prefill.queries import gather_q, load_q
 from weft_attn.kernels.hopper.prefill.segments import next_segment
@@ -137,6 +137,18 @@ def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Ite
 
 
 @jit
+def _claim(work: SchedulerParams) -> gl.tensor:
+    """The index of an item that no program has taken. If they were too few to go round, there is none."""
+    index = work.count
+    if work.count > work.programs:
+        ticket = gl.atomic_add(work.queue.header + TICKET, 1, sem="relaxed")
+        if ticket == work.count - 1:  # the launch's last: leave the counter ready for the next launch
+            gl.store(work.queue.header + TICKET, 0)
+        index = ticket + work.programs
+    return index
+
+
+@jit
 def schedule(
     items: ItemPipeline, q: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, work: SchedulerParams,
     problem: Problem, timer: Timer | None, VARIANT: gl.constexpr,
@@ -149,17 +161,15 @@ def schedule(
         if not VARIANT.stream_k:  # a claim waits until it is needed, lest another program be free sooner
             mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         if not VARIANT.stream_k and (ordinal > 0) & (resume == 0):
-            ticket = gl.atomic_add(work.queue.header + TICKET, 1, sem="relaxed")
-            if ticket == work.count - 1:  # the launch's last: leave the counter ready for the next launch
-                gl.store(work.queue.header + TICKET, 0)
-            index = ticket + work.programs
+            index = _claim(work)
         live = (ordinal == 0) | (index != 0) if VARIANT.stream_k else index < work.count
-        index = gl.where(live, index, 0)
+        index = gl.where(live, index, gl.program_id(0))
         if VARIANT.dense:
             item = dense_item(index, work.queries, work.keys, Lengths(), work.splits, problem.masking.band, TILING)
         else:
             item = load_item(work.queue.items, index)
         if problem.masking.span_starts is not None:
+            gdc_wait()
             item, resume = _cut_at_gap(item, resume, problem.masking, work.partials, TILING)
         segment: gl.tuple = ()
         if TILING.segment and not VARIANT.shared:
@@ -171,10 +181,13 @@ def schedule(
             mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         key_range = KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop)
         push_item(items, ordinal, item, key_range, segment)
-        if VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
+        gdc_wait()
+        if not live:
+            mbarrier.arrive(items.q_full)
+        elif VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
             load_q(items, ordinal, item, q, q_rest, VARIANT)
         else:
-            gather_q(items, ordinal, item, live, problem.q, work.partials, VARIANT)
+            gather_q(items, ordinal, item, problem.q, work.partials, VARIANT)
         if not VARIANT.shared and live & (item.splits > 1):
             count_split(timer)
         if VARIANT.stream_k:
