@@ -35,7 +35,7 @@ from weft_attn.kernels.steps.prefixes import (
     tall_queue,
 )
 from weft_attn.kernels.steps.segments import store_segment
-from weft_attn.kernels.steps.split_k import Partials, split_epilogue
+from weft_attn.kernels.steps.split_k import Partials, split_epilogue, store_partials
 from weft_attn.kernels.steps.tma import Descriptors, describe_tiles
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import (
@@ -100,6 +100,22 @@ def _attend_segments(
 
 
 @triton.jit
+def _attend_lower(
+    problem: Problem, partials: Partials | None, item: Item, first_row: tl.tensor, page_table: tl.tensor | None,
+    table_stride: tl.tensor, tma: Descriptors | None, CONFIG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some rows of a tall tile. Its top rows come last, and announce the partial results of all."""
+    TILING: tl.constexpr = CONFIG.tiling
+    row = first_row + tl.arange(0, CONFIG.rows)
+    rows = item_rows(item, row, TILING)
+    softmax = forward(problem, request_pages(page_table, table_stride, item.request), tma, item, rows, CONFIG)
+    if partials is None or item.splits == 1:
+        epilogue(problem.result, rows, softmax)
+    else:
+        store_partials(partials, item.slot.to(tl.int64) * TILING.rows + row, rows.live, softmax, TILING.keeps_row_sums)
+
+
+@triton.jit
 def _attend_own(
     problem: Problem, queue: Queue | None, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None,
     timer: Timer | None, item: Item, busy: tl.tensor, page_table: tl.tensor | None, table_stride: tl.tensor,
@@ -114,9 +130,7 @@ def _attend_own(
         else:
             if CONFIG.rows < TILING.rows:  # the plan is that of a kernel with taller tiles
                 for first_row in range(CONFIG.rows, used_rows(item, TILING), CONFIG.rows):
-                    lower = item_rows(item, first_row + tl.arange(0, CONFIG.rows), TILING)
-                    its_pages = request_pages(page_table, table_stride, item.request)
-                    epilogue(problem.result, lower, forward(problem, its_pages, tma, item, lower, CONFIG))
+                    _attend_lower(problem, partials, item, first_row, page_table, table_stride, tma, CONFIG)
             rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
             pages = request_pages(page_table, table_stride, item.request)
             if sharing is not None:  # a tile's first split takes the prefix

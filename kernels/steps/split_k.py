@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.steps.epilogue import Result, epilogue
-from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partials, as_partial, empty_softmax
+from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partials, as_partial, empty_softmax, normalise
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows, used_rows
 
 _MERGE_ROWS = tl.constexpr(4)
@@ -42,6 +42,19 @@ def store_partials(
     else:
         tl.store(partials.lses + offset, partial.lse, live)
     tl.debug_barrier()
+
+
+@triton.jit
+def store_for_merge(
+    partials: Partials, offset: tl.tensor, live: tl.tensor, column: tl.tensor, softmax: Softmax, WIDTH: tl.constexpr,
+    KEPT: tl.constexpr = True,
+) -> None:  # fmt: skip
+    """Some columns, for a later launch. If they are KEPT, L2 holds them while keys stream past, until it lets go."""
+    out, lse = normalise(softmax)
+    pointers = partials.outputs + offset.to(tl.int64)[:, None] * WIDTH + column[None, :]
+    wanted = live[:, None] & (column < WIDTH)[None, :] if column.shape[0] > WIDTH else live[:, None]
+    tl.store(pointers, out, wanted, eviction_policy="evict_last" if KEPT else "")
+    tl.store(partials.lses + offset, lse, live)
 
 
 @triton.jit

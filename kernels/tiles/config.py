@@ -59,7 +59,7 @@ class LaunchConfig:
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
     uses_tma: bool = False  # in the forward pass, TMA fetches the tiles that need no mask
     merge_tokens: int = 0  # a batch of up to so many leaves the combine to a launch of its own
-    product_rows: int = 0  # multiply tiles of so many rows, whatever the plan's have. If fewer, only segments split
+    product_rows: int = 0  # multiply tiles of so many rows, whatever the plan's have
     scorers: int = 1  # warpgroups of the Hopper sparse kernel, which take key tiles in turn
 
     @property

@@ -27,8 +27,7 @@ class DenseCall(AttentionCall):
         choice = select_dense(shape, chip, constraints, self._queries, problem)
         self._config, self._value_columns = choice.config, shape.value_columns
         self._tiles = dense_item_count(batch, self._queries, keys, problem.masking.band, choice.config.tiling)
-        splits = constraints.num_splits if choice.kernel.splits_keys else 1
-        self._splits = dense_splitter(choice.config, shape, chip, self._tiles, self._queries, splits)
+        self._splits = dense_splitter(choice.config, shape, chip, self._tiles, self._queries, constraints.num_splits)
         # The Hopper kernel adds up an item's segments in a slot of each program's own.
         self._segment = choice.config.tiling.segment if choice.kernel.tier == "hopper" else 0
         self._own_slots = chip.processors

@@ -144,7 +144,7 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     if decode.kernel.tier == "portable":
         limit = max(decode.config.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
     (decode, stream), (prefill, tiles) = scheduled(decode, max_tokens=limit), scheduled(prefill, min_tokens=limit + 1)
-    if constraints.num_splits is None and prefill.kernel.splits_keys:
+    if constraints.num_splits is None:
         tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip)
         if persistent:
             stream, tiles = schedules.side_by_side(stream, tiles, shape)

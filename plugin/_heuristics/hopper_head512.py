@@ -3,36 +3,41 @@
 import math
 from dataclasses import replace
 
-import torch
-
 from weft_attn._base.chip import Chip
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics import hopper_prefill, portable
+from weft_attn._heuristics.constraints import Constraints
+from weft_attn._heuristics.schedules import Scheduled, by_tile
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.config import LaunchConfig
 
 NEEDS = {
-    "dtype": "q and the cache both in float16 or both in bfloat16, and an output of more than 8 bits",
+    "dtype": "the prefill's dtypes, a cache of 8 or 16 bits, and an output of more than 8",
     "page_size": hopper_prefill.NEEDS["page_size"],
     "layout": "the prefill's layout, and strides of q that are multiples of 16",
 }
 
-_ROWS, _KEYS = 128, 64
+_SM_ROWS, _KEYS = 64, 64
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
-    return _ROWS, _KEYS, 216 * 1024
+    return _SM_ROWS * shape.bits // 8, _KEYS, 216 * 1024
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """The portable kernel runs the same plan in its own, lower tiles."""
     config = portable.prefill(shape, chip, queries)
-    tiling = replace(config.tiling, rows=_ROWS, heads=math.gcd(shape.group, 16))
+    tiling = replace(config.tiling, rows=tile(shape)[0], heads=math.gcd(shape.group, 16), keys=_KEYS)
     return replace(config, tiling=tiling, product_rows=config.rows)
 
 
+def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
+    config, tiles = by_tile(config, shape, chip, constraints)
+    return config, replace(tiles, wave=chip.processors * _SM_ROWS // config.tiling.rows)
+
+
 def shape_reason(shape: Shape) -> str | None:
-    if shape.dtype not in (torch.float16, torch.bfloat16) or shape.kv_dtype != shape.dtype:
+    if not hopper_prefill.takes_dtypes(shape) or shape.bits < 8:
         return "dtype"
     return "page_size" if (shape.page_size or 0) % 16 else None
 

@@ -72,8 +72,12 @@ def takes_head_size(dim: int, bits: int) -> bool:
     return dim <= 256 and dim * bits % 128 == 0
 
 
+def takes_dtypes(shape: Shape) -> bool:
+    return shape.dtype in (torch.float16, torch.bfloat16) or shape.dtype == shape.kv_dtype == torch.float8_e4m3fn
+
+
 def shape_reason(shape: Shape) -> str | None:
-    if shape.dtype not in (torch.float16, torch.bfloat16) and not shape.dtype == shape.kv_dtype == torch.float8_e4m3fn:
+    if not takes_dtypes(shape):
         return "dtype"
     if not all(takes_head_size(dim, shape.bits) for dim in (shape.head_dim, shape.value_dim)):
         return "head_size"

@@ -39,7 +39,6 @@ class KernelSpec(NamedTuple):
     layout_reason: Callable[[Problem], str | None] = lambda problem: None
     reason_prefix: str = ""  # in the labels of weft_fallbacks_total
     fixed_tile: Callable[[Shape], tuple[int, int, int]] | None = None  # rows, keys and bytes of shared memory
-    splits_keys: bool = True
     optional: bool = False  # if it does not run, the next launch does its work
 
 
@@ -103,16 +102,15 @@ HOPPER_HEAD_512 = KernelSpec(
     tier="hopper",
     phase="prefill",
     module="hopper.head512.kernel",
-    features=COMMON | _scales(" by head", "out"),
+    features=COMMON | {"num_splits", *_scales(" by head")},
     configure=hopper_head512.configure,
-    schedule=schedules.by_tile,
+    schedule=hopper_head512.schedule,
     applies=lambda shape, chip: chip.capability == 90 and shape.head_dim == shape.value_dim == 512,
     needs=hopper_head512.NEEDS,
     shape_reason=hopper_head512.shape_reason,
     layout_reason=hopper_head512.layout_reason,
     reason_prefix="head512_",
     fixed_tile=hopper_head512.tile,
-    splits_keys=False,
 )
 HOPPER_MLA = KernelSpec(
     tier="hopper",

@@ -111,7 +111,7 @@ def min_saved_keys(shape: Shape, chip: Chip) -> int:
 def splitting_chunks(tiles: Schedule, config: LaunchConfig, shape: Shape, chip: Chip) -> Schedule:
     """Let the planner split the keys of long row tiles."""
     slots = min(_WAVES_OF_CHUNK_SPLITS * chip.processors, _CHUNK_SCRATCH // portable.slot_bytes(config, shape))
-    return replace(tiles, wave=chip.processors, chunk_slots=slots)
+    return replace(tiles, wave=tiles.wave or chip.processors, chunk_slots=slots)
 
 
 def with_scratch(tiles: Schedule, shape: Shape, constraints: Constraints) -> Schedule:

@@ -34,7 +34,8 @@ def test_compiles_and_fits(chip):
 
 
 def test_the_hopper_kernels_compile():
-    kernels = compile_for("sm_90", ["fp8_products", "mla_fp8", "mla", "drafts", "widest", "sparse", "sparse_ds_mla"])
+    cases = ["fp8_products", "mla_fp8", "mla", "drafts", "widest", "512_16bit_fp8", "sparse", "sparse_ds_mla"]
+    kernels = compile_for("sm_90", cases)
     assert all(f" {name}=" in kernels for name in ("_prefill", "_latent_decode", "_gather_latent", "_merge"))
 
 

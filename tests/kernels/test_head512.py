@@ -38,11 +38,45 @@ def test_layouts_and_bands(layout, settings, options):
     check(batch, sinks=torch.randn(batch.heads, device=DEVICE), **options)
 
 
-def test_many_items_a_program_repeat_bit_for_bit():
+@pytest.mark.parametrize(
+    ("layout", "settings", "stored", "options"),
+    [
+        ("paged", {"padding": 3}, (torch.float8_e4m3fn, "tensor", True), {"causal": True}),
+        ("paged", {"page_size": 48, "dtype": torch.bfloat16}, (torch.float8_e4m3fn, "head"), {"window": (200, 30)}),
+        ("ragged", {"heads": 7, "kv_heads": 1}, (torch.int8, "number"), {"causal": True}),
+        ("dense", {"lengths": [(333, 700)] * 3}, (torch.float8_e5m2, "head"), {}),
+    ],
+)
+def test_8_bit_caches(layout, settings, stored, options):
+    batch = make_batch(layout, **settings)
+    check(batch, **batch.quantise(*stored), **options)
+
+
+def splits():
+    telemetry.flush()
+    return sum(work.split_parts for series, work in telemetry.snapshot().activity.items() if series.kernel == "prefill")
+
+
+@pytest.mark.parametrize("kind", ["16 bits", "8 bits", "portable"])
+@pytest.mark.parametrize(("layout", "num_splits"), [("paged", None), ("dense", None), ("ragged", 5)])
+def test_a_short_turn_over_a_long_context_is_split(layout, num_splits, kind):
+    batch = make_batch(layout, [(40, 9000)] + [(17, 100), (70, 2500)] * (layout != "dense"))
+    options = {"causal": True, "sinks": torch.randn(batch.heads, device=DEVICE), "num_splits": num_splits}
+    before = splits()
+    if kind == "portable":
+        batch.check(softcap=20.0, **options)
+    else:
+        check(batch, **options, **(batch.quantise(torch.float8_e4m3fn, "head") if kind == "8 bits" else {}))
+    assert splits() > before
+
+
+@pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])
+def test_many_items_a_program_repeat_bit_for_bit(stored):
     batch = make_batch("paged", [(n, n + 5) for n in range(17, 900, 13)], page_size=16, padding=3)
-    out, lse = check(batch, causal=True)
+    scales = batch.quantise(stored) if stored else {}
+    out, lse = check(batch, causal=True, **scales)
     for _ in range(20):
-        again = batch.run(causal=True)
+        again = batch.run(causal=True, **scales)
         assert torch.equal(again[0], out) and torch.equal(again[1], lse)
 
 

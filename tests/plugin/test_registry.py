@@ -201,7 +201,7 @@ def test_the_docs_give_each_fallback_reason_in_the_registrys_words():
     kernels = *registry.KERNELS, *registry.INVARIANT_KERNELS
     needs = {each.reason_prefix + reason: text for each in kernels for reason, text in each.needs.items()}
     others = {"options", "compile_error", "mla_options", "mla_num_splits", "mla_compile_error"}
-    others |= {"head512_options", "head512_num_splits", "head512_compile_error"}
+    others |= {"head512_options", "head512_compile_error"}
     others |= {"sparse_options", "sparse_compile_error", "backward_options", "backward_compile_error"}
     assert listed.keys() == needs.keys() | others
     assert all(listed[reason].replace("`", "").lower().startswith(text.lower()) for reason, text in needs.items())

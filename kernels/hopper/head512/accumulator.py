@@ -4,14 +4,19 @@ from weft_attn.kernels.hopper.gluon import constexpr_function, gl, jit, mbarrier
 from weft_attn.kernels.hopper.head512.items import ItemIterator, for_each_item
 from weft_attn.kernels.hopper.head512.pipeline import (
     V_COLUMNS,
+    WIDTH,
     KVPipeline,
     WeightPipeline,
     consumer_release,
     consumer_wait,
     product_layout,
 )
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.runtime.timer import Timer, count_split
+from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.softmax import Softmax
+from weft_attn.kernels.steps.split_k import Partials, store_for_merge
 from weft_attn.kernels.tiles.items import Item, item_rows
 
 
@@ -24,13 +29,20 @@ def _store_layout(rows: int) -> gl.DistributedLinearLayout:
 
 
 @jit
+def _store_half(result: Result, item: Item, half: gl.tensor, out: gl.tensor, TILING: gl.constexpr) -> None:
+    STORES: gl.constexpr = _store_layout(TILING.rows)
+    out = gl.convert_layout(out.to(result.out.base.dtype.element_ty), STORES)
+    rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, STORES)), TILING)
+    store_output(result, rows, gl.arange(0, V_COLUMNS, gl.SliceLayout(0, STORES)) + half * V_COLUMNS, out)
+
+
+@jit
 def _accumulate_item(
-    v_pipe: KVPipeline, pipe: WeightPipeline, result: Result, half: gl.tensor, item: Item, first: gl.tensor,
-    tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+    v_pipe: KVPipeline, pipe: WeightPipeline, problem: Problem, partials: Partials | None, timer: Timer | None,
+    half: gl.tensor, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     SUMS: gl.constexpr = product_layout(128, gl.num_ctas())  # ptxas refuses a wider one in a launch of 16 warps
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SUMS)
-    STORES: gl.constexpr = _store_layout(TILING.rows)
     acc = gl.zeros([TILING.rows, V_COLUMNS], gl.float32, SUMS)
     for tile in range(n, n + tiles):
         mbarrier.wait(pipe.full.index(tile & 1), tile >> 1 & 1)
@@ -40,17 +52,23 @@ def _accumulate_item(
         consumer_release(v_pipe, 2 * tile + half)
         mbarrier.arrive(pipe.empty.index(tile & 1), pred=tile < n + tiles - 1)
     last = n + tiles - 1 & 1
+    acc = scale_values(problem.cache, acc, item.head // TILING.group)
     softmax = Softmax(pipe.row_maxes.index(last).load(BY_ROW), pipe.row_sums.index(last).load(BY_ROW), acc)
     mbarrier.arrive(pipe.empty.index(last))
-    out = finalise(result, item_rows(item, gl.arange(0, TILING.rows, BY_ROW), TILING), softmax)
-    out = gl.convert_layout(out.to(result.out.base.dtype.element_ty), STORES)
-    rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, STORES)), TILING)
-    store_output(result, rows, gl.arange(0, V_COLUMNS, gl.SliceLayout(0, STORES)) + half * V_COLUMNS, out)
+    row = gl.arange(0, TILING.rows, BY_ROW)
+    rows = item_rows(item, row, TILING)
+    if partials is not None and item.splits > 1:
+        column = gl.arange(0, V_COLUMNS, gl.SliceLayout(0, SUMS)) + half * V_COLUMNS
+        store_for_merge(partials, item.slot.to(gl.int64) * TILING.rows + row, rows.live, column, softmax, WIDTH)
+        if half == 0:
+            count_split(timer)
+    else:
+        _store_half(problem.result, item, half, finalise(problem.result, rows, softmax), TILING)
 
 
 @jit
 def accumulate(
-    v_pipe: KVPipeline, pipe: WeightPipeline, items: ItemIterator, result: Result, HALF: gl.constexpr,
-    TILING: gl.constexpr,
+    v_pipe: KVPipeline, pipe: WeightPipeline, items: ItemIterator, problem: Problem, partials: Partials | None,
+    timer: Timer | None, HALF: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    for_each_item(_accumulate_item, (v_pipe, pipe, result, gl.to_tensor(HALF)), items, TILING)
+    for_each_item(_accumulate_item, (v_pipe, pipe, problem, partials, timer, gl.to_tensor(HALF)), items, TILING)

@@ -15,6 +15,7 @@ class ItemIterator(NamedTuple):
     count: gl.tensor
     queries: gl.tensor
     keys: gl.tensor
+    splits: gl.tensor
     band: Band
     run: gl.tensor  # the keys of one copy, a power of two
 
@@ -28,7 +29,7 @@ def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, 
     index, n, programs = gl.program_id(0), gl.to_tensor(0), gl.num_programs(0)
     while index < items.count:
         if items.queue is None:
-            item = dense_item(index, items.queries, items.keys, Lengths(), 1, items.band, TILING)
+            item = dense_item(index, items.queries, items.keys, Lengths(), items.splits, items.band, TILING)
         else:
             item = load_item(items.queue.items, index)
         # No copy pads both ends, so keys inside a run start a tile.

@@ -1,40 +1,57 @@
-"""Prefill with heads of 512. An SM's registers hold the sums of only 64 rows, so two SMs share each load of K and V."""
+"""Prefill with heads of 512. An SM's registers hold the sums of only 64 rows, so two SMs share each load of K and V.
 
+Over an 8-bit cache, whose tiles are half the bytes, each SM works alone.
+"""
+
+import functools
 from typing import Any
 
 from weft_attn.kernels.hopper.descriptors import Runs, describe_keys
 from weft_attn.kernels.hopper.gluon import fence_async_shared, gl, jit, require_triton_3_8, tma
 from weft_attn.kernels.hopper.head512.accumulator import accumulate
+from weft_attn.kernels.hopper.head512.dequantise import dequantise
 from weft_attn.kernels.hopper.head512.items import ItemIterator
 from weft_attn.kernels.hopper.head512.loader import load_keys
 from weft_attn.kernels.hopper.head512.pipeline import (
     K_COLUMNS,
     KEYS,
     V_COLUMNS,
+    allocate_raw_tile,
     make_kv_pipeline,
     make_weight_pipeline,
     tile_layout,
 )
 from weft_attn.kernels.hopper.head512.scorer import score_keys
-from weft_attn.kernels.problem import Launch, Operands, Problem, Work
+from weft_attn.kernels.merge import prepare_merge
+from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost
+from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.formats import PLAIN
 from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, Queue
 
 
 @Launcher
-@jit(do_not_specialize=["page_table", "table_stride", "dense_items", "queries", "keys"])
+@jit(do_not_specialize=["page_table", "table_stride", "dense_items", "queries", "keys", "splits"])
 def _prefill_512(
-    k: tma.tensor_descriptor, v: tma.tensor_descriptor, k_runs: Runs, v_runs: Runs, problem: Problem,
-    queue: Queue | None, timer: Timer | None, page_table: gl.tensor | None, table_stride: gl.tensor,
-    dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, PAGE_SIZE: gl.constexpr, TILING: gl.constexpr,
+    k: tma.tensor_descriptor | None, v: tma.tensor_descriptor | None, k_runs: Runs, v_runs: Runs, problem: Problem,
+    queue: Queue | None, partials: Partials | None, timer: Timer | None, page_table: gl.tensor | None,
+    table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor,
+    TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    k_pipe = make_kv_pipeline(k.dtype, 4, K_COLUMNS, EMPTY=8)
-    v_pipe = make_kv_pipeline(v.dtype, 3, V_COLUMNS, EMPTY=12)
-    pipe = make_weight_pipeline(v.dtype, TILING.rows)
-    stored = gl.allocate_shared_memory(k.dtype, [2, TILING.rows, K_COLUMNS], tile_layout(gl.num_ctas(), 1, 0))
+    """An 8-bit cache has no descriptors."""
+    RAW: gl.constexpr = k is None
+    PAGE_SIZE: gl.constexpr = problem.cache.page_size
+    QK: gl.constexpr = problem.q.base.dtype.element_ty if problem.q.encoding == PLAIN else gl.float16
+    PV: gl.constexpr = gl.float16 if RAW else QK
+    k_pipe = make_kv_pipeline(QK, 2 if RAW else 4, K_COLUMNS, EMPTY=8, WARPS=8 if RAW else 5)
+    v_pipe = make_kv_pipeline(PV, 2 if RAW else 3, V_COLUMNS, EMPTY=12, WARPS=8 if RAW else 5)
+    pipe = make_weight_pipeline(PV, TILING.rows)
+    stored = gl.allocate_shared_memory(QK, [2, TILING.rows, K_COLUMNS], tile_layout(gl.num_ctas(), 1, 0))
+    k_raw = allocate_raw_tile(problem.cache.k.base.dtype.element_ty) if RAW else None
+    v_raw = allocate_raw_tile(problem.cache.v.base.dtype.element_ty) if RAW else None
     fence_async_shared()
 
     now, band = begin_launch(True), problem.masking.band
@@ -42,17 +59,20 @@ def _prefill_512(
     if timer is not None and gl.program_id(0) == 0:
         cost = dense_cost(queries, keys, band, problem.rates) if queue is None else planned_cost(queue, problem.rates)
         start_timer(timer, now, count > 0, cost)
-    items = ItemIterator(queue, count, queries, keys, band, gl.to_tensor(k.block_shape[3]))
+    items = ItemIterator(queue, count, queries, keys, splits, band, gl.to_tensor(1 if k is None else k.block_shape[3]))
+    WORKERS: gl.constexpr = 3 if RAW else 4
     gl.warp_specialize(
         [
-            (score_keys, (k_pipe, pipe, stored, items, problem.q, problem.scoring.unit, TILING)),
-            (accumulate, (v_pipe, pipe, items, problem.result, 0, TILING)),
-            (accumulate, (v_pipe, pipe, items, problem.result, 1, TILING)),
-            (load_keys, (k_pipe, items, k, k_runs, page_table, table_stride, PAGE_SIZE, TILING)),
+            (score_keys, (k_pipe, pipe, stored, items, problem, TILING)),
+            (accumulate, (v_pipe, pipe, items, problem, partials, timer, 0, TILING)),
+            (accumulate, (v_pipe, pipe, items, problem, partials, timer, 1, TILING)),
+            (dequantise, (k_raw, k_pipe, v_raw, v_pipe, items, problem.cache, page_table, table_stride, TILING))
+            if RAW
+            else (load_keys, (k_pipe, items, k, k_runs, page_table, table_stride, PAGE_SIZE, TILING)),
             (load_keys, (v_pipe, items, v, v_runs, page_table, table_stride, PAGE_SIZE, TILING)),
-        ],
-        [4, 4, 1, 1],  # warps and registers of all partitions but the first, which takes the rest
-        [160, 160, 24, 24],
+        ][: WORKERS + 1],
+        [4, 4, 4] if RAW else [4, 4, 1, 1],  # warps and registers of all partitions but the first, which takes the rest
+        [160, 160, 56] if RAW else [160, 160, 24, 24],
     )
     if gl.program_id(0) < count:
         stop_timer(timer)
@@ -64,12 +84,14 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
     ctas, page_size = tiling.rows // 64, None if problem.cache.page_size is None else k.shape[1]
     (keys, k_runs), (values, v_runs) = (describe_keys(x, page_size, KEYS.value, ctas=ctas) for x in (k, v))
     prefill = _prefill_512.prepare(num_warps=4, num_ctas=ctas, dependent=True)
+    merge, is_raw = prepare_merge(problem, tiling, sms, timer), k.itemsize == 1
 
-    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
+    def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
+        k, v = (None, None) if is_raw else (keys(operands[1]), values(operands[2]))
         prefill(
-            min(work.programs, sms // ctas), keys(operands[1]), values(operands[2]), k_runs, v_runs, problem,
-            work.queue, timer, work.page_table, work.table_stride, work.programs, work.tokens, work.keys, page_size,
-            tiling,
+            min(work.programs, sms // ctas), k, v, k_runs, v_runs, problem, work.queue, work.partials, timer,
+            work.page_table, work.table_stride, work.programs, work.tokens, work.keys, work.splits, tiling,
         )  # fmt: skip
+        return None if work.partials is None else functools.partial(merge, problem[2], work)
 
     return launch

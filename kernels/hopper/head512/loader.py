@@ -3,7 +3,15 @@
 from weft_attn.kernels.hopper.descriptors import Runs, locate_runs, look_up, run_coords
 from weft_attn.kernels.hopper.gluon import as_boxes, gl, jit, mbarrier, tma, tma_load
 from weft_attn.kernels.hopper.head512.items import ItemIterator, for_each_item
-from weft_attn.kernels.hopper.head512.pipeline import KEYS, WIDTH, KVPipeline, across, locate, producer_acquire
+from weft_attn.kernels.hopper.head512.pipeline import (
+    KEYS,
+    WIDTH,
+    KVPipeline,
+    across,
+    locate,
+    producer_acquire,
+    producer_tail,
+)
 from weft_attn.kernels.tiles.items import Item
 
 
@@ -47,5 +55,4 @@ def load_keys(
     table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     tiles = for_each_item(_load_item, (pipe, keys, runs, page_table, table_stride, PAGE_SIZE), items, TILING)
-    for stage in range(pipe.parts.shape[0]):  # leave no arrival pending
-        producer_acquire(pipe, tiles * (WIDTH // pipe.parts.shape[2]) + stage)
+    producer_tail(pipe, tiles)

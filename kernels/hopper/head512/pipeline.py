@@ -7,7 +7,6 @@ from weft_attn.kernels.hopper.gluon import Shared, constexpr_function, gl, jit, 
 KEYS = gl.constexpr(64)
 WIDTH = gl.constexpr(512)
 K_COLUMNS, V_COLUMNS = gl.constexpr(128), gl.constexpr(256)  # of a stage
-_THREADS = gl.constexpr(128 + 32)  # that use a stage: one warpgroup and its loader
 
 
 @constexpr_function
@@ -33,6 +32,7 @@ class KVPipeline(NamedTuple):
     full: Shared
     both_empty: Shared  # in the first CTA, which loads for both
     empty: gl.tensor  # the first of a named barrier for each stage
+    threads: gl.tensor  # that fill or read a stage
 
 
 class WeightPipeline(NamedTuple):
@@ -56,10 +56,16 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, BOTH_CTAS: gl.constex
 
 @jit
 def make_kv_pipeline(
-    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, EMPTY: gl.constexpr
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, EMPTY: gl.constexpr, WARPS: gl.constexpr
 ) -> KVPipeline:
     parts = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, COLUMNS], tile_layout(gl.num_ctas(), 0, 0))
-    return KVPipeline(parts, _barriers(STAGES, 1), _barriers(STAGES, 1, True), EMPTY)
+    return KVPipeline(parts, _barriers(STAGES, 1), _barriers(STAGES, 1, True), EMPTY, 32 * WARPS)
+
+
+@jit
+def allocate_raw_tile(DTYPE: gl.constexpr) -> Shared:
+    """For a key tile as an 8-bit cache holds it, in boxes of 128 columns."""
+    return gl.allocate_shared_memory(DTYPE, [WIDTH // 128, KEYS, 128], gl.NVMMASharedLayout(128, 8))
 
 
 @jit
@@ -92,11 +98,18 @@ def consumer_wait(pipe: KVPipeline, n: gl.tensor) -> Shared:
 
 @jit
 def consumer_release(pipe: KVPipeline, n: gl.tensor) -> None:
-    named_arrive(pipe.empty + locate(pipe, n)[0], gl.to_tensor(_THREADS))
+    named_arrive(pipe.empty + locate(pipe, n)[0], pipe.threads)
 
 
 @jit
 def producer_acquire(pipe: KVPipeline, n: gl.tensor) -> None:
     """Wait until this CTA has room for part n."""
     if n >= pipe.parts.shape[0]:
-        named_wait(pipe.empty + locate(pipe, n)[0], gl.to_tensor(_THREADS))
+        named_wait(pipe.empty + locate(pipe, n)[0], pipe.threads)
+
+
+@jit
+def producer_tail(pipe: KVPipeline, tiles: gl.tensor) -> None:
+    """Leave no arrival pending."""
+    for stage in range(pipe.parts.shape[0]):
+        producer_acquire(pipe, tiles * (WIDTH // pipe.parts.shape[2]) + stage)

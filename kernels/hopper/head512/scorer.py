@@ -25,8 +25,10 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     product_layout,
 )
 from weft_attn.kernels.hopper.masks import apply_band
+from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.steps.scores import head_scales
 from weft_attn.kernels.steps.softmax import exponentiate
-from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.formats import PLAIN, decode
 from weft_attn.kernels.tiles.items import Item, at_rows, item_rows
 from weft_attn.kernels.tiles.views import View
 
@@ -45,7 +47,11 @@ def _load_query(stored: Shared, q: View, item: Item, SCORES: gl.constexpr, TILIN
     for first in gl.static_range(0, _PARTS, STORED):
         sync_warps()
         for i in gl.static_range(STORED):
-            async_load(stored.index(i), pointers + (first + i) * K_COLUMNS, rows.live[:, None])
+            if q.encoding == PLAIN:
+                async_load(stored.index(i), pointers + (first + i) * K_COLUMNS, rows.live[:, None])
+            else:
+                part = gl.load(pointers + (first + i) * K_COLUMNS, rows.live[:, None], 0)
+                stored.index(i).store(decode(part, q.encoding))
         async_copy.commit_group()
         async_copy.wait_group(0)
         fence_async_shared()
@@ -57,12 +63,15 @@ def _load_query(stored: Shared, q: View, item: Item, SCORES: gl.constexpr, TILIN
 
 @jit
 def _score_item(
-    k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, q: View, unit: gl.tensor, band: Band, item: Item,
-    first: gl.tensor, tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+    k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, problem: Problem, item: Item, first: gl.tensor,
+    tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's weights are handed on only as the next tile's QK ends, so that their PV covers its softmax."""
     SCORES: gl.constexpr = product_layout(KEYS, gl.num_ctas())
-    held = _load_query(stored, q, item, SCORES, TILING)
+    held, unit = _load_query(stored, problem.q, item, SCORES, TILING), problem.scoring.unit
+    if problem.scoring.q_scale is not None or problem.cache.k_scale is not None:
+        rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, SCORES)), TILING)
+        unit *= head_scales(problem.scoring, problem.cache.k_scale, rows.head, rows.live, TILING.group)
     row_sum = gl.zeros([TILING.rows], gl.float32, gl.SliceLayout(1, SCORES))
     row_max = row_sum - float("inf")
     for tile in range(n, n + tiles):
@@ -79,7 +88,8 @@ def _score_item(
                 consumer_release(k_pipe, tile * _PARTS + part - 1)
         products = warpgroup_mma_wait(0, deps=[products])
         consumer_release(k_pipe, tile * _PARTS + _PARTS - 1)
-        products = apply_band(products, band, item, item.token + TILING.tokens - 1, first + (tile - n) * KEYS, TILING)
+        start = first + (tile - n) * KEYS
+        products = apply_band(products, problem.masking.band, item, item.token + TILING.tokens - 1, start, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         mbarrier.wait(pipe.empty.index(tile & 1), tile + 2 >> 1 & 1)  # a new barrier lets the first two tiles pass
@@ -94,7 +104,7 @@ def _score_item(
 
 @jit
 def score_keys(
-    k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, items: ItemIterator, q: View, unit: gl.tensor,
+    k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, items: ItemIterator, problem: Problem,
     TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    for_each_item(_score_item, (k_pipe, pipe, stored, q, unit, items.band), items, TILING)
+    for_each_item(_score_item, (k_pipe, pipe, stored, problem), items, TILING)

@@ -19,8 +19,8 @@ from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members
 from weft_attn.kernels.steps.segments import store_segment
-from weft_attn.kernels.steps.softmax import Softmax, normalise
-from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.steps.softmax import Softmax
+from weft_attn.kernels.steps.split_k import Partials, store_for_merge
 from weft_attn.kernels.tiles.formats import PLAIN
 from weft_attn.kernels.tiles.items import Item, item_rows, packs_heads
 
@@ -60,22 +60,6 @@ def _store_rows(result: Result, item: Item, out: gl.tensor, WG: gl.constexpr, TI
 
 
 @jit
-def _store_partial(
-    partials: Partials | Sharing, offset: gl.tensor, live: gl.tensor, softmax: Softmax, WIDTH: gl.constexpr,
-    KEPT: gl.constexpr,
-) -> None:  # fmt: skip
-    """If it is KEPT, L2 holds it while keys stream past, until the merge lets it go."""
-    out, lse = normalise(softmax)
-    column = _columns(out)[None, :]
-    pointers, wanted = (
-        partials.outputs + offset.to(gl.int64)[:, None] * WIDTH + column,
-        live[:, None] & (column < WIDTH),
-    )
-    gl.store(pointers, out, wanted, eviction_policy="evict_last" if KEPT else "")
-    gl.store(partials.lses + offset, lse, live)
-
-
-@jit
 def _unsplit_epilogue(
     params: EpilogueParams, result: Result, item: Item, row: gl.tensor, softmax: Softmax,
     WG: gl.constexpr, VARIANT: gl.constexpr,
@@ -111,7 +95,7 @@ def item_epilogue(
         if TILING.segment:
             store_segment(params.partials, offset, rows.live, _columns(acc), softmax, WIDTH)
         else:
-            _store_partial(params.partials, offset, rows.live, softmax, WIDTH, KEPT=False)
+            store_for_merge(params.partials, offset, rows.live, _columns(acc), softmax, WIDTH, KEPT=False)
     elif TILING.segment and params.partials is not None:
         segment = read_segment(items, ordinal)
         softmax, is_whole = end_segment(
@@ -123,5 +107,5 @@ def item_epilogue(
         _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     else:
         offset = item.slot.to(gl.int64) * TILING.rows + row
-        _store_partial(params.partials, offset, item_rows(item, row, TILING).live, softmax, WIDTH, KEPT=True)
+        store_for_merge(params.partials, offset, item_rows(item, row, TILING).live, _columns(acc), softmax, WIDTH)
     return softmax.acc
