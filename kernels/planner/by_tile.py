@@ -1,5 +1,7 @@
 """Scheduling by tile: each row tile is an item, or several if its keys are split, and long items come first."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,12 +20,19 @@ from weft_attn.kernels.planner.schedule import (
     row_tiles,
 )
 from weft_attn.kernels.planner.scratch import place_in_scratch
-from weft_attn.kernels.planner.stream_k import Iterations
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, leading_splits, tiled_item
 
 # In the time of a key tile: what it costs a program to store a partial result and to merge one, and the merge to start.
 _STORE_COST, _MERGE_COST, _MERGE_LATENCY = tl.constexpr(3), tl.constexpr(2), tl.constexpr(2)
+
+
+class Load(NamedTuple):
+    """In key tiles."""
+
+    length: tl.tensor  # of all row tiles, roughly
+    longest: tl.tensor  # of the requests' middle row tiles
+    shortest: tl.tensor  # of their first ones
 
 
 @triton.jit
@@ -80,21 +89,22 @@ def _fit_segments(
 
 
 @triton.jit
-def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Iterations:
-    """The length is rough, and the longest is that of the requests' middle row tiles."""
+def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Load:
     TILING: tl.constexpr = SCHEDULE.tiling
-    iterations, longest = 0.0, 1
+    iterations, longest, shortest = 0.0, 1, 2**30
     for block in range(0, batch.size, BLOCK):
         requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
         tiles = row_tiles(requests, band, TILING).to(tl.float32)
         iterations += tl.sum(tiles * (_tile_length(requests, band, TILING) + OVERHEAD))
         longest = tl.maximum(longest, tl.max(_tile_length(requests, band, TILING)))
-    return Iterations(iterations, longest, 0)
+        begin, end = key_range(requests, band, requests.tokens * 0, requests.tokens * 0 + TILING.tokens - 1)
+        shortest = tl.min(tl.where(tiles > 0, tl.minimum(key_tiles(begin, end, TILING.keys), shortest), shortest))
+    return Load(iterations, longest, shortest)
 
 
 @triton.jit
 def choose_split_size(
-    batch: Batch, band: Band, load: Iterations, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> tl.tensor:
     """Try the longest row tile in 1 to 68 splits, and return the length of split with which `programs` end soonest.
 

@@ -11,7 +11,7 @@ from triton.language.extra import cuda
 
 from weft_attn.kernels.planner.by_prefix import choose_depth, choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, schedule_by_tile
-from weft_attn.kernels.planner.schedule import BLOCK, Batch, Capacity, Schedule, SubBatch, load_requests
+from weft_attn.kernels.planner.schedule import BLOCK, OVERHEAD, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
 from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
 from weft_attn.kernels.runtime.buffers import Pointer
@@ -114,15 +114,18 @@ def _write_batch(header: tl.tensor, batch: Batch, shared_items: tl.tensor, saved
 
 @triton.jit
 def _whole_waves(
-    items: tl.tensor, fair_sms: tl.tensor, time: tl.tensor, decode_time: tl.tensor, CHIP: tl.constexpr
-) -> tl.tensor:
+    items: tl.tensor, fair_sms: tl.tensor, time: tl.tensor, shortest: tl.tensor, decode_time: tl.tensor,
+    CHIP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Of the counts of SMs on either side of the fair one, that with which both launches end sooner.
 
-    The decode moves in when the prefill ends, but not the other way. Half of the SMs fill the memory bus.
+    The decode moves in when the prefill ends, but not the other way. Half of the SMs fill the memory bus. Short items
+    come last and fill a wave's gaps, as the first row tiles of a prompt do.
     """
     waves = tl.maximum(items // fair_sms + tl.arange(0, 2), 1)
     sms = tl.minimum(tl.cdiv(items, waves), CHIP)
     prefill = time * tl.cdiv(items, tl.maximum(sms, 1)) / tl.maximum(items, 1)
+    prefill = tl.minimum(prefill, time / tl.maximum(sms, 1) + shortest)
     both = prefill + tl.maximum(decode_time - prefill * tl.minimum(CHIP - sms, CHIP // 2), 0.0) / (CHIP // 2)
     return tl.max(tl.where(both <= tl.min(both) * _TOLERANCE, sms, 0))
 
@@ -151,7 +154,10 @@ def _schedule_prefill(
     split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
     items, split_items = schedule_by_tile(batch, sub_batch, band, split_size, scratch_tiles > 0, PACKED, SCHEDULE)
     if batch.offset == 0:  # servers put prefills last, so this program has little else to do
-        sms = items if decode_time is None else _whole_waves(items, fair_sms, time, decode_time, SCHEDULE.wave)
+        sms = items
+        if decode_time is not None:
+            shortest = (load.shortest.to(tl.float32) + OVERHEAD) * SCHEDULE.tile_nanoseconds
+            sms = _whole_waves(items, fair_sms, time, shortest, decode_time, SCHEDULE.wave)
         counts = _count_sub_batch(batch, band, PACKED, SCHEDULE)
         _write_launch(sub_batch.queue.header, items, sms, split_items, counts)
         if SCHEDULE.scratch_tiles:

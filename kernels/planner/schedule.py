@@ -26,6 +26,7 @@ from weft_attn.kernels.tiles.items import (
 BLOCK = tl.constexpr(256)  # requests scanned at once
 ITEMS = tl.constexpr(128)  # written at once
 OVERHEAD = tl.constexpr(1)  # an item's set-up and store take as long as this many key tiles
+MIN_LATE_SHARE = tl.constexpr(8)  # in key tiles: shorter shares of stream-K are not worth a second wave
 LEVELS = tl.constexpr(3)  # of shared prefixes above a token, on average
 SHARED_WAVES = tl.constexpr(3)  # of programs that the splits of tall tiles may fill
 SHORT_KEYS = tl.constexpr(512)  # the planner splits no row tile of up to so many
@@ -84,7 +85,12 @@ class Schedule:
         return self.stream_programs + self._max_splits(capacity) + self._max_tiles(capacity) * self.splits
 
     def programs(self, capacity: Capacity) -> int:
-        return self.stream_programs or min(self.items(capacity), self.segment_programs or sys.maxsize)
+        if not self.stream_programs:
+            return min(self.items(capacity), self.segment_programs or sys.maxsize)
+        # Programs without work still take time. The bound ignores tokens: `claim_item` needs one grid for a whole step.
+        tiles = self.tiling.max_tiles(capacity.requests, capacity.requests * self.max_tokens)
+        iterations = tiles * (-(-capacity.keys // self.tiling.keys) + 1 + OVERHEAD.value)
+        return min(self.stream_programs, max(self.wave, iterations // MIN_LATE_SHARE.value + self.head_swizzle))
 
     def slots(self, capacity: Capacity) -> int:
         """Partial results to make room for. Under stream-K, a program has one at each end of its share."""

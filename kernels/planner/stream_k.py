@@ -10,11 +10,20 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.planner.by_prefix import shared_keys
-from weft_attn.kernels.planner.schedule import BLOCK, ITEMS, OVERHEAD, Batch, SubBatch, emit, load_requests, row_tiles
+from weft_attn.kernels.planner.schedule import (
+    BLOCK,
+    ITEMS,
+    MIN_LATE_SHARE,
+    OVERHEAD,
+    Batch,
+    SubBatch,
+    emit,
+    load_requests,
+    row_tiles,
+)
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Item, Request, first_head, key_range, key_tiles, slice_keys
 
-_MIN_LATE_SHARE = tl.constexpr(8)  # in key tiles: shorter ones are not worth a second wave
 _SLACK = tl.constexpr(24)  # one program in so many may idle, since the others still fill the memory bus
 
 
@@ -123,7 +132,7 @@ def schedule_stream_k(
     share_size = tl.cdiv(iterations.length, SCHEDULE.wave // SWIZZLE)
     if with_prefill:
         short = tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE)
-        share_size = tl.minimum(share_size, tl.maximum(short, _MIN_LATE_SHARE))
+        share_size = tl.minimum(share_size, tl.maximum(short, MIN_LATE_SHARE))
     share_size = tl.maximum(tl.maximum(share_size, tl.cdiv(iterations.longest, SCHEDULE.max_splits)), OVERHEAD + 1)
     # If every row tile is given as many iterations as the longest, none is split. That may cost less than splits.
     whole = tl.cdiv(iterations.tiles, SCHEDULE.wave // SWIZZLE) * iterations.longest

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pytest
@@ -13,7 +14,7 @@ from weft_attn.kernels.planner import kernel
 from weft_attn.kernels.planner.schedule import Capacity, Schedule, SubBatch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, SPLIT_ITEMS, Item, Lengths, Queue
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, SMS, SPLIT_ITEMS, Item, Lengths, Queue
 
 TILING = Tiling(kv_heads=2, group=4, rows=16, heads=4, keys=64)
 
@@ -139,6 +140,36 @@ def test_long_row_tiles_split_their_keys_if_the_chip_has_room(lengths, splits):
     programs = programs_of(lengths, schedule, beside=Schedule(TILING, 1, 16))
     assert_covers(programs, lengths, tiling)
     assert {(item.request, item.splits) for (item,) in programs} == set(enumerate(splits))
+
+
+def headers_side_by_side(lengths):
+    """Of a decode and of a prefill on 132 SMs, and the decode's grid."""
+    queries, keys = zip(*lengths, strict=True)
+    capacity, tall = Capacity(len(lengths), sum(queries), max(keys)), replace(TILING, rows=128, aligned=True)
+    schedules = (
+        Schedule(TILING, 1, 8, wave=16, stream_programs=64, head_swizzle=2, tile_nanoseconds=700),
+        Schedule(tall, 9, 9999, wave=132, tile_nanoseconds=800),
+    )
+    queues = [
+        Queue(ints([0] * HEADER_SIZE.value), ints([[0] * ITEM_SIZE.value] * each.items(capacity))) for each in schedules
+    ]
+    plan = kernel.prepare(Band(None, 0, None, tl.constexpr(False)), schedules, False, None, False)
+    offsets, buffers = ints([0, *accumulate(queries)]), [SubBatch(queue, None) for queue in queues]
+    plan(len(keys), offsets, ints(keys), Lengths(), capacity, buffers)
+    return queues[0].header.tolist(), queues[1].header.tolist(), schedules[0].programs(capacity)
+
+
+@pytest.mark.parametrize("keys", [64, 300, 700, 1280, 9000])
+def test_a_decode_beside_a_prefill_has_a_grid_for_all_its_shares_and_few_more(keys):
+    decode, _, grid = headers_side_by_side([(8, keys)] * 4 + [(9, 9)])
+    assert decode[BUSY_PROGRAMS] <= grid <= 2 * decode[BUSY_PROGRAMS]
+
+
+def test_whole_prompts_keep_the_sms_that_even_waves_would_leave_idle():
+    """Both have 288 row tiles, which take three waves on 96 SMs as on 132, unless their lengths differ."""
+    decodes = [(1, 2000)] * 6
+    assert headers_side_by_side([*decodes, (2304, 2304), (2304, 2304)])[1][SMS] == 132
+    assert headers_side_by_side([*decodes, *[(32, 1152)] * 144])[1][SMS] == 96
 
 
 def test_longest_tiles_come_first():
