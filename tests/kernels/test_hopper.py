@@ -88,6 +88,7 @@ def test_head_sizes(layout, settings, options):
         ("paged", {"dtype": torch.bfloat16, "heads": 8}, FP8, "tensor"),
         ("paged", {"dim": 64}, torch.int8, "head"),
         ("dense", {"dim": 256}, torch.float8_e5m2, "number"),
+        ("paged", {"dim": 80, "dtype": torch.bfloat16}, FP8, "head"),
     ],
 )
 def test_eight_bit_caches(layout, settings, dtype, by):
@@ -101,6 +102,8 @@ def test_eight_bit_caches(layout, settings, dtype, by):
         ("paged", {"heads": 8}, "head", {"causal": True}),
         ("dense", {"dim": 64, "dtype": torch.bfloat16}, "number", {"window": (150, 0), "softcap": 20.0}),
         ("dense", {"dim": 192, "value_dim": 128}, "tensor", {"causal": True}),
+        ("paged", {"dim": 96, "heads": 14}, "head", {"causal": True}),
+        ("ragged", {"dim": 80}, "number", {}),
     ],
 )
 def test_fp8_products(layout, settings, by, options):

@@ -12,6 +12,7 @@ ROWS, MAX_KEYS = 128, 128
 _SHARED_MEMORY = 227 * 1024
 _BOOKKEEPING = 3 * 1024  # the item pipeline, barriers and the compiler's scratch
 _HELD_COLUMNS = 128
+_NARROWEST_BITS = 256  # of a row of a product's operand
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,10 @@ def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, k: CacheFormat,
     held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
     rest = padded_width(head_dim - held, 64 if k.bits == 16 else 128) if head_dim > held else 0
     values, value_rest = padded_width(value_dim, 64), 0
-    if 64 < head_dim <= 96 and k.bits == 16:  # TMA is slow to fill a wide box with zeros
-        held, rest = 64, padded_width(head_dim - 64)
-    if 64 < value_dim <= 96 and v.bits == 16:
-        values, value_rest = 64, padded_width(value_dim - 64)
+    if 64 < head_dim <= 96 and v.bits >= 8:  # TMA is slow to fill a wide box with zeros
+        held, rest = 64, padded_width(head_dim - 64, _NARROWEST_BITS // k.bits)
+    if 64 < value_dim <= 96 and v.bits >= 8:
+        values, value_rest = 64, padded_width(value_dim - 64, _NARROWEST_BITS // v.bits)
     keys = MAX_KEYS if values <= 128 else MAX_KEYS // 2
     geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k.bits, v.bits, k.rotates, staged=False)
     while geometry.shared_memory > _SHARED_MEMORY:
