@@ -56,15 +56,18 @@ def test_we_write_what_flashinfer_writes(scales, ties):
         assert_holds_the_same(theirs, held, (k, v), rounding=2**-10, ties=ties)
 
 
-def relative_error(out, q, held, shapes, starts):
-    """Against causal attention in float64. Request b's keys begin at token `starts[b]`."""
+def exact_attention(q, held, shapes, starts):
+    """Causal, in float64. Request b's keys begin at token `starts[b]`."""
     exact = []
     for rows, (new, total), start in zip(q.double().split([new for new, _ in shapes]), shapes, starts, strict=False):
         k, v = (side[start : start + total].repeat_interleave(HEADS // KV_HEADS, dim=1) for side in held)
         hidden = torch.ones(new, total, dtype=torch.bool, device=DEVICE).triu(total - new + 1)
         weights = (torch.einsum("qhd,khd->hqk", rows, k) * DIM**-0.5).masked_fill(hidden, -math.inf).softmax(-1)
         exact.append(torch.einsum("hqk,khd->qhd", weights, v))
-    exact = torch.cat(exact)
+    return torch.cat(exact)
+
+
+def relative_error(out, exact):
     return float(((out - exact).norm(dim=-1) / exact.norm(dim=-1)).mean())
 
 
@@ -83,10 +86,11 @@ def test_our_error_is_no_more_than_the_built_in_kernels(name, batch):
 
     (caches, held), built_in, starts = write_in_order(name, k, v), BUILT_IN[name](k, v), (table[:, 0] * PAGE).tolist()
     out = weft_attn.paged_attention(q, *caches, offsets, lengths, table, causal=True, kv_dtype=name)
-    ours = relative_error(out, q, held, shapes, starts)
+    ours = relative_error(out, exact_attention(q, held, shapes, starts))
     out = built_in.attend(q, offsets, lengths, table, DIM**-0.5)
-    theirs = relative_error(out, q, (built_in.k, built_in.v), shapes, starts)
-    print(f"\n{name}, {batch}: relative error against float64: WEFT {ours:.5f}, built-in {theirs:.5f}", end="")
+    exact = exact_attention(q, (built_in.k, built_in.v), shapes, starts)
+    theirs, least = relative_error(out, exact), relative_error(exact.to(q.dtype), exact)
+    print(f"\n{name}, {batch}: error: WEFT {ours:.6f}, built-in {theirs:.6f}, rounding alone {least:.6f}", end="")
     assert theirs < 0.02, "the yardstick itself is off"
     assert ours <= 1.05 * theirs  # the two outputs' own rounding to bfloat16 differs by chance
 
