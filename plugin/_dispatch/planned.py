@@ -16,7 +16,7 @@ from weft_attn._dispatch.attention import AttentionCall, Kernel, constraints_of,
 from weft_attn._dispatch.keys import ANY_BATCH
 from weft_attn._dispatch.prepared import PreparedCall
 from weft_attn._heuristics.chooser import select
-from weft_attn._heuristics.schedules import has_many_rows, min_saved_keys
+from weft_attn._heuristics.schedules import has_many_rows, is_tiny, min_saved_keys
 from weft_attn.kernels.planner import find_prefixes, kernel
 from weft_attn.kernels.planner.find_prefixes import MATCH_SIZE, NODE_SIZE, SHORTEST
 from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
@@ -75,6 +75,7 @@ class Launches:
             windowed=options.reach[0] is not None,
             shares=shares,
             many_rows=has_many_rows(shape, capacity, unplanned),
+            tiny=is_tiny(shape, chip, capacity),
         )
         self._choices, self.schedules, (self._prefixes, *_) = zip(*select(shape, chip, self._constraints), strict=True)
         self.may_split, sub_batches = self.schedules[-1].may_split(capacity), []

@@ -124,7 +124,9 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     longest, forced = constraints.max_query_length or MAX_LENGTH, constraints.forced
     decode = _choose("decode", shape, chip, constraints, longest)
     prefill = _choose("prefill", shape, chip, constraints, longest)
-    if prefill.kernel is HOPPER_PREFILL and not constraints.num_splits and takes_drafts(shape, longest):
+    if constraints.tiny and decode.kernel.tier == "portable" and not constraints.batch_invariant:
+        decode = _choose("decode", shape, chip, constraints, 1)
+    elif prefill.kernel is HOPPER_PREFILL and not constraints.num_splits and takes_drafts(shape, longest):
         decode = Choice(HOPPER_DRAFTS, HOPPER_DRAFTS.configure(shape, chip, longest), None)
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
     if longest <= decode.kernel.max_queries or is_decode_config:

@@ -13,6 +13,7 @@ from weft_attn._base.values import check_dtype, parse_bool, parse_int
 from weft_attn._heuristics import portable
 from weft_attn._heuristics.chooser import Choice, select, select_dense
 from weft_attn._heuristics.constraints import Constraints, check_invariance
+from weft_attn._heuristics.schedules import is_tiny
 from weft_attn.kernels.planner.schedule import Capacity, Schedule
 from weft_attn.kernels.tiles.config import LaunchConfig
 
@@ -57,15 +58,19 @@ def _shape_of(work: Workload) -> Shape:
     return make_shape(*(getattr(work, name) for name in Shape._fields))
 
 
+def _capacity_of(work: Workload) -> Capacity:
+    return Capacity(work.batch, work.batch * work.queries, work.keys)
+
+
 def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> tuple[Choice, Schedule | None]:
     """The launch that takes the workload's requests, in a call with `max_query_length=work.queries`."""
     features = frozenset({"num_splits"} if work.num_splits else ())
     constraints = Constraints(work.queries, work.num_splits, work.batch_invariant, forced, features=features)
+    shape = _shape_of(work)
     if work.page_size is None:
-        return select_dense(_shape_of(work), chip, constraints, work.queries), None
-    return next(
-        each[:2] for each in select(_shape_of(work), chip, constraints) if work.queries <= each.schedule.max_tokens
-    )
+        return select_dense(shape, chip, constraints, work.queries), None
+    choices = select(shape, chip, constraints._replace(tiny=is_tiny(shape, chip, _capacity_of(work))))
+    return next(each[:2] for each in choices if work.queries <= each.schedule.max_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +139,7 @@ class KernelConfig:
             splits = portable.dense_splitter(launch, shape, self.chip, tiles, work.queries, work.num_splits)(work.keys)
             adds_segments = kernel.tier == "hopper" and 0 < launch.tiling.segment < work.keys
             return tiles * splits, tiles * splits if splits > 1 else self.chip.processors * adds_segments
-        capacity = Capacity(work.batch, work.batch * work.queries, work.keys)
-        return schedule.programs(capacity), schedule.slots(capacity)
+        return schedule.programs(_capacity_of(work)), schedule.slots(_capacity_of(work))
 
 
 def choose_config(workload: Workload, chip: Chip) -> KernelConfig:

@@ -20,6 +20,8 @@ _MIN_SAVED_BYTES = 128 << 10  # for each SM: reading them takes as long as shari
 _TALL_ROWS, _TALL_PAIRS = 256, 8 << 20
 _UNPLANNED_TALL_PAIRS = 64 << 20  # a call that plans for itself is often bound by the host, where that launch is slow
 _MANY_SPLITS = 4
+_SPLIT_BYTES = 96 << 10  # a program reads so many in the time that storing and merging splits takes
+_TINY_BYTES = 256 << 10  # of one head's keys and values
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 _KEY_SCRATCH, _WINDOW_SCRATCH = 512 << 20, 128 << 20  # 128k keys of 8 heads of 128, and 32k
@@ -61,7 +63,10 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
         return by_tile(config, shape, chip, constraints)
     wave = portable.decode_wave(config, chip)
     swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
-    schedule = Schedule(config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle)
+    cost = portable.clamp(_SPLIT_BYTES // (config.tiling.keys * shape.key_bytes()), 1, 3)
+    schedule = Schedule(
+        config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle, split_cost=cost
+    )
     config = replace(config, merge_tokens=_merge_tokens(config, wave, constraints))
     return sharing(config, schedule, shape, chip, portable.shared_rows(config, shape, chip) * constraints.shares)
 
@@ -77,7 +82,9 @@ def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> 
     """The last split combines four rows at a time, and a launch of its own costs about as much as two such rounds."""
     tiling, queries = config.tiling, constraints.max_query_length or MAX_LENGTH
     one_round = queries * tiling.heads <= 4
-    if not config.dependent_launch or queries > portable.DECODE_QUERIES or (one_round and config.warps >= 4):
+    if constraints.tiny or not config.dependent_launch or queries > portable.DECODE_QUERIES:
+        return 0
+    if one_round and config.warps >= 4:
         return 0
     if tiling.rows > 16:
         return MAX_LENGTH
@@ -96,6 +103,13 @@ def sharing(config: LaunchConfig, schedule: Schedule, shape: Shape, chip: Chip, 
 def has_many_rows(shape: Shape, capacity: Capacity, unplanned: bool) -> bool:
     pairs = _UNPLANNED_TALL_PAIRS if unplanned else _TALL_PAIRS
     return capacity.tokens * shape.group >= _TALL_ROWS and capacity.tokens * shape.heads * capacity.keys >= pairs
+
+
+def is_tiny(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
+    """Whether the lowest row tiles can all run at once, over so few keys that it does not matter how many read them."""
+    rows = portable.decode_rows(shape, chip, 1)
+    tiles = capacity.tokens * shape.heads // rows + capacity.requests * shape.kv_heads
+    return tiles <= 2 * chip.processors and capacity.keys * shape.key_bytes() <= _TINY_BYTES
 
 
 def with_tall(schedule: Schedule, config: LaunchConfig, chip: Chip) -> Schedule:

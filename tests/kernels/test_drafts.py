@@ -17,6 +17,16 @@ def test_tall_tiles_and_many_splits_are_merged_by_a_launch_of_their_own(lengths,
     assert torch.equal(batch.run(**options)[0], out)
 
 
+@pytest.mark.parametrize("keys", [250, 1500])
+def test_drafts_that_combine_their_own_splits(keys):
+    """A tiny batch takes the lowest tiles, and has no launch for its merge. Nor has a mixed one."""
+    lengths = [(7, keys), (3, 130), (6, 6)] + [(20, 20)] * (keys > 250)
+    batch = Batch("paged", lengths, 6, 2, 128, padding=3)
+    options = {"causal": True, "max_query_length": max(lengths)[0], "sinks": torch.randn(6, device=DEVICE)}
+    out, _ = batch.check(**options)
+    assert torch.equal(batch.run(**options)[0], out)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     ("layout", "heads", "fp8", "options"),

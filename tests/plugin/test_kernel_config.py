@@ -110,3 +110,13 @@ def test_an_old_chip_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: Turing)
     with pytest.raises(ValueError, match="needs sm_80 or later; device cuda:7, T4, is sm_75"):
         Chip.of("cuda:7")
+
+
+def test_a_few_drafts_over_short_contexts_take_the_lowest_tiles():
+    drafts = replace(DECODE, batch=4, queries=16, page_size=16)
+    tiny, large = (
+        choose_config(replace(drafts, keys=300), H100),
+        choose_config(replace(drafts, batch=64, keys=300), H100),
+    )
+    assert (tiny.tier, tiny.rows) == ("portable", 16)
+    assert large.tier == choose_config(drafts, H100).tier == "hopper"
