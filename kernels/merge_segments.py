@@ -13,7 +13,7 @@ from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue
 from weft_attn.kernels.steps.prefixes import Prefix, Sharing, load_prefix, prefix_offsets
 from weft_attn.kernels.steps.segments import add_segment, load_segment
 from weft_attn.kernels.steps.softmax import Softmax, empty_softmax
-from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.steps.split_k import MERGE_ELEMENTS, Partials
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.items import (
@@ -29,7 +29,6 @@ from weft_attn.kernels.tiles.items import (
 )
 
 _ROWS = tl.constexpr(4)
-_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
 _PROGRAMS_AN_ITEM, _PROGRAMS_AN_SM = tl.constexpr(4), 8
 
 
@@ -39,7 +38,7 @@ def _add_stored(
 ) -> Softmax:
     """The rows at `offset` have `count` segments, one every PITCH rows."""
     WIDTH: tl.constexpr = softmax.acc.shape[1]
-    AT_ONCE: tl.constexpr = min(_ELEMENTS // softmax.acc.numel, 16)
+    AT_ONCE: tl.constexpr = min(MERGE_ELEMENTS // softmax.acc.numel, 16)
     for done in range(0, count, AT_ONCE):
         loaded: tl.tuple = ()
         for n in tl.static_range(AT_ONCE):

@@ -176,3 +176,8 @@ def assert_accurate(results, exact, plain):
 def launches(kernel, tier="portable"):
     telemetry.flush()
     return telemetry.snapshot().latencies.get((kernel, tier), telemetry.Histogram()).count
+
+
+def split_parts(kernel):
+    telemetry.flush()
+    return sum(work.split_parts for series, work in telemetry.snapshot().activity.items() if series.kernel == kernel)

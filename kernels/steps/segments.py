@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from weft_attn.kernels.steps.softmax import Softmax, update_max
-from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.steps.split_k import Partials, at_outputs
 
 
 @triton.jit
@@ -22,16 +22,11 @@ def add_segment(softmax: Softmax, segment: Softmax) -> Softmax:
 
 
 @triton.jit
-def _at_outputs(partials: Partials, offset: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return partials.outputs + offset.to(tl.int64)[:, None] * WIDTH + column[None, :]
-
-
-@triton.jit
 def store_segment(
     partials: Partials, offset: tl.tensor, live: tl.tensor, column: tl.tensor, softmax: Softmax, WIDTH: tl.constexpr
 ) -> None:
     """It is not normalised, so it has the bits that it would have had in registers."""
-    tl.store(_at_outputs(partials, offset, column, WIDTH), softmax.acc, live[:, None] & (column < WIDTH)[None, :])
+    tl.store(at_outputs(partials, offset, column, WIDTH), softmax.acc, live[:, None] & (column < WIDTH)[None, :])
     tl.store(partials.lses + 2 * offset, softmax.row_max, live)
     tl.store(partials.lses + 2 * offset + 1, softmax.row_sum, live)
 
@@ -45,5 +40,5 @@ def load_segment(
     return Softmax(
         tl.load(partials.lses + 2 * offset, live, -float("inf"), cache_modifier=".cg"),
         tl.load(partials.lses + 2 * offset + 1, live, 0.0, cache_modifier=".cg"),
-        tl.load(_at_outputs(partials, offset, column, WIDTH), wanted, 0.0, cache_modifier=".cg"),
+        tl.load(at_outputs(partials, offset, column, WIDTH), wanted, 0.0, cache_modifier=".cg"),
     )

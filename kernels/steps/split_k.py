@@ -10,7 +10,7 @@ from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partials, as_p
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows, used_rows
 
 _MERGE_ROWS = tl.constexpr(4)
-_MERGE_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
+MERGE_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
 
 
 class Partials(NamedTuple):
@@ -25,6 +25,11 @@ class Partials(NamedTuple):
 def needs_no_merge(partials: Partials, item: Item) -> tl.tensor:
     """A pointer to a flag that the first split has taken all keys after all. The tile's second counter is free."""
     return partials.arrivals + item.first_slot + 1
+
+
+@triton.jit
+def at_outputs(partials: Partials, offset: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return partials.outputs + offset.to(tl.int64)[:, None] * WIDTH + column[None, :]
 
 
 @triton.jit
@@ -51,7 +56,7 @@ def store_for_merge(
 ) -> None:  # fmt: skip
     """Some columns, for a later launch. If they are KEPT, L2 holds them while keys stream past, until it lets go."""
     out, lse = normalise(softmax)
-    pointers = partials.outputs + offset.to(tl.int64)[:, None] * WIDTH + column[None, :]
+    pointers = at_outputs(partials, offset, column, WIDTH)
     wanted = live[:, None] & (column < WIDTH)[None, :] if column.shape[0] > WIDTH else live[:, None]
     tl.store(pointers, out, wanted, eviction_policy="evict_last" if KEPT else "")
     tl.store(partials.lses + offset, lse, live)
@@ -81,7 +86,7 @@ def merge_partials(
 ) -> Softmax:  # fmt: skip
     """The rows at `offset` have a partial result every PITCH rows. `softmax` may hold only some of WIDTH columns."""
     COLUMNS: tl.constexpr = softmax.acc.shape[1]
-    SPLITS: tl.constexpr = max(_MERGE_ELEMENTS // softmax.acc.numel, 1)
+    SPLITS: tl.constexpr = max(MERGE_ELEMENTS // softmax.acc.numel, 1)
     for first_split in range(0, splits, SPLITS):
         split, column = first_split + tl.arange(0, SPLITS), first_column + tl.arange(0, COLUMNS)
         offsets = offset.to(tl.int64)[None, :] + split[:, None] * PITCH

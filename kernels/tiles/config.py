@@ -67,6 +67,11 @@ class LaunchConfig:
         return self.product_rows or self.tiling.rows
 
     @property
+    def only_prefixes(self) -> bool:
+        """For the Hopper prefill: whether the launch takes a decode's shared prefixes, and nothing else."""
+        return self.shared_rows == self.tiling.rows
+
+    @property
     def all_masked(self) -> "LaunchConfig":
         return replace(self, peels_masked_tiles=False)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from batches import DEVICE, Batch, launches, nans
+from batches import DEVICE, Batch, launches, nans, split_parts
 
 from weft_attn import telemetry
 
@@ -52,22 +52,17 @@ def test_8_bit_caches(layout, settings, stored, options):
     check(batch, **batch.quantise(*stored), **options)
 
 
-def splits():
-    telemetry.flush()
-    return sum(work.split_parts for series, work in telemetry.snapshot().activity.items() if series.kernel == "prefill")
-
-
 @pytest.mark.parametrize("kind", ["16 bits", "8 bits", "portable"])
 @pytest.mark.parametrize(("layout", "num_splits"), [("paged", None), ("dense", None), ("ragged", 5)])
 def test_a_short_turn_over_a_long_context_is_split(layout, num_splits, kind):
     batch = make_batch(layout, [(40, 9000)] + [(17, 100), (70, 2500)] * (layout != "dense"))
     options = {"causal": True, "sinks": torch.randn(batch.heads, device=DEVICE), "num_splits": num_splits}
-    before = splits()
+    before = split_parts("prefill")
     if kind == "portable":
         batch.check(softcap=20.0, **options)
     else:
         check(batch, **options, **(batch.quantise(torch.float8_e4m3fn, "head") if kind == "8 bits" else {}))
-    assert splits() > before
+    assert split_parts("prefill") > before
 
 
 @pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])

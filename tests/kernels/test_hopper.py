@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from batches import DEVICE, Batch, launches
+from batches import DEVICE, Batch, launches, split_parts
 
 import weft_attn
 from weft_attn import telemetry
@@ -141,15 +141,9 @@ def test_split_keys(layout, dim):
     ],
 )
 def test_short_chunks_split_by_themselves(layout, lengths, options):
-    def parts():
-        telemetry.flush()
-        return sum(
-            each.split_parts for (kernel, _), each in telemetry.snapshot().activity.items() if kernel == "prefill"
-        )
-
-    before = parts()
+    before = split_parts("prefill")
     Batch(layout, lengths, dim=128).check(**options)
-    assert parts() > before
+    assert split_parts("prefill") > before
 
 
 @pytest.mark.parametrize(

@@ -94,8 +94,10 @@ def _dequantise_item(
 @jit
 def dequantise(
     k_raw: Shared, k_pipe: KVPipeline, v_raw: Shared, v_pipe: KVPipeline, items: ItemIterator, cache: Cache,
-    pages: gl.tensor | None, table_stride: gl.tensor, TILING: gl.constexpr,
+    page_table: gl.tensor | None, table_stride: gl.tensor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    tiles = for_each_item(_dequantise_item, (k_raw, k_pipe, v_raw, v_pipe, cache, pages, table_stride), items, TILING)
+    tiles = for_each_item(
+        _dequantise_item, (k_raw, k_pipe, v_raw, v_pipe, cache, page_table, table_stride), items, TILING
+    )
     producer_tail(k_pipe, tiles)
     producer_tail(v_pipe, tiles)

@@ -132,7 +132,7 @@ def _prepare(
     from_scratch = k.ndim < problem.cache.k.base.ndim
     page_size = None if problem.cache.page_size is None or from_scratch else k.shape[1]
     starts_late = problem.masking.span_starts is not None or problem.masking.band.left is not None
-    stream_k, shared = config.merge_tokens > 0, config.shared_rows == tiling.rows
+    stream_k, shared = config.merge_tokens > 0, config.only_prefixes
     variant = Variant(tiling, geometry, page_size, q.ndim == 4, starts_late, stream_k, shared, from_scratch)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
     keys, k_runs = describe_keys(
@@ -182,7 +182,7 @@ def _prepare_nibbles(problem: Problem, direct: Launch, config: LaunchConfig, sms
 
 
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
-    """Its items have 128 rows. A config with as many `shared_rows` runs the shared prefixes of a decode."""
+    """Its items have 128 rows."""
     k, v = problem.cache[:2]
     attend = _prepare(problem, codes_of(k), codes_of(v), map(format_of, (k, v)), config, sms, timer)
     if format_of(v).bits == 4:
@@ -191,11 +191,10 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         merge = prepare_merge_segments(problem, config, sms, timer)
     else:
         merge = prepare_merge(problem, config.tiling, sms, timer, problem.masking.span_starts is not None)
-    is_shared = config.shared_rows == config.tiling.rows
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
         attend(problem, operands, work)
         may_split = work.partials is not None and (work.queue is not None or work.splits > 1)
-        return functools.partial(merge, problem[2], work) if may_split and not is_shared else None
+        return functools.partial(merge, problem[2], work) if may_split and not config.only_prefixes else None
 
     return launch
