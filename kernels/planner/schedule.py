@@ -64,6 +64,7 @@ class Schedule:
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # how many segments may have an item of their own,
     own_slots: int = 0  # and the slots before those, in which programs add up the segments of an item
+    interleaves: bool = False  # decodes with prefills, among `wave` programs that claim items as they come free
     scratch_tiles: int = 0  # of keys, that may be dequantised before the launch,
     scratch_readers: int = 0  # if so many rows read each key of the context
 

@@ -50,8 +50,11 @@ def sharing_segments(config: LaunchConfig, shape: Shape, chip: Chip, constraints
 
 
 def persistent_segments(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    is_decode = (constraints.max_query_length or MAX_LENGTH) <= portable.DECODE_QUERIES
-    config, schedule = (sharing_segments if is_decode else by_tile)(config, shape, chip, constraints)
+    if (constraints.max_query_length or MAX_LENGTH) <= portable.DECODE_QUERIES:
+        config, schedule = sharing_segments(config, shape, chip, constraints)
+    else:
+        config, schedule = by_tile(config, shape, chip, constraints)
+        schedule = replace(schedule, wave=chip.processors, interleaves=True)
     return config, replace(schedule, own_slots=chip.processors)
 
 

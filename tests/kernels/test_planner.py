@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 
 import pytest
 import torch
@@ -113,6 +113,30 @@ def test_the_longest_requests_get_the_slots_for_their_segments(slots, split):
     splits = [item for program in programs for item in program if item.splits > 1]
     assert {item.request for item in splits} == split
     assert all(item.begin % 256 == 0 and item.end <= item.begin + 256 for item in splits)
+
+
+def interleaved(lengths, sms):
+    """The queue of a launch that takes a mixed batch by segments."""
+    tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=64, segment=256)
+    schedule = Schedule(tiling, 1, 9999, wave=sms, segment_programs=7, segment_slots=999, interleaves=True)
+    programs = programs_of(lengths, schedule)
+    assert_covers(programs, lengths, tiling)
+    return [item for turn in zip_longest(*programs) for item in turn if item]
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 3), (2, 9), (3, 20), (4, 270)])
+@pytest.mark.parametrize("queries", [[1, 16], [17, 70], [0, 1, 1, 1, 4, 70]])
+def test_interleaved_items_cover_every_key_once(seed, count, queries):
+    lengths = draw_lengths(seed, count, queries + [0] * (count // 10))
+    assert len(interleaved(lengths, sms=2)) >= 2 * sum(queries > 0 for queries, _ in lengths)
+
+
+@pytest.mark.parametrize(
+    ("sms", "order"), [(1, "P...P....P...P......"), (4, "P..P..P..P.........."), (8, "PPPP................")]
+)
+def test_decodes_go_between_prefills_unless_they_are_needed_to_fill_the_last_wave(sms, order):
+    items = interleaved([(1, 512)] * 4 + [(64, 1024)], sms)
+    assert "".join("P" if item.tokens > 1 else "." for item in items) == order
 
 
 def test_stream_k_evens_out_a_skewed_batch():
