@@ -1,18 +1,15 @@
 """Scheduling by tile: each row tile is an item, or several if its keys are split, and long items come first."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from weft_attn.kernels.planner.by_prefix import shared_keys
+from weft_attn.kernels.planner.estimates import Cut, tile_length
 from weft_attn.kernels.planner.interleave import Mix, choose_mix, interleave
 from weft_attn.kernels.planner.schedule import (
     BLOCK,
     FEW_TOKENS,
     ITEMS,
-    OVERHEAD,
-    SHORT_KEYS,
     Batch,
     Findings,
     SubBatch,
@@ -23,24 +20,6 @@ from weft_attn.kernels.planner.schedule import (
 from weft_attn.kernels.planner.scratch import place_in_scratch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, leading_splits, tiled_item
-
-# In the time of a key tile: what it costs a program to store a partial result and to merge one, and the merge to start.
-_STORE_COST, _MERGE_COST, _MERGE_LATENCY = tl.constexpr(3), tl.constexpr(2), tl.constexpr(2)
-
-
-class Load(NamedTuple):
-    """In key tiles."""
-
-    length: tl.tensor  # of all row tiles, roughly
-    longest: tl.tensor  # of the requests' middle row tiles
-    shortest: tl.tensor  # of their first ones
-
-
-@triton.jit
-def _tile_length(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
-    """The key tiles that its middle row tile visits."""
-    begin, end = key_range(request, band, request.tokens // 2, request.tokens // 2 + TILING.tokens // 2)
-    return tl.where(request.tokens > 0, key_tiles(begin, end, TILING.keys), 1)
 
 
 @triton.jit
@@ -61,7 +40,7 @@ def _splits(
         segments = key_tiles(tl.maximum(begin, shared_keys(batch, findings, request)), end, TILING.segment)
         splits = tl.where((request.tokens <= FEW_TOKENS) & (segments >= limit), segments + leading_splits(band), 1)
     elif SCHEDULE.chunk_slots:
-        splits = tl.cdiv(_tile_length(request, band, TILING), limit)
+        splits = tl.cdiv(tile_length(request, band, TILING), limit)
     else:
         splits = request.tokens * 0 + SCHEDULE.splits
     return splits
@@ -94,7 +73,7 @@ def _measure_mix(batch: Batch, band: Band, limit: tl.tensor, PACKED: tl.constexp
     prefills, longest, decodes, length = 0, 0, 0, 0.0
     for block in range(0, batch.size, BLOCK):
         requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
-        tiles, each = row_tiles(requests, band, SCHEDULE.tiling), _tile_length(requests, band, SCHEDULE.tiling)
+        tiles, each = row_tiles(requests, band, SCHEDULE.tiling), tile_length(requests, band, SCHEDULE.tiling)
         is_decode = requests.tokens <= FEW_TOKENS
         prefills += tl.sum(tl.where(is_decode, 0, tiles))
         longest = tl.maximum(longest, tl.max(tl.where(is_decode, 0, each)))
@@ -104,58 +83,8 @@ def _measure_mix(batch: Batch, band: Band, limit: tl.tensor, PACKED: tl.constexp
 
 
 @triton.jit
-def measure_tiles(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Load:
-    TILING: tl.constexpr = SCHEDULE.tiling
-    iterations, longest, shortest = 0.0, 1, 2**30
-    for block in range(0, batch.size, BLOCK):
-        requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
-        tiles = row_tiles(requests, band, TILING).to(tl.float32)
-        iterations += tl.sum(tiles * (_tile_length(requests, band, TILING) + OVERHEAD))
-        longest = tl.maximum(longest, tl.max(_tile_length(requests, band, TILING)))
-        begin, end = key_range(requests, band, requests.tokens * 0, requests.tokens * 0 + TILING.tokens - 1)
-        shortest = tl.min(tl.where(tiles > 0, tl.minimum(key_tiles(begin, end, TILING.keys), shortest), shortest))
-    return Load(iterations, longest, shortest)
-
-
-@triton.jit
-def choose_split_size(
-    batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> tl.tensor:
-    """Try the longest row tile in 1 to 68 splits, and return the length of split with which `programs` end soonest.
-
-    They take as long as their share of all iterations, or as the waves in which they get through the long items.
-    """
-    TILING: tl.constexpr = SCHEDULE.tiling
-    best = load.longest
-    if load.longest > SHORT_KEYS // TILING.keys:
-        trial = tl.arange(0, 16)
-        max_splits = 1 + trial + trial * trial * trial // 64
-        limit, slots, long_items, long_length = tl.cdiv(load.longest, max_splits), trial * 0.0, trial * 0.0, trial * 0.0
-        for block in range(0, batch.size, BLOCK):
-            requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
-            length, tiles = (
-                _tile_length(requests, band, TILING)[:, None],
-                row_tiles(requests, band, TILING).to(tl.float32)[:, None],
-            )
-            splits, is_long = tl.cdiv(length, limit[None, :]), 2 * length > limit[None, :]
-            stored = tl.where(splits > 1, splits, 0)
-            slots += tl.sum(tiles * stored, 0)
-            long_items += tl.sum(tl.where(is_long, tiles * splits, 0.0), 0)
-            long_length += tl.sum(tl.where(is_long, tiles * (length + stored * _STORE_COST), 0.0), 0)
-        waves = tl.maximum(
-            tl.ceil(long_items / programs) * long_length / long_items,
-            tl.where(max_splits > 1, limit + _STORE_COST, limit),
-        )
-        time = tl.maximum((load.length + slots * _STORE_COST) / programs, waves)
-        time += tl.where(max_splits > 1, slots * _MERGE_COST / programs + _MERGE_LATENCY, 0.0)
-        time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))
-        best = tl.max(tl.where(time == tl.min(time), limit, 0))
-    return best
-
-
-@triton.jit
 def schedule_by_tile(
-    batch: Batch, sub_batch: SubBatch, band: Band, limit: tl.tensor, uses_scratch: tl.tensor, PACKED: tl.constexpr,
+    batch: Batch, sub_batch: SubBatch, band: Band, cut: Cut, uses_scratch: tl.tensor, PACKED: tl.constexpr,
     SCHEDULE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Returns the number of items, and of the first ones, among which are all splits.
@@ -163,7 +92,9 @@ def schedule_by_tile(
     Each item has a program, except by segments, where a fixed grid takes them in turn.
     """
     TILING: tl.constexpr = SCHEDULE.tiling
-    limit, total = _fit_segments(batch, sub_batch.findings, band, PACKED, SCHEDULE) if TILING.segment else (limit, 0)
+    limit, total = (
+        _fit_segments(batch, sub_batch.findings, band, PACKED, SCHEDULE) if TILING.segment else (cut.limit, 0)
+    )
     mix = _measure_mix(batch, band, limit, PACKED, SCHEDULE) if SCHEDULE.interleaves else None
     items_before, decodes_before, slots_before, split_items = 0, 0, SCHEDULE.own_slots, 0
     for block in range(0, batch.size, BLOCK):
@@ -174,7 +105,8 @@ def schedule_by_tile(
         splits = _splits(batch, sub_batch.findings, others, band, limit, SCHEDULE)
         own_splits = _splits(batch, sub_batch.findings, own, band, limit, SCHEDULE)
         own_shared = shared_keys(batch, sub_batch.findings, own)
-        items, count = row_tiles(others, band, TILING) * splits, row_tiles(own, band, TILING) * own_splits
+        items = row_tiles(others, band, TILING, cut.halves) * splits
+        count = row_tiles(own, band, TILING, cut.halves) * own_splits
         slots = tl.where(splits > 1, items, 0)
         length, own_length = _item_length(others, band, splits, TILING), _item_length(own, band, own_splits, TILING)
         earlier = (length > own_length) | ((length == own_length) & (others.number < own.number))
@@ -189,7 +121,7 @@ def schedule_by_tile(
             ordinal = start + tl.arange(0, ITEMS)
             index = interleave(mix, first_item + ordinal, is_decode) if SCHEDULE.interleaves else first_item + ordinal
             successor = tl.where(index + SCHEDULE.segment_programs < total, index + SCHEDULE.segment_programs, 0)
-            item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING, own_shared)
+            item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING, own_shared, cut.halves)
             emit(sub_batch, index, item, ordinal < count)
         shortest_split = tl.min(tl.where(slots > 0, length, tl.max(length)))
         split_items = tl.where(

@@ -10,7 +10,8 @@ import triton.language as tl
 from triton.language.extra import cuda
 
 from weft_attn.kernels.planner.by_prefix import choose_depth, choose_grain, schedule_prefixes
-from weft_attn.kernels.planner.by_tile import choose_split_size, measure_tiles, schedule_by_tile
+from weft_attn.kernels.planner.by_tile import schedule_by_tile
+from weft_attn.kernels.planner.estimates import Cut, choose_cut, measure_tiles, whole_waves
 from weft_attn.kernels.planner.schedule import BLOCK, OVERHEAD, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
 from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
@@ -33,8 +34,6 @@ from weft_attn.kernels.tiles.items import (
     TICKET,
     Lengths,
 )
-
-_TOLERANCE = tl.constexpr(1.03)  # of estimates. Within it the prefill gets more SMs, since it cannot take them later
 
 
 @triton.jit
@@ -113,24 +112,6 @@ def _write_batch(header: tl.tensor, batch: Batch, shared_items: tl.tensor, saved
 
 
 @triton.jit
-def _whole_waves(
-    items: tl.tensor, fair_sms: tl.tensor, time: tl.tensor, shortest: tl.tensor, decode_time: tl.tensor,
-    CHIP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Of the counts of SMs on either side of the fair one, that with which both launches end sooner.
-
-    The decode moves in when the prefill ends, but not the other way. Half of the SMs fill the memory bus. Short items
-    come last and fill a wave's gaps, as the first row tiles of a prompt do.
-    """
-    waves = tl.maximum(items // fair_sms + tl.arange(0, 2), 1)
-    sms = tl.minimum(tl.cdiv(items, waves), CHIP)
-    prefill = time * tl.cdiv(items, tl.maximum(sms, 1)) / tl.maximum(items, 1)
-    prefill = tl.minimum(prefill, time / tl.maximum(sms, 1) + shortest)
-    both = prefill + tl.maximum(decode_time - prefill * tl.minimum(CHIP - sms, CHIP // 2), 0.0) / (CHIP // 2)
-    return tl.max(tl.where(both <= tl.min(both) * _TOLERANCE, sms, 0))
-
-
-@triton.jit
 def _schedule_prefill(
     batch: Batch, sub_batch: SubBatch, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr,
     SCHEDULE: tl.constexpr,
@@ -140,7 +121,7 @@ def _schedule_prefill(
     Some of the SMs can fill the memory bus, so the two take less time together than in turn. The count is then moved
     to one that takes the items in whole waves.
     """
-    load, fair_sms = measure_tiles(batch, band, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
+    load, fair_sms = measure_tiles(batch, band, 0, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
     scratch_tiles = 0
     if SCHEDULE.scratch_tiles:
         scratch_tiles = count_scratch(batch, _count_sub_batch(batch, band, PACKED, SCHEDULE), band, SCHEDULE)
@@ -151,13 +132,13 @@ def _schedule_prefill(
         fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
         # A full bus slows the prefill, and the decode has SMs to spare.
         fair_sms = tl.maximum(fair_sms, tl.minimum(2 * fair_sms, SCHEDULE.wave // 3))
-    split_size = choose_split_size(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else 0
-    items, split_items = schedule_by_tile(batch, sub_batch, band, split_size, scratch_tiles > 0, PACKED, SCHEDULE)
+    cut = choose_cut(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else Cut(0, 0)
+    items, split_items = schedule_by_tile(batch, sub_batch, band, cut, scratch_tiles > 0, PACKED, SCHEDULE)
     if batch.offset == 0:  # servers put prefills last, so this program has little else to do
         sms = items
         if decode_time is not None:
-            shortest = (load.shortest.to(tl.float32) + OVERHEAD) * SCHEDULE.tile_nanoseconds
-            sms = _whole_waves(items, fair_sms, time, shortest, decode_time, SCHEDULE.wave)
+            shortest = (load.shortest + OVERHEAD) * SCHEDULE.tile_nanoseconds
+            sms = whole_waves(items, fair_sms, time, shortest, decode_time, SCHEDULE.wave)
         counts = _count_sub_batch(batch, band, PACKED, SCHEDULE)
         _write_launch(sub_batch.queue.header, items, sms, split_items, counts)
         if SCHEDULE.scratch_tiles:
@@ -174,7 +155,7 @@ def _schedule_decode(
         programs = schedule_stream_k(batch, sub_batch, iterations, with_prefill, band, PACKED, SCHEDULE)
         split_items = programs
     else:
-        programs, split_items = schedule_by_tile(batch, sub_batch, band, 0, False, PACKED, SCHEDULE)
+        programs, split_items = schedule_by_tile(batch, sub_batch, band, Cut(0, 0), False, PACKED, SCHEDULE)
     if SCHEDULE.shared is not None:
         shared = schedule_prefixes(batch, sub_batch.findings, sub_batch.sharing, SCHEDULE)
     if batch.offset == 0:  # the first request has no node

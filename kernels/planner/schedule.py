@@ -51,6 +51,7 @@ class Schedule:
     splits: int = 1  # of every row tile
     wave: int = 0  # the programs that the chip runs at once
     chunk_slots: int = 0  # for the splits of long row tiles, which are split if the chip has room
+    halves: bool = False  # or else cut in halves, which the kernel takes in less time
     tile_nanoseconds: int = 0  # that a key tile takes an SM; if both sub-batches set it, they run side by side
     stream_programs: int = 0  # schedule by stream-K among up to this many programs
     head_swizzle: int = 1  # so many of them take one share, each for its own block of heads
@@ -175,8 +176,8 @@ def load_requests(batch: Batch, number: tl.tensor, PACKED: tl.constexpr, SCHEDUL
 
 
 @triton.jit
-def row_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
-    _, tiles = token_tiles(request, band, TILING)
+def row_tiles(request: Request, band: Band, TILING: tl.constexpr, halves: tl.tensor = 0) -> tl.tensor:
+    _, tiles = token_tiles(request, band, TILING, halves)
     return tiles * (TILING.kv_heads * tile_shape(request, TILING).blocks_per_group)
 
 

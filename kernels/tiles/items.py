@@ -26,7 +26,7 @@ class Item(NamedTuple):
 
     request: tl.tensor
     first_row: tl.tensor
-    tokens: tl.tensor
+    tokens: tl.tensor  # fewer, to end the tile early
     queries: tl.tensor
     first_key: tl.tensor
     keys: tl.tensor
@@ -200,20 +200,22 @@ def first_head(head_block: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def token_tiles(request: Request, band: Band, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The token at which a request's tiles start, and how many cover its rows.
+def token_tiles(
+    request: Request, band: Band, TILING: tl.constexpr, halves: tl.tensor = 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """The token at which a request's tiles start, and how many cover its rows. `halves` is 1 for tiles half as tall.
 
     Aligning them spares a key tile for every key tile's worth of tokens, but may add a row tile over all the context.
     """
     origin = request.queries * 0
     if TILING.aligned and band.right is not None:
         context = diagonal(band, origin, request.queries, request.keys) + band.right
-        lead, spare = context & (TILING.tokens - 1), -request.tokens & (TILING.tokens - 1)
+        lead, spare = context & (TILING.tokens - 1 >> halves), -request.tokens & (TILING.tokens - 1 >> halves)
         pays = (lead <= spare) | (request.tokens > context + TILING.rows)
         if TILING.segment:  # decodes then have these tiles too, and are best left to the first warpgroup
             pays &= 2 * request.tokens > TILING.tokens
         origin -= tl.where(packs_heads(request, TILING), 0, tl.where(pays, lead, 0))
-    tokens = tile_shape(request, TILING).tokens
+    tokens = tile_shape(request, TILING).tokens >> halves
     return origin, tl.where(request.tokens > 0, (request.tokens - origin + tokens - 1) // tokens, 0)
 
 
@@ -250,7 +252,7 @@ def leading_splits(band: Band) -> tl.tensor:
 @triton.jit
 def tiled_item(
     request: Request, ordinal: tl.tensor, first_slot: tl.tensor, successor: tl.tensor, splits: tl.tensor, band: Band,
-    TILING: tl.constexpr, shared_keys: tl.tensor = 0,
+    TILING: tl.constexpr, shared_keys: tl.tensor = 0, halves: tl.tensor = 0,
 ) -> Item:  # fmt: skip
     """A request's `ordinal`-th item, when each row tile's keys are cut into `splits` equal splits, or segments.
 
@@ -258,8 +260,9 @@ def tiled_item(
     them the last tokens come first: under a causal mask they take longest, and a launch that ends on short items keeps
     every program busy to the end.
     """
-    origin, tiles = token_tiles(request, band, TILING)
+    origin, tiles = token_tiles(request, band, TILING, halves)
     tokens, heads, blocks_per_group = tile_shape(request, TILING)
+    tokens >>= halves
     kv_heads = tl.minimum(tl.maximum(_SECTION_KEYS.value // tl.maximum(request.keys, 1), 1), TILING.kv_heads)
     section = kv_heads * blocks_per_group
     first_block, position = ordinal // (section * tiles * splits) * section, ordinal % (section * tiles * splits)
@@ -278,6 +281,8 @@ def tiled_item(
     else:
         split_size = (key_tiles(begin, end, TILING.keys) + splits - 1) // splits
         begin, end = slice_keys(begin, end, split * split_size, (split + 1) * split_size, TILING.keys)
+    stop = tl.where(halves != 0, tl.minimum(token + tokens, request.tokens), request.tokens)
+    request = Request(request.number, request.first_row, stop, request.queries, request.first_key, request.keys)
     return Item(*request, token, head, begin, end, zero + splits, first_slot, first_slot + split, successor)
 
 

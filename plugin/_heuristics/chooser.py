@@ -149,7 +149,7 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     if constraints.num_splits is None:
         tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip)
         if persistent:
-            stream, tiles = schedules.side_by_side(stream, tiles, shape)
+            stream, tiles = schedules.side_by_side(stream, replace(tiles, halves=shape.bits > 4), shape)
     if persistent and shape.bits == 4:
         tiles = schedules.with_scratch(tiles, shape, constraints)
     return SubBatchChoice(decode, stream), SubBatchChoice(prefill, tiles)

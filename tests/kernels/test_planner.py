@@ -61,7 +61,7 @@ def assert_covers(programs, lengths, tiling, left=None):
         ranges = [(split.begin, split.end) for split in splits if split.begin < split.end] or [(0, 0)]
         assert all(one[1] == other[0] for one, other in pairwise(ranges))
         assert ranges[-1][1] <= keys
-        for token in range(max(first, 0), min(first + tiling.tokens, queries)):
+        for token in range(max(first, 0), min(first + tiling.tokens, splits[0].tokens)):
             covered.append((request, token, head))
             if (end := token + keys - queries + 1) > 0:
                 assert ranges[0][0] <= (0 if left is None else max(0, end - 1 - left))
@@ -164,6 +164,25 @@ def test_long_row_tiles_split_their_keys_if_the_chip_has_room(lengths, splits):
     programs = programs_of(lengths, schedule, beside=Schedule(TILING, 1, 16))
     assert_covers(programs, lengths, tiling)
     assert {(item.request, item.splits) for (item,) in programs} == set(enumerate(splits))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "height"),
+    [
+        ([(138, 358), (105, 550)], 16),
+        ([(1000, 1000)], 16),  # the last tiles are the limit, and the first fill the gaps
+        ([(1500, 1500), (1500, 1500)], 32),  # the chip is full
+        ([(32, 1000)] * 48, 32),  # halves would take two waves
+        ([(64, 32768)], 32),  # splits gain more
+    ],
+)
+@pytest.mark.parametrize("left", [None, 5000])
+def test_short_row_tiles_are_halved_if_the_chip_has_room(lengths, height, left):
+    tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=128, aligned=True)
+    schedule = Schedule(tiling, 17, 9999, wave=132, chunk_slots=528, halves=True)
+    programs = programs_of(lengths, schedule, left, beside=Schedule(TILING, 1, 16))
+    assert max(min(item.tokens - item.token, tiling.tokens) for (item,) in programs) == height
+    assert_covers(programs, lengths, tiling, left)
 
 
 def headers_side_by_side(lengths):

@@ -1,0 +1,142 @@
+"""How long a prefill's row tiles take, and so how the planner cuts them and how many SMs it gives them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from weft_attn.kernels.planner.schedule import BLOCK, OVERHEAD, SHORT_KEYS, Batch, load_requests, row_tiles
+from weft_attn.kernels.tiles.band import Band
+from weft_attn.kernels.tiles.items import Request, key_range, key_tiles
+
+# In the time of a key tile: what it costs a program to store a partial result and to merge one, and the merge to start.
+_STORE_COST, _MERGE_COST, _MERGE_LATENCY = tl.constexpr(3), tl.constexpr(2), tl.constexpr(2)
+_HALF_COST = tl.constexpr(0.6)  # and a key tile for half of the rows, unless it is an item's first
+_TOLERANCE = tl.constexpr(1.03)  # of estimates. Within it the prefill gets more SMs, since it cannot take them later
+
+
+class Load(NamedTuple):
+    """Row tiles, and their lengths in key tiles."""
+
+    tiles: tl.tensor
+    length: tl.tensor  # of all, roughly, with their OVERHEAD
+    middle: tl.tensor  # the longest of the requests' middle ones,
+    shortest: tl.tensor  # the shortest of their first ones,
+    longest: tl.tensor  # and the longest of their last
+
+
+class Cut(NamedTuple):
+    """How row tiles become items."""
+
+    limit: tl.tensor  # the key tiles of a split
+    halves: tl.tensor  # 1 if each is cut into an upper and a lower half instead
+
+
+@triton.jit
+def _seen_tiles(request: Request, band: Band, first: tl.tensor, last: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    begin, end = key_range(request, band, first, last)
+    return tl.where(request.tokens > 0, key_tiles(begin, end, TILING.keys), 1)
+
+
+@triton.jit
+def tile_length(request: Request, band: Band, TILING: tl.constexpr) -> tl.tensor:
+    """The key tiles that its middle row tile visits."""
+    return _seen_tiles(request, band, request.tokens // 2, request.tokens // 2 + TILING.tokens // 2, TILING)
+
+
+@triton.jit
+def measure_tiles(batch: Batch, band: Band, HALVES: tl.constexpr, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Load:
+    """A half counts as shorter by the time that it saves."""
+    TILING: tl.constexpr = SCHEDULE.tiling
+    load = Load(0, 0.0, 1, 2.0**30, 1.0)
+    for block in range(0, batch.size, BLOCK):
+        each = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
+        tiles, middle = row_tiles(each, band, TILING, HALVES), tile_length(each, band, TILING)
+        cost = tl.where(tiles > row_tiles(each, band, TILING), _HALF_COST, 1.0)
+        first = _seen_tiles(each, band, each.tokens * 0, each.tokens * 0 + TILING.tokens - 1, TILING)
+        last = _seen_tiles(each, band, each.queries - TILING.tokens, each.queries, TILING)
+        load = Load(
+            load.tiles + tl.sum(tiles),
+            load.length + tl.sum(tiles * (1 + (middle - 1) * cost + OVERHEAD)),
+            tl.maximum(load.middle, tl.max(middle)),
+            tl.minimum(load.shortest, tl.min(tl.where(tiles > 0, 1 + (first - 1) * cost, load.shortest))),
+            tl.maximum(load.longest, tl.max(1 + (last - 1) * cost)),
+        )
+    return load
+
+
+@triton.jit
+def _in_waves(items: tl.tensor, time: tl.tensor, shortest: tl.tensor, sms: tl.tensor) -> tl.tensor:
+    """When items end that take `time` in all. Short ones come last and fill a wave's gaps, as a prompt's first do."""
+    return tl.minimum(time * tl.cdiv(items, sms) / tl.maximum(items, 1), time / sms + shortest)
+
+
+@triton.jit
+def _unsplit_time(load: Load, programs: tl.tensor) -> tl.tensor:
+    return tl.maximum(_in_waves(load.tiles, load.length, load.shortest + OVERHEAD, programs), load.longest + OVERHEAD)
+
+
+@triton.jit
+def _choose_split_size(
+    batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Try the longest row tile in 1 to 68 splits, for the length of split with which `programs` end soonest, and when.
+
+    They take as long as their share of all iterations, or as the waves in which they get through the long items.
+    """
+    TILING: tl.constexpr = SCHEDULE.tiling
+    best, soonest = load.middle, _unsplit_time(load, programs)
+    if load.middle > SHORT_KEYS // TILING.keys:
+        trial = tl.arange(0, 16)
+        max_splits = 1 + trial + trial * trial * trial // 64
+        limit, slots, long_items, long_length = tl.cdiv(load.middle, max_splits), trial * 0.0, trial * 0.0, trial * 0.0
+        for block in range(0, batch.size, BLOCK):
+            requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
+            length, tiles = (
+                tile_length(requests, band, TILING)[:, None],
+                row_tiles(requests, band, TILING).to(tl.float32)[:, None],
+            )
+            splits, is_long = tl.cdiv(length, limit[None, :]), 2 * length > limit[None, :]
+            stored = tl.where(splits > 1, splits, 0)
+            slots += tl.sum(tiles * stored, 0)
+            long_items += tl.sum(tl.where(is_long, tiles * splits, 0.0), 0)
+            long_length += tl.sum(tl.where(is_long, tiles * (length + stored * _STORE_COST), 0.0), 0)
+        waves = tl.maximum(
+            tl.ceil(long_items / programs) * long_length / long_items,
+            tl.where(max_splits > 1, limit + _STORE_COST, limit),
+        )
+        time = tl.maximum((load.length + slots * _STORE_COST) / programs, waves)
+        time += tl.where(max_splits > 1, slots * _MERGE_COST / programs + _MERGE_LATENCY, 0.0)
+        time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))
+        best = tl.max(tl.where(time == tl.min(time), limit, 0))
+        soonest = tl.where(best < load.middle, tl.min(time), soonest)
+    return best, soonest
+
+
+@triton.jit
+def choose_cut(
+    batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+) -> Cut:
+    """Halves need no merge, so they suit short tiles that leave much of the chip idle."""
+    limit, time = _choose_split_size(batch, band, load, programs, PACKED, SCHEDULE)
+    halves = tl.full([], False, tl.int1)
+    if SCHEDULE.halves and (programs == SCHEDULE.wave) & (2 * _HALF_COST * load.length < time * programs):
+        halved = measure_tiles(batch, band, 1, PACKED, SCHEDULE)
+        halves = (halved.tiles <= SCHEDULE.chunk_slots) & (_unsplit_time(halved, programs) * _TOLERANCE < time)
+    return Cut(tl.where(halves, load.middle, limit), halves.to(tl.int32))
+
+
+@triton.jit
+def whole_waves(
+    items: tl.tensor, fair_sms: tl.tensor, time: tl.tensor, shortest: tl.tensor, decode_time: tl.tensor,
+    CHIP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Of the counts of SMs on either side of the fair one, that with which both launches end sooner.
+
+    The decode moves in when the prefill ends, but not the other way. Half of the SMs fill the memory bus.
+    """
+    waves = tl.maximum(items // fair_sms + tl.arange(0, 2), 1)
+    sms = tl.minimum(tl.cdiv(items, waves), CHIP)
+    prefill = _in_waves(items, time, shortest, tl.maximum(sms, 1))
+    both = prefill + tl.maximum(decode_time - prefill * tl.minimum(CHIP - sms, CHIP // 2), 0.0) / (CHIP // 2)
+    return tl.max(tl.where(both <= tl.min(both) * _TOLERANCE, sms, 0))
