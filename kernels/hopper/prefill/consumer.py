@@ -63,19 +63,24 @@ def _ping_pong(SIGNAL: gl.constexpr, WG: gl.constexpr, VARIANT: gl.constexpr) ->
 
 
 @jit
-def _start_products(
-    q: gl.tuple, p: gl.tensor, blank: gl.tensor, acc: gl.tuple, k_pipe: KVPipeline, v_pipe: KVPipeline,
-    step: gl.tensor, has_k: gl.tensor, has_v: gl.tensor, use_acc: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr,
-) -> tuple[gl.tensor, gl.tuple]:  # fmt: skip
-    _ping_pong(named_wait, WG, VARIANT)
-    qk, k = blank, consumer_wait(k_pipe, step, has_k)
-    for i in gl.static_range(len(q)):
-        qk = warpgroup_mma(q[i], k[i].permute((1, 0)), qk, use_acc=i > 0, is_async=True)
+def _start_pv(p: gl.tensor, v: gl.tuple, acc: gl.tuple, use_acc: gl.tensor) -> gl.tuple:
     pv: gl.tuple = ()
-    v = consumer_wait(v_pipe, step - 1, has_v)
     for i in gl.static_range(len(v)):
         weights = gl.convert_layout(p, gl.DotOperandLayout(0, acc[i].type.layout, 2), assert_trivial=True)
         pv += (warpgroup_mma(weights, v[i], acc[i], use_acc=use_acc, is_async=True),)
+    return pv
+
+
+@jit
+def _start_products(
+    q: gl.tuple, p: gl.tensor, blank: gl.tensor, acc: gl.tuple, k_pipe: KVPipeline, v_pipe: KVPipeline,
+    step: gl.tensor, has_v: gl.tensor, use_acc: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr,
+) -> tuple[gl.tensor, gl.tuple]:  # fmt: skip
+    _ping_pong(named_wait, WG, VARIANT)
+    qk, k = blank, consumer_wait(k_pipe, step, True)
+    for i in gl.static_range(len(q)):
+        qk = warpgroup_mma(q[i], k[i].permute((1, 0)), qk, use_acc=i > 0, is_async=True)
+    pv = _start_pv(p, consumer_wait(v_pipe, step - 1, has_v), acc, use_acc)
     _ping_pong(named_arrive, 1 - WG, VARIANT)
     sync_warps()  # Triton wants one between two waits on a barrier, and here it delays no product
     return qk, pv
@@ -148,6 +153,23 @@ def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
 
 
 @jit
+def _end_item(
+    items: ItemPipeline, ordinal: gl.tensor, problem: Problem, params: EpilogueParams, matrices: gl.tuple,
+    row_max: gl.tensor, sums: gl.tensor, acc: gl.tuple, WG: gl.constexpr, VARIANT: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """It works on `acc` in place, and returns that, or the next product would keep the old registers."""
+    if len(matrices) and problem.cache.v.encoding == INT4:
+        acc = (rotate_back(acc[0], problem.cache.v, matrices),)
+    out = acc[0] if len(acc) == 1 else concatenate(acc[0], acc[1])
+    row_sum = sums if VARIANT.tiling.segment else gl.sum(sums, 1)
+    softmax = Softmax(for_rows_of(row_max, out), for_rows_of(row_sum, out), out)
+    out = item_epilogue(params, problem, items, ordinal, softmax, WG, VARIANT)
+    if VARIANT.tiling.segment and len(acc) == 1:
+        acc = (out,)
+    return acc
+
+
+@jit
 def consume(
     items: ItemPipeline, k_pipe: KVPipeline, v_pipe: KVPipeline, problem: Problem, params: EpilogueParams,
     matrices: gl.tuple, WG: gl.constexpr, VARIANT: gl.constexpr,
@@ -197,14 +219,14 @@ def consume(
             else:
                 held = as_words(items.q[0].index(WG).load(HELD))
             mbarrier.arrive(items.empty)
-        live, left = left > 0, left - 1
+        left -= 1
         q: gl.tuple = (from_words(held, QK),)
         if len(items.q) == 2:
             q += (as_dtype(items.q[1].index(q_stage(ordinal, WG, 1)), QK),)
 
-        # Before the first item and after the last, one of these products runs on stale memory and is dropped.
+        # At a program's first step, PV runs on stale memory and is dropped.
         p = unpack(packed, DTYPE, OUTPUT)
-        qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, live, step > 0, summed, WG, VARIANT)
+        qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, step > 0, summed, WG, VARIANT)
         item, key_range = read_item(items, ordinal), read_key_range(items, ordinal)
         rows = item_rows(item, row, TILING)
         scales = (problem.scoring.scale * q_factors) * head_scales(
@@ -215,8 +237,7 @@ def consume(
         unmasked = gl.where(left <= key_range.unmasked_stop, gl.maximum(left - key_range.unmasked_first, 0), 0)
         busy_steps = unmasked if WG == 0 else gl.where(used_rows(item, TILING) > WG_ROWS, unmasked, 0)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
-        if live:
-            consumer_release(k_pipe, step)
+        consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring, TILING)
         if not VARIANT.shared:
             scores = _apply_mask(scores, lo, hi, key_range, left, VARIANT)
@@ -230,15 +251,7 @@ def consume(
         if not opens:
             acc = _rescale(acc, rescale)
         elif step > 0:
-            if len(matrices) and problem.cache.v.encoding == INT4:
-                # In place, or the next product would keep the old registers.
-                acc = (rotate_back(acc[0], problem.cache.v, matrices),)
-            out = concatenate(acc[0], acc[1]) if REST else acc[0]
-            row_sum = sums if TILING.segment else gl.sum(sums, 1)
-            softmax = Softmax(for_rows_of(row_max, out), for_rows_of(row_sum, out), out)
-            out = item_epilogue(params, problem, items, ordinal - 1, softmax, WG, VARIANT)
-            if TILING.segment and not REST:  # likewise, segments are added in place
-                acc = (out,)
+            acc = _end_item(items, ordinal - 1, problem, params, matrices, row_max, sums, acc, WG, VARIANT)
         row_max, sums, step = new_max, new_sums, step + 1
 
         if WG == 1:
@@ -246,7 +259,7 @@ def consume(
                 _idle(k_pipe, v_pipe, n, WG, VARIANT)
         for n in range(step, step + busy_steps):
             p = unpack(packed, DTYPE, OUTPUT)
-            qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, True, n > opened + 1, WG, VARIANT)
+            qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, n > opened + 1, WG, VARIANT)
             products = warpgroup_mma_wait(len(pv), deps=[qk])
             consumer_release(k_pipe, n)
             row_max, weights, rescale = exponentiate(row_max, *_cap(products, scales, problem.scoring, TILING))
@@ -257,6 +270,14 @@ def consume(
             packed = pack(weights, DTYPE)
             acc = _rescale(acc, rescale)  # any earlier, and ptxas serialises the two products
         step, left = step + unmasked, left - unmasked
+        if left == 0:
+            mbarrier.wait(items.full, (ordinal + 1) & 1)
+            live = read_key_range(items, ordinal + 1).tiles > 0
+
+    p = unpack(packed, DTYPE, OUTPUT)
+    acc = _finish(_start_pv(p, consumer_wait(v_pipe, step - 1, True), acc, step > opened + 1), p)
+    consumer_release(v_pipe, step - 1)
+    _end_item(items, ordinal, problem, params, matrices, row_max, sums, acc, WG, VARIANT)
     if WG == 0:  # leave no arrival pending
         _ping_pong(named_wait, 0, VARIANT)
     tma.store_wait(0)

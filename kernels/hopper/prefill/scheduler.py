@@ -182,12 +182,11 @@ def schedule(
         key_range = KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop)
         push_item(items, ordinal, item, key_range, segment)
         gdc_wait()
-        if not live:
-            mbarrier.arrive(items.q_full)
-        elif VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
-            load_q(items, ordinal, item, q, q_rest, VARIANT)
-        else:
-            gather_q(items, ordinal, item, problem.q, work.partials, VARIANT)
+        if live:
+            if VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
+                load_q(items, ordinal, item, q, q_rest, VARIANT)
+            else:
+                gather_q(items, ordinal, item, problem.q, work.partials, VARIANT)
         if not VARIANT.shared and live & (item.splits > 1):
             count_split(timer)
         if VARIANT.stream_k:
