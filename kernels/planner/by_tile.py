@@ -5,7 +5,6 @@ import triton.language as tl
 
 from weft_attn.kernels.planner.by_prefix import shared_keys
 from weft_attn.kernels.planner.estimates import Cut, tile_length
-from weft_attn.kernels.planner.interleave import Mix, choose_mix, interleave
 from weft_attn.kernels.planner.schedule import (
     BLOCK,
     FEW_TOKENS,
@@ -69,20 +68,6 @@ def _fit_segments(
 
 
 @triton.jit
-def _measure_mix(batch: Batch, band: Band, limit: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> Mix:
-    prefills, longest, decodes, length = 0, 0, 0, 0.0
-    for block in range(0, batch.size, BLOCK):
-        requests = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
-        tiles, each = row_tiles(requests, band, SCHEDULE.tiling), tile_length(requests, band, SCHEDULE.tiling)
-        is_decode = requests.tokens <= FEW_TOKENS
-        prefills += tl.sum(tl.where(is_decode, 0, tiles))
-        longest = tl.maximum(longest, tl.max(tl.where(is_decode, 0, each)))
-        decodes += tl.sum(tl.where(is_decode, tiles * _splits(batch, None, requests, band, limit, SCHEDULE), 0))
-        length += tl.sum(tl.where(is_decode, tiles.to(tl.float32) * each, 0.0))
-    return choose_mix(prefills, longest, decodes, length, SCHEDULE.wave)
-
-
-@triton.jit
 def schedule_by_tile(
     batch: Batch, sub_batch: SubBatch, band: Band, cut: Cut, uses_scratch: tl.tensor, PACKED: tl.constexpr,
     SCHEDULE: tl.constexpr,
@@ -95,7 +80,6 @@ def schedule_by_tile(
     limit, total = (
         _fit_segments(batch, sub_batch.findings, band, PACKED, SCHEDULE) if TILING.segment else (cut.limit, 0)
     )
-    mix = _measure_mix(batch, band, limit, PACKED, SCHEDULE) if SCHEDULE.interleaves else None
     items_before, decodes_before, slots_before, split_items = 0, 0, SCHEDULE.own_slots, 0
     for block in range(0, batch.size, BLOCK):
         others = load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE)
@@ -112,14 +96,16 @@ def schedule_by_tile(
         earlier = (length > own_length) | ((length == own_length) & (others.number < own.number))
         first_item = items_before + tl.sum(tl.where(earlier, items, 0))
         first_slot = slots_before + tl.sum(tl.where(earlier, slots, 0))
-        if SCHEDULE.interleaves:  # it then counts those of its own kind
+        step = 1
+        if SCHEDULE.two_ended:
             is_decode, decodes = own.tokens <= FEW_TOKENS, tl.where(others.tokens <= FEW_TOKENS, items, 0)
             first_decode = decodes_before + tl.sum(tl.where(earlier, decodes, 0))
-            first_item = tl.where(is_decode, first_decode, first_item - first_decode)
+            first_item = tl.where(is_decode, total - 1 - first_decode, first_item - first_decode)
+            step = tl.where(is_decode, -1, 1)
             decodes_before += tl.sum(decodes)
         for start in range(0, count, ITEMS):
             ordinal = start + tl.arange(0, ITEMS)
-            index = interleave(mix, first_item + ordinal, is_decode) if SCHEDULE.interleaves else first_item + ordinal
+            index = first_item + ordinal * step
             successor = tl.where(index + SCHEDULE.segment_programs < total, index + SCHEDULE.segment_programs, 0)
             item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING, own_shared, cut.halves)
             emit(sub_batch, index, item, ordinal < count)
@@ -129,6 +115,6 @@ def schedule_by_tile(
         )
         items_before += tl.sum(items)
         slots_before += tl.sum(slots)
-    if SCHEDULE.interleaves:
+    if SCHEDULE.two_ended:
         split_items = tl.where(split_items > 0, total, 0)
     return items_before, split_items

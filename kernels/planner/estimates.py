@@ -11,7 +11,7 @@ from weft_attn.kernels.tiles.items import Request, key_range, key_tiles
 
 # In the time of a key tile: what it costs a program to store a partial result and to merge one, and the merge to start.
 _STORE_COST, _MERGE_COST, _MERGE_LATENCY = tl.constexpr(3), tl.constexpr(2), tl.constexpr(2)
-_HALF_COST = tl.constexpr(0.6)  # and a key tile for half of the rows, unless it is an item's first
+_HALF_COST = tl.constexpr(0.75)  # and a key tile for half of the rows, unless it is an item's first
 _TOLERANCE = tl.constexpr(1.03)  # of estimates. Within it the prefill gets more SMs, since it cannot take them later
 
 
@@ -79,13 +79,13 @@ def _unsplit_time(load: Load, programs: tl.tensor) -> tl.tensor:
 @triton.jit
 def _choose_split_size(
     batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Try the longest row tile in 1 to 68 splits, for the length of split with which `programs` end soonest, and when.
+) -> tl.tensor:
+    """Try the longest row tile in 1 to 68 splits, and return the length of split with which `programs` end soonest.
 
     They take as long as their share of all iterations, or as the waves in which they get through the long items.
     """
     TILING: tl.constexpr = SCHEDULE.tiling
-    best, soonest = load.middle, _unsplit_time(load, programs)
+    best = load.middle
     if load.middle > SHORT_KEYS // TILING.keys:
         trial = tl.arange(0, 16)
         max_splits = 1 + trial + trial * trial * trial // 64
@@ -109,21 +109,27 @@ def _choose_split_size(
         time += tl.where(max_splits > 1, slots * _MERGE_COST / programs + _MERGE_LATENCY, 0.0)
         time = tl.where(slots <= SCHEDULE.chunk_slots, time, float("inf"))
         best = tl.max(tl.where(time == tl.min(time), limit, 0))
-        soonest = tl.where(best < load.middle, tl.min(time), soonest)
-    return best, soonest
+    return best
 
 
 @triton.jit
 def choose_cut(
     batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> Cut:
-    """Halves need no merge, so they suit short tiles that leave much of the chip idle."""
-    limit, time = _choose_split_size(batch, band, load, programs, PACKED, SCHEDULE)
-    halves = tl.full([], False, tl.int1)
-    if SCHEDULE.halves and (programs == SCHEDULE.wave) & (2 * _HALF_COST * load.length < time * programs):
+    """Halves need no merge, so they suit tiles that leave much of the chip idle, but are too short to split."""
+    limit, halves = _choose_split_size(batch, band, load, programs, PACKED, SCHEDULE), tl.full([], False, tl.int1)
+    if SCHEDULE.halves and (limit == load.middle) & (programs == SCHEDULE.wave) & (load.tiles < programs):
         halved = measure_tiles(batch, band, 1, PACKED, SCHEDULE)
-        halves = (halved.tiles <= SCHEDULE.chunk_slots) & (_unsplit_time(halved, programs) * _TOLERANCE < time)
-    return Cut(tl.where(halves, load.middle, limit), halves.to(tl.int32))
+        fits = halved.tiles <= min(SCHEDULE.wave + SCHEDULE.wave // 8, SCHEDULE.chunk_slots)  # in about one wave
+        halves = fits & (_unsplit_time(halved, programs) + OVERHEAD / 2 < _unsplit_time(load, programs))
+    return Cut(limit, halves.to(tl.int32))
+
+
+@triton.jit
+def fair_share(time: tl.tensor, decode_time: tl.tensor, CHIP: tl.constexpr) -> tl.tensor:
+    """The SMs with which a prefill ends when the decode beside it does."""
+    sms = tl.minimum((time * CHIP / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, CHIP)
+    return tl.maximum(sms, tl.minimum(2 * sms, CHIP // 3))  # a full bus slows it, and the decode has SMs to spare
 
 
 @triton.jit
@@ -140,3 +146,12 @@ def whole_waves(
     prefill = _in_waves(items, time, shortest, tl.maximum(sms, 1))
     both = prefill + tl.maximum(decode_time - prefill * tl.minimum(CHIP - sms, CHIP // 2), 0.0) / (CHIP // 2)
     return tl.max(tl.where(both <= tl.min(both) * _TOLERANCE, sms, 0))
+
+
+@triton.jit
+def front_sms(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """Of a two-ended queue. A decode has the rows of half a tile at most."""
+    load = measure_tiles(batch, band, 0, PACKED, SCHEDULE.prefills)
+    decode_time = measure_tiles(batch, band, 0, PACKED, SCHEDULE.decodes).length * _HALF_COST
+    fair_sms = fair_share(load.length, decode_time, SCHEDULE.wave)
+    return whole_waves(load.tiles, fair_sms, load.length, load.shortest + OVERHEAD, decode_time, SCHEDULE.wave)

@@ -11,7 +11,7 @@ from triton.language.extra import cuda
 
 from weft_attn.kernels.planner.by_prefix import choose_depth, choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import schedule_by_tile
-from weft_attn.kernels.planner.estimates import Cut, choose_cut, measure_tiles, whole_waves
+from weft_attn.kernels.planner.estimates import Cut, choose_cut, fair_share, front_sms, measure_tiles, whole_waves
 from weft_attn.kernels.planner.schedule import BLOCK, OVERHEAD, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
 from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
@@ -31,7 +31,7 @@ from weft_attn.kernels.tiles.items import (
     SHARED_ITEMS,
     SMS,
     SPLIT_ITEMS,
-    TICKET,
+    TICKETS,
     Lengths,
 )
 
@@ -90,7 +90,7 @@ def _write_launch(
 ) -> None:
     tl.store(header + BUSY_PROGRAMS, programs)
     tl.store(header + SMS, sms)
-    tl.store(header + TICKET, 0)
+    tl.store(header + TICKETS + tl.arange(0, 2), 0)
     tl.store(header + SPLIT_ITEMS, split_items)
     store_counts(header, counts)
 
@@ -129,9 +129,7 @@ def _schedule_prefill(
         if SCHEDULE.scratch_tiles:  # an empty launch then keeps the decode waiting
             decode_time = tl.where(scratch_tiles > 0, 0.0, decode_time)
         time = load.length * SCHEDULE.tile_nanoseconds
-        fair_sms = tl.minimum((time * fair_sms / tl.maximum(time + decode_time, 1.0)).to(tl.int32) + 1, fair_sms)
-        # A full bus slows the prefill, and the decode has SMs to spare.
-        fair_sms = tl.maximum(fair_sms, tl.minimum(2 * fair_sms, SCHEDULE.wave // 3))
+        fair_sms = fair_share(time, decode_time, SCHEDULE.wave)
     cut = choose_cut(batch, band, load, fair_sms, PACKED, SCHEDULE) if SCHEDULE.chunk_slots else Cut(0, 0)
     items, split_items = schedule_by_tile(batch, sub_batch, band, cut, scratch_tiles > 0, PACKED, SCHEDULE)
     if batch.offset == 0:  # servers put prefills last, so this program has little else to do
@@ -166,7 +164,8 @@ def _schedule_decode(
             counts = Counts(counts.tokens, counts.keys - saved_keys - tall.keys, counts.pairs - tall.pairs)
             if SCHEDULE.tiling.segment:  # any item may then wait for the merge
                 split_items = tl.where(shared_items > 0, programs, split_items)
-        _write_launch(sub_batch.queue.header, programs, programs, split_items, counts)
+        sms = front_sms(batch, band, PACKED, SCHEDULE) if SCHEDULE.two_ended else programs
+        _write_launch(sub_batch.queue.header, programs, sms, split_items, counts)
         _write_batch(sub_batch.queue.header, batch, shared_items, saved_keys)
 
 
@@ -191,7 +190,9 @@ def _plan(
     elif DECODE.shared is not None:
         grain = choose_grain(batch, decode.findings, DECODE)
         batch = Batch(row_offsets, key_extents, size, batch.offset, lengths, grain)
-    if PREFILL is None or tl.program_id(0) % SUB_BATCHES == 0:
+    if DECODE.chunk_slots:  # the prefill takes the decodes too
+        _schedule_prefill(batch, decode, band, None, PACKED, DECODE)
+    elif PREFILL is None or tl.program_id(0) % SUB_BATCHES == 0:
         with_prefill = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
         _schedule_decode(batch, decode, band, with_prefill, PACKED, DECODE)
     elif _has_work(batch, PACKED, PREFILL):

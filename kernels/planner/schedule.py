@@ -1,7 +1,7 @@
 """Sub-batches: which requests go to a launch, how their work is scheduled, and what memory that takes."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
@@ -65,9 +65,17 @@ class Schedule:
     segment_programs: int = 0  # where keys go by segments: the grid,
     segment_slots: int = 0  # how many segments may have an item of their own,
     own_slots: int = 0  # and the slots before those, in which programs add up the segments of an item
-    interleaves: bool = False  # decodes with prefills, among `wave` programs that claim items as they come free
+    two_ended: bool = False  # some of the `wave` start on prefills at the queue's front, and the rest on decodes
     scratch_tiles: int = 0  # of keys, that may be dequantised before the launch,
     scratch_readers: int = 0  # if so many rows read each key of the context
+
+    @property
+    def decodes(self) -> "Schedule":
+        return replace(self, max_tokens=FEW_TOKENS.value)
+
+    @property
+    def prefills(self) -> "Schedule":
+        return replace(self, min_tokens=FEW_TOKENS.value + 1)
 
     def _max_tiles(self, capacity: Capacity) -> int:
         requests = min(capacity.requests, capacity.tokens // self.min_tokens)

@@ -74,13 +74,13 @@ class Queue(NamedTuple):
 
 
 BUSY_PROGRAMS = tl.constexpr(0)  # the first field of the header
-SMS = tl.constexpr(1)  # that a persistent launch may take
-TICKET = tl.constexpr(2)  # a counter for dynamic scheduling
-OWNED_BEGIN, OWNED_END = tl.constexpr(3), tl.constexpr(4)  # the span of rows that requests own
+SMS = tl.constexpr(1)  # of a persistent launch, that take items from the queue's front
+TICKETS = tl.constexpr(2)  # how many have been claimed from the front and from the back: the halves of an int64
+OWNED_BEGIN, OWNED_END = tl.constexpr(4), tl.constexpr(5)  # the span of rows that requests own
 REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests, if a batch does not fit the queues
-SHARED_ITEMS, SAVED_KEYS = tl.constexpr(5), tl.constexpr(6)  # of shared prefixes; the keys in float32
-SPLIT_ITEMS = tl.constexpr(7)  # every split of a tile but the first is among so many first items
-COUNTS = tl.constexpr(8)  # the fields of a `Counts`
+SHARED_ITEMS, SAVED_KEYS = tl.constexpr(6), tl.constexpr(7)  # of shared prefixes; the keys in float32
+SPLIT_ITEMS = tl.constexpr(8)  # every split of a tile but the first is among so many first items
+COUNTS = tl.constexpr(9)  # the fields of a `Counts`
 HEADER_SIZE = tl.constexpr(16)
 ITEM_SIZE = tl.constexpr(len(Item._fields))
 
@@ -212,8 +212,7 @@ def token_tiles(
         context = diagonal(band, origin, request.queries, request.keys) + band.right
         lead, spare = context & (TILING.tokens - 1 >> halves), -request.tokens & (TILING.tokens - 1 >> halves)
         pays = (lead <= spare) | (request.tokens > context + TILING.rows)
-        if TILING.segment:  # decodes then have these tiles too, and are best left to the first warpgroup
-            pays &= 2 * request.tokens > TILING.tokens
+        pays &= 2 * request.tokens > TILING.tokens  # fewer are best left to the first warpgroup
         origin -= tl.where(packs_heads(request, TILING), 0, tl.where(pays, lead, 0))
     tokens = tile_shape(request, TILING).tokens >> halves
     return origin, tl.where(request.tokens > 0, (request.tokens - origin + tokens - 1) // tokens, 0)

@@ -16,7 +16,7 @@ from weft_attn._dispatch.attention import AttentionCall, Kernel, constraints_of,
 from weft_attn._dispatch.keys import ANY_BATCH
 from weft_attn._dispatch.prepared import PreparedCall
 from weft_attn._heuristics.chooser import select
-from weft_attn._heuristics.schedules import has_many_rows, is_tiny, min_saved_keys
+from weft_attn._heuristics.schedules import has_few_decodes, has_many_rows, is_tiny, min_saved_keys
 from weft_attn.kernels.planner import find_prefixes, kernel
 from weft_attn.kernels.planner.find_prefixes import MATCH_SIZE, NODE_SIZE, SHORTEST
 from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
@@ -75,10 +75,12 @@ class Launches:
             windowed=options.reach[0] is not None,
             shares=shares,
             many_rows=has_many_rows(shape, capacity, unplanned),
+            few_decodes=has_few_decodes(shape, chip, capacity),
             tiny=is_tiny(shape, chip, capacity),
         )
         self._choices, self.schedules, (self._prefixes, *_) = zip(*select(shape, chip, self._constraints), strict=True)
-        self.may_split, sub_batches = self.schedules[-1].may_split(capacity), []
+        # The merge of a launch that takes the whole batch also clears the rows that no request owns.
+        self.merges, sub_batches = len(self.schedules) == 1 or self.schedules[-1].may_split(capacity), []
         for choice, schedule in zip(self._choices, self.schedules, strict=True):
             queue, partials = Queue(_empty(HEADER_SIZE.value), _empty(schedule.items(capacity), ITEM_SIZE.value)), None
             if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it
@@ -172,7 +174,7 @@ class PlannedCall(AttentionCall):
         self._launches, self.buffers, self._kernels = launches, cast(Buffers, buffers), launches.kernels(options)
         self._planning = None if buffers else Planning(self.device, launches)
         self._is_dry = in_dry_run()  # then a small batch stands for all, and makes every launch
-        self._merges = launches.may_split or self._is_dry
+        self._merges = launches.merges or self._is_dry
 
     def run(self, bound: tuple[Any, ...], operands: Operands, options: Options, layout: tuple[Tensor, ...]) -> None:
         offsets, keys, tokens, buffers, beside = layout[0], layout[1], operands[0].shape[0], self.buffers, 0

@@ -139,17 +139,19 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     if constraints.batch_invariant or forced:
         return (SubBatchChoice(*scheduled(prefill)),)
 
-    persistent = prefill.kernel is HOPPER_PREFILL  # it takes some of the SMs, and the decode runs beside it
-    if persistent:  # on fewer SMs, the decode needs more loads in flight to fill the memory bus
+    persistent, (prefill, tiles) = prefill.kernel is HOPPER_PREFILL, scheduled(prefill)
+    if constraints.num_splits is None:
+        tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip, halves=persistent and shape.bits > 4)
+        if persistent and constraints.few_decodes:
+            return (SubBatchChoice(prefill, tiles),)
+    if persistent:  # it takes some of the SMs. On the others, the decode needs more loads in flight to fill the bus
         decode = decode._replace(config=portable.look_ahead(decode.config, shape, chip))
     limit = decode.kernel.max_queries
     if decode.kernel.tier == "portable":
         limit = max(decode.config.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
-    (decode, stream), (prefill, tiles) = scheduled(decode, max_tokens=limit), scheduled(prefill, min_tokens=limit + 1)
-    if constraints.num_splits is None:
-        tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip)
-        if persistent:
-            stream, tiles = schedules.side_by_side(stream, replace(tiles, halves=shape.bits > 4), shape)
+    (decode, stream), tiles = scheduled(decode, max_tokens=limit), replace(tiles, min_tokens=limit + 1)
+    if persistent and constraints.num_splits is None:
+        stream, tiles = schedules.side_by_side(stream, tiles, shape)
     if persistent and shape.bits == 4:
         tiles = schedules.with_scratch(tiles, shape, constraints)
     return SubBatchChoice(decode, stream), SubBatchChoice(prefill, tiles)

@@ -13,7 +13,7 @@ from weft_attn._base.values import check_dtype, parse_bool, parse_int
 from weft_attn._heuristics import portable
 from weft_attn._heuristics.chooser import Choice, select, select_dense
 from weft_attn._heuristics.constraints import Constraints, check_invariance
-from weft_attn._heuristics.schedules import is_tiny
+from weft_attn._heuristics.schedules import has_few_decodes, is_tiny
 from weft_attn.kernels.planner.schedule import Capacity, Schedule
 from weft_attn.kernels.tiles.config import LaunchConfig
 
@@ -69,7 +69,8 @@ def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> t
     shape = _shape_of(work)
     if work.page_size is None:
         return select_dense(shape, chip, constraints, work.queries), None
-    choices = select(shape, chip, constraints._replace(tiny=is_tiny(shape, chip, _capacity_of(work))))
+    sizes = shape, chip, _capacity_of(work)
+    choices = select(shape, chip, constraints._replace(few_decodes=has_few_decodes(*sizes), tiny=is_tiny(*sizes)))
     return next(each[:2] for each in choices if work.queries <= each.schedule.max_tokens)
 
 

@@ -17,6 +17,7 @@ class Constraints(NamedTuple):
     windowed: bool = False
     shares: bool = False  # requests may have leading pages in common
     many_rows: bool = False  # and so many may, that tall tiles could pay for a launch
+    few_decodes: bool = False  # so few that they may go with the prefills
     tiny: bool = False  # latency is all that counts
 
 

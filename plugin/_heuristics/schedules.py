@@ -22,6 +22,7 @@ _UNPLANNED_TALL_PAIRS = 64 << 20  # a call that plans for itself is often bound 
 _MANY_SPLITS = 4
 _SPLIT_BYTES = 96 << 10  # a program reads so many in the time that storing and merging splits takes
 _TINY_BYTES = 256 << 10  # of one head's keys and values
+_SMALL_BATCH_BYTES = 128 << 20  # of all keys and values
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 _KEY_SCRATCH, _WINDOW_SCRATCH = 512 << 20, 128 << 20  # 128k keys of 8 heads of 128, and 32k
@@ -54,7 +55,7 @@ def persistent_segments(config: LaunchConfig, shape: Shape, chip: Chip, constrai
         config, schedule = sharing_segments(config, shape, chip, constraints)
     else:
         config, schedule = by_tile(config, shape, chip, constraints)
-        schedule = replace(schedule, wave=chip.processors, interleaves=True)
+        schedule = replace(schedule, wave=chip.processors, two_ended=True)
     return config, replace(schedule, own_slots=chip.processors)
 
 
@@ -115,6 +116,14 @@ def is_tiny(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
     return tiles <= 2 * chip.processors and capacity.keys * shape.key_bytes() <= _TINY_BYTES
 
 
+def has_few_decodes(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
+    """Whether a batch's decodes, if it has any, would gain less by a launch of their own than that launch takes."""
+    keys = capacity.keys * (capacity.requests if shape.page_size else 1)
+    is_small = keys * shape.kv_heads * shape.key_bytes() <= _SMALL_BATCH_BYTES and shape.bits > 4
+    is_mostly_prefill = capacity.tokens > portable.DECODE_QUERIES * capacity.requests
+    return is_small and is_mostly_prefill and capacity.requests * shape.kv_heads <= 2 * chip.processors
+
+
 def with_tall(schedule: Schedule, config: LaunchConfig, chip: Chip) -> Schedule:
     tokens = 0 if config.tiling.segment else -(-_TALL_ROWS // config.tiling.group)
     return replace(schedule, tall=config.tiling, tall_wave=chip.processors, tall_tokens=tokens)
@@ -125,10 +134,10 @@ def min_saved_keys(shape: Shape, chip: Chip) -> int:
     return _MIN_SAVED_BYTES * chip.processors // (shape.kv_heads * shape.key_bytes(shape.is_latent))
 
 
-def splitting_chunks(tiles: Schedule, config: LaunchConfig, shape: Shape, chip: Chip) -> Schedule:
-    """Let the planner split the keys of long row tiles."""
+def splitting_chunks(tiles: Schedule, config: LaunchConfig, shape: Shape, chip: Chip, halves: bool) -> Schedule:
+    """Let the planner split the keys of long row tiles, and with `halves` the rows of short ones."""
     slots = min(_WAVES_OF_CHUNK_SPLITS * chip.processors, _CHUNK_SCRATCH // portable.slot_bytes(config, shape))
-    return replace(tiles, wave=tiles.wave or chip.processors, chunk_slots=slots)
+    return replace(tiles, wave=tiles.wave or chip.processors, chunk_slots=slots, halves=halves)
 
 
 def with_scratch(tiles: Schedule, shape: Shape, constraints: Constraints) -> Schedule:

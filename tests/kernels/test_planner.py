@@ -115,28 +115,32 @@ def test_the_longest_requests_get_the_slots_for_their_segments(slots, split):
     assert all(item.begin % 256 == 0 and item.end <= item.begin + 256 for item in splits)
 
 
-def interleaved(lengths, sms):
-    """The queue of a launch that takes a mixed batch by segments."""
-    tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=64, segment=256)
-    schedule = Schedule(tiling, 1, 9999, wave=sms, segment_programs=7, segment_slots=999, interleaves=True)
-    programs = programs_of(lengths, schedule)
-    assert_covers(programs, lengths, tiling)
-    return [item for turn in zip_longest(*programs) for item in turn if item]
+TWO_ENDED = Schedule(
+    replace(TILING, rows=128, segment=256), 1, 9999, wave=132, segment_programs=7, segment_slots=999, two_ended=True
+)
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 1), (1, 3), (2, 9), (3, 20), (4, 270)])
 @pytest.mark.parametrize("queries", [[1, 16], [17, 70], [0, 1, 1, 1, 4, 70]])
-def test_interleaved_items_cover_every_key_once(seed, count, queries):
+def test_a_two_ended_queue_has_prefills_at_its_front_and_decodes_at_its_back(seed, count, queries):
     lengths = draw_lengths(seed, count, queries + [0] * (count // 10))
-    assert len(interleaved(lengths, sms=2)) >= 2 * sum(queries > 0 for queries, _ in lengths)
+    programs = programs_of(lengths, TWO_ENDED)
+    assert_covers(programs, lengths, TWO_ENDED.tiling)
+    are_decodes = [item.tokens <= 16 for turn in zip_longest(*programs) for item in turn if item]
+    assert are_decodes == sorted(are_decodes)
 
 
 @pytest.mark.parametrize(
-    ("sms", "order"), [(1, "P...P....P...P......"), (4, "P..P..P..P.........."), (8, "PPPP................")]
+    ("lengths", "sms"),
+    [
+        ([(1, 4096)] * 8, 0),
+        ([(8192, 8192)], 132),
+        ([(1, 4096)] * 64 + [(40, 32768)], 4),  # each row tile starts at once
+        ([(1, 4096)] * 256 + [(8192, 16384)], 103),  # five whole waves
+    ],
 )
-def test_decodes_go_between_prefills_unless_they_are_needed_to_fill_the_last_wave(sms, order):
-    items = interleaved([(1, 512)] * 4 + [(64, 1024)], sms)
-    assert "".join("P" if item.tokens > 1 else "." for item in items) == order
+def test_a_two_ended_queue_divides_the_sms(lengths, sms):
+    assert headers_of(lengths, TWO_ENDED)[0][SMS] == sms
 
 
 def test_stream_k_evens_out_a_skewed_batch():
@@ -169,7 +173,7 @@ def test_long_row_tiles_split_their_keys_if_the_chip_has_room(lengths, splits):
 @pytest.mark.parametrize(
     ("lengths", "height"),
     [
-        ([(138, 358), (105, 550)], 16),
+        ([(138, 358), (105, 550), (1, 300)], 16),
         ([(1000, 1000)], 16),  # the last tiles are the limit, and the first fill the gaps
         ([(1500, 1500), (1500, 1500)], 32),  # the chip is full
         ([(32, 1000)] * 48, 32),  # halves would take two waves
@@ -179,27 +183,28 @@ def test_long_row_tiles_split_their_keys_if_the_chip_has_room(lengths, splits):
 @pytest.mark.parametrize("left", [None, 5000])
 def test_short_row_tiles_are_halved_if_the_chip_has_room(lengths, height, left):
     tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=128, aligned=True)
-    schedule = Schedule(tiling, 17, 9999, wave=132, chunk_slots=528, halves=True)
-    programs = programs_of(lengths, schedule, left, beside=Schedule(TILING, 1, 16))
+    programs = programs_of(lengths, Schedule(tiling, 1, 9999, wave=132, chunk_slots=528, halves=True), left)
     assert max(min(item.tokens - item.token, tiling.tokens) for (item,) in programs) == height
     assert_covers(programs, lengths, tiling, left)
 
 
-def headers_side_by_side(lengths):
-    """Of a decode and of a prefill on 132 SMs, and the decode's grid."""
+def headers_of(lengths, *schedules):
     queries, keys = zip(*lengths, strict=True)
-    capacity, tall = Capacity(len(lengths), sum(queries), max(keys)), replace(TILING, rows=128, aligned=True)
-    schedules = (
-        Schedule(TILING, 1, 8, wave=16, stream_programs=64, head_swizzle=2, tile_nanoseconds=700),
-        Schedule(tall, 9, 9999, wave=132, tile_nanoseconds=800),
-    )
+    capacity = Capacity(len(lengths), sum(queries), max(keys))
     queues = [
         Queue(ints([0] * HEADER_SIZE.value), ints([[0] * ITEM_SIZE.value] * each.items(capacity))) for each in schedules
     ]
     plan = kernel.prepare(Band(None, 0, None, tl.constexpr(False)), schedules, False, None, False)
     offsets, buffers = ints([0, *accumulate(queries)]), [SubBatch(queue, None) for queue in queues]
     plan(len(keys), offsets, ints(keys), Lengths(), capacity, buffers)
-    return queues[0].header.tolist(), queues[1].header.tolist(), schedules[0].programs(capacity)
+    return *(queue.header.tolist() for queue in queues), schedules[0].programs(capacity)
+
+
+def headers_side_by_side(lengths):
+    """Of a decode and of a prefill on 132 SMs, and the decode's grid."""
+    decode = Schedule(TILING, 1, 8, wave=16, stream_programs=64, head_swizzle=2, tile_nanoseconds=700)
+    prefill = Schedule(replace(TILING, rows=128, aligned=True), 9, 9999, wave=132, tile_nanoseconds=800)
+    return headers_of(lengths, decode, prefill)
 
 
 @pytest.mark.parametrize("keys", [64, 300, 700, 1280, 9000])

@@ -96,16 +96,17 @@ def _prefill(
 
     if VARIANT.shared:
         queue = tall_queue(partials)
-    count, programs = dense_items, gl.num_programs(0)
+    count, at_front = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
         count = gl.load(queue.header + BUSY_PROGRAMS)
-        programs = gl.minimum(programs, gl.load(queue.header + SMS))
+        at_front = gl.minimum(at_front, gl.load(queue.header + SMS))
+    programs = gl.num_programs(0) if VARIANT.tiling.segment else at_front  # or else the decode's launch gets the rest
     if gl.program_id(0) >= gl.minimum(count, programs):
         if gl.program_id(0) == 0:  # or the launch could end before the one that it follows
             gdc_wait()
         return
     matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else ()
-    params = SchedulerParams(queue, partials, sharing, count, programs, queries, keys, splits)
+    params = SchedulerParams(queue, partials, sharing, count, programs, at_front, queries, keys, splits)
     first, second = EpilogueParams(out, staging0, partials, sharing), EpilogueParams(out, staging1, partials, sharing)
     gl.warp_specialize(
         [

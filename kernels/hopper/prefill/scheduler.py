@@ -13,7 +13,7 @@ from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.split_k import Partials, needs_no_merge
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import (
-    TICKET,
+    TICKETS,
     Item,
     Lengths,
     Queue,
@@ -37,7 +37,8 @@ class SchedulerParams(NamedTuple):
     partials: Partials | Sharing | None
     sharing: Sharing | None
     count: gl.tensor
-    programs: gl.tensor  # that take them
+    programs: gl.tensor  # that take them:
+    at_front: gl.tensor  # these from the queue's front, and the rest from its back
     queries: gl.tensor
     keys: gl.tensor
     splits: gl.tensor
@@ -137,14 +138,23 @@ def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Ite
 
 
 @jit
+def _from_own_end(work: SchedulerParams, front: gl.tensor, back: gl.tensor) -> gl.tensor:
+    """The index of the item after so many from the program's end of the queue."""
+    return gl.where(gl.program_id(0) < work.at_front, front, work.count - 1 - back)
+
+
+@jit
 def _claim(work: SchedulerParams) -> gl.tensor:
     """The index of an item that no program has taken. If they were too few to go round, there is none."""
     index = work.count
     if work.count > work.programs:
-        ticket = gl.atomic_add(work.queue.header + TICKET, 1, sem="relaxed")
-        if ticket == work.count - 1:  # the launch's last: leave the counter ready for the next launch
-            gl.store(work.queue.header + TICKET, 0)
-        index = ticket + work.programs
+        tickets = (work.queue.header + TICKETS).to(gl.pointer_type(gl.int64))
+        both = gl.atomic_add(tickets, gl.where(gl.program_id(0) < work.at_front, 1, 2**32), sem="relaxed")
+        front, back = both.to(gl.int32), (both >> 32).to(gl.int32)
+        if front + back == work.count - 1:  # the launch's last: leave the counters ready for the next launch
+            gl.store(tickets, 0)
+        if front + back < work.count - work.programs:
+            index = _from_own_end(work, work.at_front + front, work.programs - work.at_front + back)
     return index
 
 
@@ -153,9 +163,9 @@ def schedule(
     items: ItemPipeline, q: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, work: SchedulerParams,
     problem: Problem, timer: Timer | None, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Program p starts with item p, and then claims the next ones from an atomic counter, or follows its share."""
+    """A program starts with an item of its own, and then claims more from an atomic counter, or follows its share."""
     TILING: gl.constexpr = VARIANT.tiling
-    index, ordinal, resume = gl.program_id(0), 0, 0
+    index, ordinal, resume = _from_own_end(work, gl.program_id(0), gl.program_id(0) - work.at_front), 0, 0
     live = ordinal == 0
     while live:
         if not VARIANT.stream_k:  # a claim waits until it is needed, lest another program be free sooner
