@@ -8,6 +8,7 @@ from batches import DEVICE, Batch, launches, split_parts
 
 import weft_attn
 from weft_attn import telemetry
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, Item
 
 pytestmark = pytest.mark.hopper
 
@@ -144,6 +145,46 @@ def test_short_chunks_split_by_themselves(layout, lengths, options):
     before = split_parts("prefill")
     Batch(layout, lengths, dim=128).check(**options)
     assert split_parts("prefill") > before
+
+
+@pytest.mark.parametrize("decode_launches", [0, 1])
+@pytest.mark.parametrize(
+    ("layout", "longest", "settings", "options"),
+    [
+        ("paged", 400, {"heads": 8}, {"causal": True}),
+        ("paged", 9000, {"heads": 8}, {"causal": True}),
+        ("paged", 9000, {"heads": 14, "dim": 64}, {"window": (3000, 0)}),
+        ("ragged", 3000, {"dim": 256, "dtype": torch.bfloat16}, {"causal": True}),
+    ],
+)
+def test_a_small_batch_s_decodes_go_with_its_prefills(layout, longest, settings, options, decode_launches, monkeypatch):
+    if decode_launches:
+        monkeypatch.setattr("weft_attn._heuristics.schedules._SMALL_BATCH_BYTES", 0)
+    lengths = [(1, longest), (300, 390), (0, 50), (1, 0), (4, 257), (1, 1), (40, longest - 9)]
+    batch, before = Batch(layout, lengths, **{"dim": 128, "padding": 3} | settings), launches("decode", "portable")
+    batch.check(sinks=torch.randn(batch.heads, device=DEVICE), **options)
+    assert launches("decode", "portable") == before + decode_launches
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"heads": 8}, {"causal": True}),
+        ({"heads": 14, "dim": 64}, {"window": (3000, 0)}),
+        ({"heads": 10, "dim": 192, "value_dim": 128}, {}),
+        ({"heads": 2, "dim": 256}, {"causal": True}),
+    ],
+)
+def test_halves_of_row_tiles(settings, options):
+    batch = Batch("paged", [(138, 358), (105, 510), (1, 300), (70, 70)], **{"dim": 128, "padding": 2} | settings)
+    plan = weft_attn.plan_attention(*batch.arguments, **options)
+    ((queue, *_),) = plan._launches.views(plan._buffers)
+    items = [Item(*fields) for fields in queue.items[: queue.header[BUSY_PROGRAMS.value]].tolist()]
+    assert any(item.tokens < item.queries for item in items)
+    batch.check(batch.run(plan=plan, **options), **options)
+    starts = torch.randint(0, 60, batch.q.shape[:1], device=DEVICE, dtype=torch.int32)
+    spans = options | {"key_spans": (starts * 5, starts * 5 + 40)}
+    batch.check(batch.run(plan=plan, **spans), **spans)
 
 
 @pytest.mark.parametrize(

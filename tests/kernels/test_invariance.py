@@ -133,6 +133,17 @@ def test_a_mixed_batch_has_each_request_s_own_bits(plans, page_size):
     assert torch.equal(batch.check(**options)[0][:-2], one_by_one(batch, **options))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("decodes", [1, 40, 300])
+def test_programs_that_claim_from_both_ends_of_a_queue_take_every_item_in_each_call(decodes):
+    lengths = [(1, 300 + 131 * (n % 40)) for n in range(decodes)] + [(2500, 4000), (40, 2100)]
+    batch, options = Batch("paged", lengths, 8, 2, 128, dtype=torch.bfloat16), {"causal": True, "batch_invariant": True}
+    plan, alone = weft_attn.plan_attention(*batch.arguments, **options), one_by_one(batch, **options)
+    for _ in range(3):
+        out = torch.full_like(alone, torch.nan)
+        assert torch.equal(weft_attn.paged_attention(*batch.arguments, plan, out=out, **options), alone)
+
+
 @pytest.mark.parametrize("slots", [None, 0], ids=["split", "unsplit"])
 def test_shared_segments_change_no_bit(plans, slots, monkeypatch):
     """Two levels, with own keys of less than a segment, of more, and of none."""
