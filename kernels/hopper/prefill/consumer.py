@@ -153,6 +153,13 @@ def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
 
 
 @jit
+def _await_item(items: ItemPipeline, ordinal: gl.tensor) -> gl.tensor:
+    """Its key tiles, once its rows of q have arrived."""
+    mbarrier.wait(items.q_full, ordinal & 1)
+    return read_key_range(items, ordinal).tiles
+
+
+@jit
 def _end_item(
     items: ItemPipeline, ordinal: gl.tensor, problem: Problem, params: EpilogueParams, matrices: gl.tuple,
     row_max: gl.tensor, sums: gl.tensor, acc: gl.tuple, WG: gl.constexpr, VARIANT: gl.constexpr,
@@ -177,7 +184,8 @@ def consume(
     """Step n starts QK of key tile n and PV of tile n - 1, and computes a softmax while the second runs.
 
     The outer loop takes one masked step, and then the unmasked ones that follow it, which thus have no branch. Key
-    tiles come last first, so an item opens on a masked step, and that step also ends the item before it.
+    tiles come last first, so an item opens on a masked step, and that step also ends the item before it. The last
+    item ends on a PV alone.
     """
     TILING: gl.constexpr = VARIANT.tiling
     DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
@@ -199,16 +207,14 @@ def consume(
     held = as_words(items.q[0].index(WG).load(HELD).to(QK))
     row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     q_factors = row_max + 1
-    ordinal, step, opened, left = -1, 0, 0, 0  # the item's first step, and its key tiles that are still to come
-    live = step == 0
+    ordinal, step, opened = 0, 0, 0  # the item's first step,
+    left, opens = _await_item(items, ordinal), step == 0  # and its key tiles that are still to come
     if WG == 1:
         _ping_pong(named_arrive, 0, VARIANT)
-    while live:
-        opens, summed = left == 0, step > opened + 1
+    while left > 0:
+        summed = step > opened + 1
         if opens:
-            ordinal, opened = ordinal + 1, step
-            mbarrier.wait(items.q_full, ordinal & 1)
-            left = read_key_range(items, ordinal).tiles
+            opened = step
             if len(matrices) or items.q[0].dtype != QK:
                 half, factors = (
                     rotate_q(items, ordinal, problem.cache.k, matrices, WG)
@@ -270,14 +276,15 @@ def consume(
             packed = pack(weights, DTYPE)
             acc = _rescale(acc, rescale)  # any earlier, and ptxas serialises the two products
         step, left = step + unmasked, left - unmasked
-        if left == 0:
-            mbarrier.wait(items.full, (ordinal + 1) & 1)
-            live = read_key_range(items, ordinal + 1).tiles > 0
+        opens = left == 0
+        if opens:
+            ordinal += 1
+            left = _await_item(items, ordinal)
 
     p = unpack(packed, DTYPE, OUTPUT)
     acc = _finish(_start_pv(p, consumer_wait(v_pipe, step - 1, True), acc, step > opened + 1), p)
     consumer_release(v_pipe, step - 1)
-    _end_item(items, ordinal, problem, params, matrices, row_max, sums, acc, WG, VARIANT)
+    _end_item(items, ordinal - 1, problem, params, matrices, row_max, sums, acc, WG, VARIANT)
     if WG == 0:  # leave no arrival pending
         _ping_pong(named_wait, 0, VARIANT)
     tma.store_wait(0)

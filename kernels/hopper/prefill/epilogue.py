@@ -68,7 +68,8 @@ def _unsplit_epilogue(
     TOKENS: gl.constexpr = TILING.tokens // 2
     rows, token = item_rows(item, row, TILING), item.token + WG * TOKENS
     out = finalise(result, rows, softmax)
-    if params.staging is not None and (token >= 0) & (token + TOKENS <= item.tokens) & ~packs_heads(item, TILING):
+    is_box = (token >= 0) & (token + TOKENS <= item.tokens) & (not packs_heads(item, TILING))
+    if params.staging is not None and is_box:
         tma.store_wait(0)
         params.staging.store(out.to(params.staging.dtype))
         fence_async_shared()

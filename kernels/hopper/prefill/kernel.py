@@ -96,11 +96,12 @@ def _prefill(
 
     if VARIANT.shared:
         queue = tall_queue(partials)
-    count, at_front = dense_items, gl.num_programs(0)
+    count, sms = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
         count = gl.load(queue.header + BUSY_PROGRAMS)
-        at_front = gl.minimum(at_front, gl.load(queue.header + SMS))
-    programs = gl.num_programs(0) if VARIANT.tiling.segment else at_front  # or else the decode's launch gets the rest
+        sms = gl.minimum(sms, gl.load(queue.header + SMS))
+    # The other SMs take the decodes: by segments from the back of this queue, or else in a launch of their own.
+    programs, at_front = (gl.num_programs(0), sms) if VARIANT.tiling.segment else (sms, None)
     if gl.program_id(0) >= gl.minimum(count, programs):
         if gl.program_id(0) == 0:  # or the launch could end before the one that it follows
             gdc_wait()

@@ -37,8 +37,8 @@ class SchedulerParams(NamedTuple):
     partials: Partials | Sharing | None
     sharing: Sharing | None
     count: gl.tensor
-    programs: gl.tensor  # that take them:
-    at_front: gl.tensor  # these from the queue's front, and the rest from its back
+    programs: gl.tensor  # that take them
+    at_front: gl.tensor | None  # if only so many do from the queue's front, and the rest from its back
     queries: gl.tensor
     keys: gl.tensor
     splits: gl.tensor
@@ -138,9 +138,27 @@ def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Ite
 
 
 @jit
-def _from_own_end(work: SchedulerParams, front: gl.tensor, back: gl.tensor) -> gl.tensor:
-    """The index of the item after so many from the program's end of the queue."""
-    return gl.where(gl.program_id(0) < work.at_front, front, work.count - 1 - back)
+def _first_index(work: SchedulerParams) -> gl.tensor:
+    index = gl.program_id(0)
+    if work.at_front is not None and index >= work.at_front:
+        index = work.count - 1 - (index - work.at_front)
+    return index
+
+
+@jit
+def _take_ticket(work: SchedulerParams) -> tuple[gl.tensor, gl.tensor]:
+    """How many claims came before, and the index of the next item at the program's end of the queue."""
+    if work.at_front is None:
+        ticket = gl.atomic_add(work.queue.header + TICKETS, 1, sem="relaxed")
+        return ticket, work.programs + ticket
+    else:
+        is_front, counters = (
+            gl.program_id(0) < work.at_front,
+            (work.queue.header + TICKETS).to(gl.pointer_type(gl.int64)),
+        )
+        both = gl.atomic_add(counters, gl.where(is_front, 1, 2**32), sem="relaxed")
+        front, back = both.to(gl.int32), (both >> 32).to(gl.int32)
+        return front + back, work.at_front + gl.where(is_front, front, work.count - 1 - work.programs - back)
 
 
 @jit
@@ -148,13 +166,10 @@ def _claim(work: SchedulerParams) -> gl.tensor:
     """The index of an item that no program has taken. If they were too few to go round, there is none."""
     index = work.count
     if work.count > work.programs:
-        tickets = (work.queue.header + TICKETS).to(gl.pointer_type(gl.int64))
-        both = gl.atomic_add(tickets, gl.where(gl.program_id(0) < work.at_front, 1, 2**32), sem="relaxed")
-        front, back = both.to(gl.int32), (both >> 32).to(gl.int32)
-        if front + back == work.count - 1:  # the launch's last: leave the counters ready for the next launch
-            gl.store(tickets, 0)
-        if front + back < work.count - work.programs:
-            index = _from_own_end(work, work.at_front + front, work.programs - work.at_front + back)
+        ticket, next_index = _take_ticket(work)
+        if ticket == work.count - 1:  # the launch's last: leave the counters ready for the next launch
+            gl.store(work.queue.header + TICKETS + gl.arange(0, 2, ONE_WARP), 0)
+        index = gl.where(ticket + work.programs < work.count, next_index, work.count)
     return index
 
 
@@ -165,7 +180,7 @@ def schedule(
 ) -> None:  # fmt: skip
     """A program starts with an item of its own, and then claims more from an atomic counter, or follows its share."""
     TILING: gl.constexpr = VARIANT.tiling
-    index, ordinal, resume = _from_own_end(work, gl.program_id(0), gl.program_id(0) - work.at_front), 0, 0
+    index, ordinal, resume = _first_index(work), 0, 0
     live = ordinal == 0
     while live:
         if not VARIANT.stream_k:  # a claim waits until it is needed, lest another program be free sooner
@@ -192,11 +207,12 @@ def schedule(
         key_range = KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop)
         push_item(items, ordinal, item, key_range, segment)
         gdc_wait()
-        if live:
-            if VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
-                load_q(items, ordinal, item, q, q_rest, VARIANT)
-            else:
-                gather_q(items, ordinal, item, problem.q, work.partials, VARIANT)
+        if not live:
+            mbarrier.arrive(items.q_full)
+        elif VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
+            load_q(items, ordinal, item, q, q_rest, VARIANT)
+        else:
+            gather_q(items, ordinal, item, problem.q, work.partials, VARIANT)
         if not VARIANT.shared and live & (item.splits > 1):
             count_split(timer)
         if VARIANT.stream_k:
