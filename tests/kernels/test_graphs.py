@@ -18,7 +18,11 @@ def padded(lengths, requests=8, tokens=400):
     )
 
 
-def test_any_mix_replays():
+@pytest.mark.parametrize("is_small", [False, True])
+def test_any_mix_replays(is_small, monkeypatch):
+    """A small batch's decodes may go with its prefills."""
+    if not is_small:
+        monkeypatch.setattr("weft_attn._heuristics.schedules._SMALL_BATCH_BYTES", 0)
     static = padded([(1, 6000)] * 8)
     plan, out = weft_attn.plan_attention(*static.arguments, causal=True), nans(400, 8, 128, dtype=torch.bfloat16)
     static.run(plan=plan, out=out)
@@ -36,7 +40,7 @@ def test_any_mix_replays():
         out.fill_(torch.nan)
         graph.replay()
         batch.check(result, causal=True)
-    assert launches("decode") == before + len(mixes)
+    assert is_small or launches("decode") == before + len(mixes)
 
 
 def test_dense_and_unplanned_calls_replay():
@@ -93,6 +97,7 @@ def test_new_batches_compile_nothing(spans, num_splits, monkeypatch):
         batch.run(causal=True, key_spans=(ends // 2, ends) if spans else None, num_splits=num_splits)
 
     run([(1, 50), (30, 50)])
+    run([(1, 50), (90, 90)])  # small, and mostly prefill
     run([(1, 9000), (30, 9000), (1, 9000)])  # large enough to look for shared prefixes
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))

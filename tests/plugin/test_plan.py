@@ -36,7 +36,7 @@ def test_a_setting_stops_the_splitting_of_keys(layout, monkeypatch):
         telemetry.flush()
         return telemetry.snapshot().activity["decode", "portable"].split_parts - (before.split_parts if before else 0)
 
-    batch = Batch(layout, [(1, 400)], 2, 1)
+    batch = Batch(layout, [(1, 2000)], 2, 1)
     assert splits() > 1
     monkeypatch.setenv("WEFT_NUM_SPLITS", "1")
     assert splits() == 0
