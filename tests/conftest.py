@@ -70,3 +70,32 @@ def tier(request, monkeypatch):
     monkeypatch.setenv("WEFT_TIER", request.param)
     yield
     assert not attention._failures
+
+
+@pytest.fixture
+def plan_for_hopper(monkeypatch):
+    """Calling it makes the interpreter plan for a Hopper chip, whose kernels then fall back to the portable one."""
+    from triton.language.extra import cuda
+
+    from weft_attn._base import chip
+    from weft_attn._dispatch import attention
+    from weft_attn.kernels.runtime.launch import CompileError
+
+    load = attention._load
+
+    def portable_only(module):
+        if module.startswith("hopper"):
+            raise CompileError("the interpreter has no Gluon")
+        return load(module)
+
+    def patch(sms):
+        if torch.cuda.is_available():
+            pytest.skip("a GPU has plans of its own")
+        monkeypatch.setattr(chip, "_describe", lambda device: chip.Chip("cuda", 90, sms, 232448))
+        monkeypatch.setattr(attention, "_load", portable_only)
+        monkeypatch.setattr(attention, "_failures", {})
+        for name in "gdc_wait", "gdc_launch_dependents":
+            monkeypatch.setattr(cuda, name, lambda: None)
+        monkeypatch.setattr("triton.language.inline_asm_elementwise", lambda *_, **__: None)
+
+    return patch

@@ -4,14 +4,10 @@ import numpy as np
 import pytest
 import torch
 from batches import DEVICE, Batch, ints, launches
-from triton.language.extra import cuda
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn._base import chip
-from weft_attn._dispatch import attention
 from weft_attn._heuristics import chooser, schedules
-from weft_attn.kernels.runtime.launch import CompileError
 
 KEYS, TAIL = 4100, 19  # three segments; the last tokens straddle the start of the third
 SHAPE = (
@@ -87,24 +83,10 @@ def test_in_a_batch_too_large_to_split(batch, options, whole):
 
 
 @pytest.fixture(params=["own plans", "Hopper's plans"])
-def plans(request, monkeypatch):
+def plans(request, monkeypatch, plan_for_hopper):
     """The portable kernel also runs the Hopper kernel's plans, when a call falls back. Any prefix is worth sharing."""
     if request.param == "Hopper's plans":
-        if DEVICE == "cuda":
-            pytest.skip("on a Hopper GPU, these are its own")
-        load = attention._load
-
-        def portable_only(module):
-            if module.startswith("hopper"):
-                raise CompileError("the interpreter has no Gluon")
-            return load(module)
-
-        monkeypatch.setattr(chip, "_describe", lambda device: weft_attn.Chip("cuda", 90, 3, 232448))
-        monkeypatch.setattr(attention, "_load", portable_only)
-        monkeypatch.setattr(attention, "_failures", {})
-        for name in "gdc_wait", "gdc_launch_dependents":
-            monkeypatch.setattr(cuda, name, lambda: None)
-        monkeypatch.setattr("triton.language.inline_asm_elementwise", lambda *_, **__: None)
+        plan_for_hopper(sms=3)
     monkeypatch.setattr(schedules, "_MIN_SAVED_BYTES", 0)
     chooser.select.cache_clear()
     yield

@@ -8,8 +8,9 @@ from itertools import accumulate, pairwise, zip_longest
 import pytest
 import torch
 import triton.language as tl
-from batches import DEVICE, ints
+from batches import DEVICE, Batch, ints
 
+import weft_attn
 from weft_attn.kernels.planner import kernel
 from weft_attn.kernels.planner.schedule import Capacity, Schedule, SubBatch
 from weft_attn.kernels.tiles.band import Band
@@ -186,6 +187,20 @@ def test_short_row_tiles_are_halved_if_the_chip_has_room(lengths, height, left):
     programs = programs_of(lengths, Schedule(tiling, 1, 9999, wave=132, chunk_slots=528, halves=True), left)
     assert max(min(item.tokens - item.token, tiling.tokens) for (item,) in programs) == height
     assert_covers(programs, lengths, tiling, left)
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"),
+    [(4, {"causal": True}), (7, {"window": (3000, 9)}), (2, {"window": (300, 0), "leading_keys": 4}), (5, {})],
+)
+def test_the_portable_kernel_runs_a_small_mixed_batch_in_halves(plan_for_hopper, heads, options):
+    plan_for_hopper(sms=132)
+    batch = Batch("paged", [(138, 358), (1, 300), (0, 9), (75, 510), (2, 0)], heads, 1, padding=2)
+    plan = weft_attn.plan_attention(*batch.arguments, **options)
+    ((queue, *_),) = plan._launches.views(plan._buffers)
+    items = [Item(*fields) for fields in queue.items[: queue.header[BUSY_PROGRAMS.value]].tolist()]
+    assert any(item.tokens < item.queries for item in items)
+    batch.check(batch.run(plan=plan, **options), **options)
 
 
 def headers_of(lengths, *schedules):
