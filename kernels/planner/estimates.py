@@ -151,7 +151,9 @@ def whole_waves(
 @triton.jit
 def front_sms(batch: Batch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
     """Of a two-ended queue. A decode has the rows of half a tile at most."""
-    load = measure_tiles(batch, band, 0, PACKED, SCHEDULE.prefills)
-    decode_time = measure_tiles(batch, band, 0, PACKED, SCHEDULE.decodes).length * _HALF_COST
+    PREFILLS: tl.constexpr = SCHEDULE.prefills
+    DECODES: tl.constexpr = SCHEDULE.decodes
+    load = measure_tiles(batch, band, 0, PACKED, PREFILLS)
+    decode_time = measure_tiles(batch, band, 0, PACKED, DECODES).length * _HALF_COST
     fair_sms = fair_share(load.length, decode_time, SCHEDULE.wave)
     return whole_waves(load.tiles, fair_sms, load.length, load.shortest + OVERHEAD, decode_time, SCHEDULE.wave)

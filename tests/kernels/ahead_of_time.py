@@ -92,6 +92,11 @@ def many_decodes():
     weft_attn.paged_attention(torch.zeros(128, 8, 128).half(), k, k.clone(), *layout, max_query_length=1)
 
 
+def small_mix():
+    x, offsets = torch.zeros(64, 2, 64).half(), torch.tensor([0, 1, 64])
+    weft_attn.ragged_attention(x, x.clone(), x.clone(), offsets, offsets, causal=True)
+
+
 def dense(queries, dim, dtype=torch.float16, keys=512, **options):
     kv = torch.zeros(1, keys, 2, dim, dtype=dtype)
     weft_attn.attention(torch.zeros(1, queries, 8, dim, dtype=dtype), kv, kv.clone(), return_lse=True, **options)
@@ -142,6 +147,7 @@ CASES = {
     "odd_group": partial(paged, 72, heads=14),
     "drafts": partial(paged, 128, heads=24, max_query_length=16),
     "many_decodes": many_decodes,
+    "small_mix": small_mix,
     "widest_softcap": partial(paged, 512, softcap=9.0),
     "widest": partial(paged, 512),
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
