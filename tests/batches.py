@@ -11,6 +11,7 @@ from weft_attn import telemetry
 from weft_attn._arguments.options import Options, parse_options
 from weft_attn._reference import attention as _reference
 from weft_attn.kernels.tiles.formats import NAMED_FORMATS
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, Item
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.float32] + [torch.bfloat16] * torch.cuda.is_available()
@@ -181,3 +182,10 @@ def launches(kernel, tier="portable"):
 def split_parts(kernel):
     telemetry.flush()
     return sum(work.split_parts for series, work in telemetry.snapshot().activity.items() if series.kernel == kernel)
+
+
+def has_halves(plan):
+    """Whether a plan with one sub-batch has cut a row tile in halves."""
+    ((queue, *_),) = plan._launches.views(plan._buffers)
+    items = [Item(*fields) for fields in queue.items[: queue.header[BUSY_PROGRAMS.value]].tolist()]
+    return any(item.tokens < item.queries for item in items)

@@ -1,5 +1,7 @@
 """One captured graph serves every batch that fits its plan."""
 
+import os
+
 import pytest
 import torch
 import triton
@@ -20,7 +22,7 @@ def padded(lengths, requests=8, tokens=400):
 
 @pytest.mark.parametrize("is_small", [False, True])
 def test_any_mix_replays(is_small, monkeypatch):
-    """A small batch's decodes may go with its prefills."""
+    """On Hopper, a small batch's decodes go with its prefills."""
     if not is_small:
         monkeypatch.setattr("weft_attn._heuristics.schedules._SMALL_BATCH_BYTES", 0)
     static = padded([(1, 6000)] * 8)
@@ -40,7 +42,8 @@ def test_any_mix_replays(is_small, monkeypatch):
         out.fill_(torch.nan)
         graph.replay()
         batch.check(result, causal=True)
-    assert is_small or launches("decode") == before + len(mixes)
+    has_decode_launch = not is_small or os.environ["WEFT_TIER"] == "portable"
+    assert launches("decode") == before + len(mixes) * has_decode_launch
 
 
 def test_dense_and_unplanned_calls_replay():

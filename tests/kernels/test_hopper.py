@@ -4,11 +4,10 @@ import math
 
 import pytest
 import torch
-from batches import DEVICE, Batch, launches, split_parts
+from batches import DEVICE, Batch, has_halves, launches, split_parts
 
 import weft_attn
 from weft_attn import telemetry
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, Item
 
 pytestmark = pytest.mark.hopper
 
@@ -178,9 +177,7 @@ def test_a_small_batch_s_decodes_go_with_its_prefills(layout, longest, settings,
 def test_halves_of_row_tiles(settings, options):
     batch = Batch("paged", [(138, 358), (105, 510), (1, 300), (70, 70)], **{"dim": 128, "padding": 2} | settings)
     plan = weft_attn.plan_attention(*batch.arguments, **options)
-    ((queue, *_),) = plan._launches.views(plan._buffers)
-    items = [Item(*fields) for fields in queue.items[: queue.header[BUSY_PROGRAMS.value]].tolist()]
-    assert any(item.tokens < item.queries for item in items)
+    assert has_halves(plan)
     batch.check(batch.run(plan=plan, **options), **options)
     starts = torch.randint(0, 60, batch.q.shape[:1], device=DEVICE, dtype=torch.int32)
     spans = options | {"key_spans": (starts * 5, starts * 5 + 40)}

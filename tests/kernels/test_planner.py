@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import accumulate, pairwise, zip_longest
 
 import pytest
-import torch
 import triton.language as tl
-from batches import DEVICE, Batch, ints
+from batches import Batch, has_halves, ints
 
 import weft_attn
 from weft_attn.kernels.planner import kernel
@@ -20,18 +19,24 @@ from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE,
 TILING = Tiling(kv_heads=2, group=4, rows=16, heads=4, keys=64)
 
 
-def programs_of(lengths, schedule, left=None, beside=None):
-    """Each busy program's items, in a queue of just the capacity that the schedule claims."""
+def run_planner(lengths, schedules, left=None):
+    """A queue for each schedule, with room for one item more than it claims, and the batch's capacity."""
     queries, keys = zip(*lengths, strict=True)
     capacity = Capacity(len(lengths), sum(queries), max(keys))
-    items = torch.full((schedule.items(capacity) + 1, ITEM_SIZE.value), -7, dtype=torch.int32, device=DEVICE)
-    queue = Queue(ints([-7] * HEADER_SIZE.value), items)
-    offsets, band = ints([0, *accumulate(queries)]), Band(left, 0, None, tl.constexpr(False))
-    sub_batches = [] if beside is None else [(SubBatch(Queue(queue.header.clone(), items.clone()), None), beside)]
-    sub_batches.append((SubBatch(queue, None), schedule))
-    buffers, schedules = zip(*sub_batches, strict=True)
-    kernel.prepare(band, schedules, False, None, False)(len(keys), offsets, ints(keys), Lengths(), capacity, buffers)
+    queues = [
+        Queue(ints([-7] * HEADER_SIZE.value), ints([[-7] * ITEM_SIZE.value] * (each.items(capacity) + 1)))
+        for each in schedules
+    ]
+    plan = kernel.prepare(Band(left, 0, None, tl.constexpr(False)), schedules, False, None, False)
+    offsets, buffers = ints([0, *accumulate(queries)]), [SubBatch(queue, None) for queue in queues]
+    plan(len(keys), offsets, ints(keys), Lengths(), capacity, buffers)
+    return queues, capacity
 
+
+def programs_of(lengths, schedule, left=None, beside=None):
+    """Each busy program's items, which must fit in the capacity that the schedule claims."""
+    (*_, queue), capacity = run_planner(lengths, [beside, schedule] if beside else [schedule], left)
+    items = queue.items
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])
     assert busy <= schedule.programs(capacity) or schedule.segment_programs
@@ -141,7 +146,8 @@ def test_a_two_ended_queue_has_prefills_at_its_front_and_decodes_at_its_back(see
     ],
 )
 def test_a_two_ended_queue_divides_the_sms(lengths, sms):
-    assert headers_of(lengths, TWO_ENDED)[0][SMS] == sms
+    (queue,), _ = run_planner(lengths, [TWO_ENDED])
+    assert queue.header[SMS.value] == sms
 
 
 def test_stream_k_evens_out_a_skewed_batch():
@@ -197,29 +203,16 @@ def test_the_portable_kernel_runs_a_small_mixed_batch_in_halves(plan_for_hopper,
     plan_for_hopper(sms=132)
     batch = Batch("paged", [(138, 358), (1, 300), (0, 9), (75, 510), (2, 0)], heads, 1, padding=2)
     plan = weft_attn.plan_attention(*batch.arguments, **options)
-    ((queue, *_),) = plan._launches.views(plan._buffers)
-    items = [Item(*fields) for fields in queue.items[: queue.header[BUSY_PROGRAMS.value]].tolist()]
-    assert any(item.tokens < item.queries for item in items)
+    assert has_halves(plan)
     batch.check(batch.run(plan=plan, **options), **options)
-
-
-def headers_of(lengths, *schedules):
-    queries, keys = zip(*lengths, strict=True)
-    capacity = Capacity(len(lengths), sum(queries), max(keys))
-    queues = [
-        Queue(ints([0] * HEADER_SIZE.value), ints([[0] * ITEM_SIZE.value] * each.items(capacity))) for each in schedules
-    ]
-    plan = kernel.prepare(Band(None, 0, None, tl.constexpr(False)), schedules, False, None, False)
-    offsets, buffers = ints([0, *accumulate(queries)]), [SubBatch(queue, None) for queue in queues]
-    plan(len(keys), offsets, ints(keys), Lengths(), capacity, buffers)
-    return *(queue.header.tolist() for queue in queues), schedules[0].programs(capacity)
 
 
 def headers_side_by_side(lengths):
     """Of a decode and of a prefill on 132 SMs, and the decode's grid."""
     decode = Schedule(TILING, 1, 8, wave=16, stream_programs=64, head_swizzle=2, tile_nanoseconds=700)
     prefill = Schedule(replace(TILING, rows=128, aligned=True), 9, 9999, wave=132, tile_nanoseconds=800)
-    return headers_of(lengths, decode, prefill)
+    queues, capacity = run_planner(lengths, [decode, prefill])
+    return *(queue.header.tolist() for queue in queues), decode.programs(capacity)
 
 
 @pytest.mark.parametrize("keys", [64, 300, 700, 1280, 9000])

@@ -3,10 +3,9 @@ import pickle
 
 import pytest
 import torch
-from batches import DEVICE, Batch, ints, launches
+from batches import DEVICE, Batch, ints, launches, split_parts
 
 import weft_attn
-from weft_attn import telemetry
 from weft_attn._arguments import contents
 
 SIZES = {"heads": 4, "kv_heads": 2, "head_dim": 32, "page_size": 16, "dtype": torch.float16, "device": DEVICE}
@@ -30,11 +29,9 @@ def test_planning_for_8_bit_queries_needs_no_output():
 @pytest.mark.parametrize("layout", ["dense", "paged"])
 def test_a_setting_stops_the_splitting_of_keys(layout, monkeypatch):
     def splits():
-        telemetry.flush()
-        before = telemetry.snapshot().activity.get(("decode", "portable"))
+        before = split_parts("decode")
         batch.check(max_query_length=1)
-        telemetry.flush()
-        return telemetry.snapshot().activity["decode", "portable"].split_parts - (before.split_parts if before else 0)
+        return split_parts("decode") - before
 
     batch = Batch(layout, [(1, 2000)], 2, 1)
     assert splits() > 1
