@@ -152,10 +152,8 @@ def _take_ticket(work: SchedulerParams) -> tuple[gl.tensor, gl.tensor]:
         ticket = gl.atomic_add(work.queue.header + TICKETS, 1, sem="relaxed")
         return ticket, work.programs + ticket
     else:
-        is_front, counters = (
-            gl.program_id(0) < work.at_front,
-            (work.queue.header + TICKETS).to(gl.pointer_type(gl.int64)),
-        )
+        is_front = gl.program_id(0) < work.at_front
+        counters = (work.queue.header + TICKETS).to(gl.pointer_type(gl.int64))
         both = gl.atomic_add(counters, gl.where(is_front, 1, 2**32), sem="relaxed")
         front, back = both.to(gl.int32), (both >> 32).to(gl.int32)
         return front + back, work.at_front + gl.where(is_front, front, work.count - 1 - work.programs - back)
