@@ -112,6 +112,23 @@ def release_value(counter: gl.tensor, value: gl.tensor) -> None:
 
 
 @jit
+def cluster_increment(counter: gl.tensor, mailbox: gl.tensor) -> gl.tensor:
+    """One atomic increment for a warp in each of two CTAs, which both get the old value. `mailbox` is 0 between calls.
+
+    Triton's own would pass it through a cluster barrier, which 3.8 cannot compile in a partition of most kernels.
+    """
+    INCREMENT: gl.constexpr = """{
+        .reg .pred p; .reg .b32 r;
+        mov.u32 r, %laneid; setp.ne.u32 p, r, 0; @p bra DONE;
+        mov.u32 r, %cluster_ctarank; setp.ne.u32 p, r, 0; @p bra TAKE;
+        atom.relaxed.gpu.global.add.u32 $0, [$1], 1; not.b32 r, $0; st.relaxed.gpu.global.b32 [$2], r; bra DONE;
+        TAKE: atom.relaxed.gpu.global.exch.b32 r, [$2], 0; setp.eq.u32 p, r, 0; @p bra TAKE; not.b32 $0, r;
+        DONE: shfl.sync.idx.b32 $0, $0, 0, 31, -1;
+    }"""
+    return gl.inline_asm_elementwise(INCREMENT, "=&r,l,l", [counter, mailbox], gl.int32, False, 1)
+
+
+@jit
 def hold_barriers(first: gl.tensor, second: gl.tensor) -> None:
     """Keep later waits behind `first` of each thread's first row, and `second` of its second row.
 

@@ -24,6 +24,8 @@ from weft_attn.kernels.steps.scratch import Scratch
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import (
     BUSY_PROGRAMS,
+    CLUSTERS,
+    MAILBOXES,
     OWNED_BEGIN,
     OWNED_END,
     REFUSED,
@@ -91,6 +93,7 @@ def _write_launch(
     tl.store(header + BUSY_PROGRAMS, programs)
     tl.store(header + SMS, sms)
     tl.store(header + TICKETS + tl.arange(0, 2), 0)
+    tl.store(header + MAILBOXES + tl.arange(0, CLUSTERS), 0)
     tl.store(header + SPLIT_ITEMS, split_items)
     store_counts(header, counts)
 

@@ -81,7 +81,8 @@ REFUSED = tl.constexpr(-1)  # both of those, and the planner's count of requests
 SHARED_ITEMS, SAVED_KEYS = tl.constexpr(6), tl.constexpr(7)  # of shared prefixes; the keys in float32
 SPLIT_ITEMS = tl.constexpr(8)  # every split of a tile but the first is among so many first items
 COUNTS = tl.constexpr(9)  # the fields of a `Counts`
-HEADER_SIZE = tl.constexpr(16)
+MAILBOXES, CLUSTERS = tl.constexpr(16), tl.constexpr(128)  # through which a cluster's CTAs share their tickets
+HEADER_SIZE = tl.constexpr(MAILBOXES.value + CLUSTERS.value)
 ITEM_SIZE = tl.constexpr(len(Item._fields))
 
 _PACKING_COST = tl.constexpr(8)  # a tile of packed heads takes one part in so many longer

@@ -26,8 +26,9 @@ def tile(shape: Shape) -> tuple[int, int, int]:
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """The portable kernel runs the same plan in its own, lower tiles."""
-    config = portable.prefill(shape, chip, queries)
-    tiling = replace(config.tiling, rows=tile(shape)[0], heads=math.gcd(shape.group, 16), keys=_KEYS)
+    config, heads = portable.prefill(shape, chip, queries), math.gcd(shape.group, 16)
+    packed = hopper_prefill.packed_heads(shape, heads)
+    tiling = replace(config.tiling, rows=tile(shape)[0], heads=heads, keys=_KEYS, packed_heads=packed)
     return replace(config, tiling=tiling, product_rows=config.rows)
 
 

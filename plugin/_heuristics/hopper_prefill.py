@@ -34,6 +34,12 @@ def tile(shape: Shape) -> tuple[int, int, int]:
     return ROWS, geometry.keys, geometry.shared_memory
 
 
+def packed_heads(shape: Shape, heads: int) -> int:
+    """For a paged request that they give fewer tiles than `heads` do: its group, in as few equal blocks as may be."""
+    packed = -(-shape.group // -(-shape.group // _MAX_HEADS))
+    return packed if shape.page_size and packed > heads else 0
+
+
 @functools.lru_cache(maxsize=256)
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """This kernel's row tiles, with what the portable kernel needs to run the same plan.
@@ -42,8 +48,7 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     of a power of two of heads, and a paged request packs more where that is worth doing without it.
     """
     heads = math.gcd(shape.group, _MAX_HEADS)
-    packed = -(-shape.group // -(-shape.group // _MAX_HEADS)) if shape.page_size else 0
-    tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads, 64, aligned=True, packed_heads=packed * (packed > heads))
+    tiling = Tiling(shape.kv_heads, shape.group, ROWS, heads, 64, aligned=True, packed_heads=packed_heads(shape, heads))
     stages = 3 if sum(shape.key_columns) + shape.value_columns <= 384 else 2
     config = LaunchConfig(tiling, warps=8, stages=stages, peels_masked_tiles=True, dependent_launch=True)
     return look_ahead(config, shape, chip)

@@ -75,6 +75,19 @@ def test_many_items_a_program_repeat_bit_for_bit(stored):
         assert torch.equal(again[0], out) and torch.equal(again[1], lse)
 
 
+def test_short_prompts_whose_values_arrive_out_of_order():
+    """Their stores fill the memory bus, so half of a tile of V may land well after the half that follows it."""
+    batch = make_batch("paged", [(256, 256)] * 64, heads=32, kv_heads=4, page_size=64, dtype=torch.bfloat16)
+    out, _ = check(batch, causal=True)
+    assert all(torch.equal(batch.run(causal=True)[0], out) for _ in range(200))
+
+
+@pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])
+def test_short_turns_pack_a_group_that_is_no_power_of_two(stored):
+    batch = make_batch("paged", [(99, 3000), (21, 400), (320, 320), (17, 17)], heads=24, padding=3)
+    check(batch, causal=True, **(batch.quantise(stored) if stored else {}))
+
+
 @pytest.mark.parametrize("left", [0, 5, 100])
 def test_keys_behind_a_window_may_hold_nan(left):
     batch, clean = (make_batch("paged", [(20, 128), (17, 150), (70, 1000)], page_size=64) for _ in range(2))

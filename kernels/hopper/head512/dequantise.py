@@ -19,7 +19,7 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     KEYS,
     WIDTH,
     KVPipeline,
-    locate,
+    at_stage,
     producer_acquire,
     producer_tail,
 )
@@ -60,19 +60,19 @@ def _convert_tile(
     BOXES: gl.constexpr = pipe.parts.shape[2] // BOX
     PARTS: gl.constexpr = WIDTH // pipe.parts.shape[2]
     for part in range(PARTS):
-        stage, _ = locate(pipe, tile * PARTS + part)
+        n = tile * PARTS + part
         if exists:
-            producer_acquire(pipe, tile * PARTS + part)
+            producer_acquire(pipe, n)
         for box in gl.static_range(BOXES):
             async_copy.wait_group(2 * raw.shape[0] - 1)
             if exists:
-                source, target = raw.index(part * BOXES + box), pipe.parts.index(stage).slice(box * BOX, BOX, 1)
+                source, target = raw.index(part * BOXES + box), at_stage(pipe.parts, n).slice(box * BOX, BOX, 1)
                 for row in gl.static_range(0, KEYS, _ROWS):
                     values = decode(source.slice(row, _ROWS).load(BYTE_ROWS), view.encoding)
                     target.slice(row, _ROWS).store(values.to(target.dtype))
                 if box == BOXES - 1:
                     fence_async_shared()
-                    mbarrier.arrive(pipe.full.index(stage))
+                    mbarrier.arrive(at_stage(pipe.full, n))
             _fetch(raw, part * BOXES + box, starts, live)
 
 
@@ -97,7 +97,7 @@ def dequantise(
     page_table: gl.tensor | None, table_stride: gl.tensor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     tiles = for_each_item(
-        _dequantise_item, (k_raw, k_pipe, v_raw, v_pipe, cache, page_table, table_stride), items, TILING
+        _dequantise_item, (k_raw, k_pipe, v_raw, v_pipe, cache, page_table, table_stride), items, TILING, CLAIMS=True
     )
     producer_tail(k_pipe, tiles)
     producer_tail(v_pipe, tiles)

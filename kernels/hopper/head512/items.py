@@ -1,9 +1,10 @@
-"""The item iterator. Each of a program's partitions runs its own copy, and so meets the same items."""
+"""The item iterator. One of a program's partitions claims each next item, and tells the others which it is."""
 
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import gl, jit
-from weft_attn.kernels.hopper.head512.pipeline import KEYS
+from weft_attn.kernels.hopper.head512.pipeline import KEYS, ClaimPipeline, pop_claim, push_claim
+from weft_attn.kernels.hopper.tickets import claim
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Lengths, Queue, dense_item, key_tiles, load_item
 
@@ -11,7 +12,8 @@ from weft_attn.kernels.tiles.items import Lengths, Queue, dense_item, key_tiles,
 class ItemIterator(NamedTuple):
     """Items come from a planned queue, or else from the shape of a dense batch."""
 
-    queue: Queue | None
+    queue: Queue
+    claims: ClaimPipeline
     count: gl.tensor
     queries: gl.tensor
     keys: gl.tensor
@@ -21,14 +23,16 @@ class ItemIterator(NamedTuple):
 
 
 @jit
-def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, TILING: gl.constexpr) -> gl.tensor:
+def for_each_item(
+    STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, TILING: gl.constexpr, CLAIMS: gl.constexpr = False
+) -> gl.tensor:
     """For each item, `STEP(*arguments, item, first key, its key tiles, n, TILING)`, where n counts those before.
 
-    Long items come first, so every other round is dealt backwards. Returns the count of key tiles.
+    Returns the count of key tiles.
     """
-    index, n, programs = gl.program_id(0), gl.to_tensor(0), gl.num_programs(0)
+    index, ordinal, n = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
     while index < items.count:
-        if items.queue is None:
+        if items.queue.items is None:
             item = dense_item(index, items.queries, items.keys, Lengths(), items.splits, items.band, TILING)
         else:
             item = load_item(items.queue.items, index)
@@ -36,5 +40,10 @@ def for_each_item(STEP: gl.constexpr, arguments: gl.tuple, items: ItemIterator, 
         first = gl.where(item.begin ^ item.end < items.run, item.begin, item.begin // KEYS * KEYS)
         tiles = key_tiles(item.begin, item.end, KEYS)
         STEP(*arguments, item, first, tiles, n, TILING)
-        index, n = index + 2 * (programs - index % programs) - 1, n + tiles
+        if CLAIMS:
+            index = claim(items.queue.header, items.count, gl.num_programs(0), None)
+            push_claim(items.claims, ordinal, index)
+        else:
+            index = pop_claim(items.claims, ordinal)
+        ordinal, n = ordinal + 1, n + tiles
     return n

@@ -17,11 +17,13 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     KEYS,
     V_COLUMNS,
     allocate_raw_tile,
+    make_claim_pipeline,
     make_kv_pipeline,
     make_weight_pipeline,
     tile_layout,
 )
 from weft_attn.kernels.hopper.head512.scorer import score_keys
+from weft_attn.kernels.hopper.tickets import dense_queue
 from weft_attn.kernels.merge import prepare_merge
 from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
@@ -37,29 +39,31 @@ from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, Queue
 @jit(do_not_specialize=["page_table", "table_stride", "dense_items", "queries", "keys", "splits"])
 def _prefill_512(
     k: tma.tensor_descriptor | None, v: tma.tensor_descriptor | None, k_runs: Runs, v_runs: Runs, problem: Problem,
-    queue: Queue | None, partials: Partials | None, timer: Timer | None, page_table: gl.tensor | None,
+    queue: Queue, partials: Partials | None, timer: Timer | None, page_table: gl.tensor | None,
     table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor,
     TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """An 8-bit cache has no descriptors."""
     RAW: gl.constexpr = k is None
+    DENSE: gl.constexpr = queue.items is None
     PAGE_SIZE: gl.constexpr = problem.cache.page_size
     QK: gl.constexpr = problem.q.base.dtype.element_ty if problem.q.encoding == PLAIN else gl.float16
     PV: gl.constexpr = gl.float16 if RAW else QK
-    k_pipe = make_kv_pipeline(QK, 2 if RAW else 4, K_COLUMNS, EMPTY=8, WARPS=8 if RAW else 5)
-    v_pipe = make_kv_pipeline(PV, 2 if RAW else 3, V_COLUMNS, EMPTY=12, WARPS=8 if RAW else 5)
-    pipe = make_weight_pipeline(PV, TILING.rows)
+    k_pipe = make_kv_pipeline(QK, 2 if RAW else 4, K_COLUMNS, READERS=1, EMPTY=8, WARPS=8 if RAW else 5)
+    v_pipe = make_kv_pipeline(PV, 2 if RAW else 3, V_COLUMNS, READERS=2, EMPTY=12, WARPS=8 if RAW else 5)
+    pipe, claims = make_weight_pipeline(PV, TILING.rows), make_claim_pipeline()
     stored = gl.allocate_shared_memory(QK, [2, TILING.rows, K_COLUMNS], tile_layout(gl.num_ctas(), 1, 0))
     k_raw = allocate_raw_tile(problem.cache.k.base.dtype.element_ty) if RAW else None
     v_raw = allocate_raw_tile(problem.cache.v.base.dtype.element_ty) if RAW else None
     fence_async_shared()
 
     now, band = begin_launch(True), problem.masking.band
-    count = dense_items if queue is None else gl.load(queue.header + BUSY_PROGRAMS)
+    count = dense_items if DENSE else gl.load(queue.header + BUSY_PROGRAMS)
     if timer is not None and gl.program_id(0) == 0:
-        cost = dense_cost(queries, keys, band, problem.rates) if queue is None else planned_cost(queue, problem.rates)
+        cost = dense_cost(queries, keys, band, problem.rates) if DENSE else planned_cost(queue, problem.rates)
         start_timer(timer, now, count > 0, cost)
-    items = ItemIterator(queue, count, queries, keys, splits, band, gl.to_tensor(1 if k is None else k.block_shape[3]))
+    run = gl.to_tensor(1 if RAW else k.block_shape[3])
+    items = ItemIterator(queue, claims, count, queries, keys, splits, band, run)
     WORKERS: gl.constexpr = 3 if RAW else 4
     gl.warp_specialize(
         [
@@ -68,8 +72,8 @@ def _prefill_512(
             (accumulate, (v_pipe, pipe, items, problem, partials, timer, 1, TILING)),
             (dequantise, (k_raw, k_pipe, v_raw, v_pipe, items, problem.cache, page_table, table_stride, TILING))
             if RAW
-            else (load_keys, (k_pipe, items, k, k_runs, page_table, table_stride, PAGE_SIZE, TILING)),
-            (load_keys, (v_pipe, items, v, v_runs, page_table, table_stride, PAGE_SIZE, TILING)),
+            else (load_keys, (k_pipe, items, k, k_runs, page_table, table_stride, PAGE_SIZE, True, TILING)),
+            (load_keys, (v_pipe, items, v, v_runs, page_table, table_stride, PAGE_SIZE, False, TILING)),
         ][: WORKERS + 1],
         [4, 4, 4] if RAW else [4, 4, 1, 1],  # warps and registers of all partitions but the first, which takes the rest
         [160, 160, 56] if RAW else [160, 160, 24, 24],
@@ -88,8 +92,9 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
         k, v = (None, None) if is_raw else (keys(operands[1]), values(operands[2]))
+        queue = work.queue or dense_queue(operands[0])
         prefill(
-            min(work.programs, sms // ctas), k, v, k_runs, v_runs, problem, work.queue, work.partials, timer,
+            min(work.programs, sms // ctas), k, v, k_runs, v_runs, problem, queue, work.partials, timer,
             work.page_table, work.table_stride, work.programs, work.tokens, work.keys, work.splits, tiling,
         )  # fmt: skip
         return None if work.partials is None else functools.partial(merge, problem[2], work)

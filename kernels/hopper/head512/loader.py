@@ -8,9 +8,10 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     WIDTH,
     KVPipeline,
     across,
-    locate,
+    at_stage,
     producer_acquire,
     producer_tail,
+    wait_for,
 )
 from weft_attn.kernels.tiles.items import Item
 
@@ -34,25 +35,25 @@ def _load_item(
         pages = look_up(page_table, table_stride, item, key, PAGE_SIZE)  # a tile ahead
         for part in range(WIDTH // COLUMNS):
             number = (n + tile) * (WIDTH // COLUMNS) + part
-            stage, phase = locate(pipe, number)
+            full = at_stage(pipe.full, number)
             producer_acquire(pipe, number)
-            mbarrier.expect(pipe.full.index(stage), 2 * KEYS * COLUMNS)
+            mbarrier.expect(full, 2 * KEYS * COLUMNS)
             if gl.num_ctas() > 1:
-                mbarrier.arrive(pipe.both_empty.index(stage))
-                mbarrier.wait(pipe.both_empty.index(stage), phase)
-            boxes = as_boxes(pipe.parts.index(stage), COLUMNS // BOX * RUNS, keys)
+                mbarrier.arrive(at_stage(pipe.both_empty, number))
+                wait_for(pipe.both_empty, number)
+            boxes = as_boxes(at_stage(pipe.parts, number), COLUMNS // BOX * RUNS, keys)
             for run in range(runs.per_tile if RUNS > 1 else 1):
                 row = run_coords(located, lane == run, item.head // TILING.group, True)
                 for box in gl.static_range(COLUMNS // BOX):
                     coords = row + (part * COLUMNS + box * BOX,)
                     target = boxes.index(box * RUNS + run)
-                    tma_load(keys, coords, pipe.full.index(stage), target, multicast=gl.num_ctas() > 1)
+                    tma_load(keys, coords, full, target, multicast=gl.num_ctas() > 1)
 
 
 @jit
 def load_keys(
     pipe: KVPipeline, items: ItemIterator, keys: tma.tensor_descriptor, runs: Runs, page_table: gl.tensor | None,
-    table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, TILING: gl.constexpr,
+    table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CLAIMS: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    tiles = for_each_item(_load_item, (pipe, keys, runs, page_table, table_stride, PAGE_SIZE), items, TILING)
+    tiles = for_each_item(_load_item, (pipe, keys, runs, page_table, table_stride, PAGE_SIZE), items, TILING, CLAIMS)
     producer_tail(pipe, tiles)

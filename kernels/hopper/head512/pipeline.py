@@ -1,4 +1,4 @@
-"""The shared memory through which tiles of K and V reach the products, and weights go from one to the other."""
+"""The shared memory through which partitions hand each other items, tiles of K and V, and weights."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from weft_attn.kernels.hopper.gluon import Shared, constexpr_function, gl, jit, 
 KEYS = gl.constexpr(64)
 WIDTH = gl.constexpr(512)
 K_COLUMNS, V_COLUMNS = gl.constexpr(128), gl.constexpr(256)  # of a stage
+_CLAIMS = gl.constexpr(8)
 
 
 @constexpr_function
@@ -26,7 +27,11 @@ def tile_layout(ctas: int, *basis: int) -> gl.NVMMASharedLayout:
 
 
 class KVPipeline(NamedTuple):
-    """A key tile passes through it a few columns at a time: the n-th such part through stage n % stages."""
+    """A key tile passes through it a few columns at a time: the n-th such part through stage n % stages.
+
+    Readers that take the parts in turn have `full` barriers of their own. A wait tells phases apart only by their
+    parity, so one that skipped the other reader's phase would pass while that part was still on its way.
+    """
 
     parts: Shared  # [stages, KEYS, columns], the same in both CTAs
     full: Shared
@@ -46,6 +51,13 @@ class WeightPipeline(NamedTuple):
     empty: Shared
 
 
+class ClaimPipeline(NamedTuple):
+    """The index of a program's next item. No partition is as many items ahead of another as there are stages."""
+
+    indices: Shared  # [stages, 1]
+    full: Shared
+
+
 @jit
 def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, BOTH_CTAS: gl.constexpr = False) -> Shared:
     allocation = mbarrier.allocate_mbarrier(COUNT, BOTH_CTAS and gl.num_ctas() > 1)
@@ -56,10 +68,11 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr, BOTH_CTAS: gl.constex
 
 @jit
 def make_kv_pipeline(
-    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, EMPTY: gl.constexpr, WARPS: gl.constexpr
-) -> KVPipeline:
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, COLUMNS: gl.constexpr, READERS: gl.constexpr, EMPTY: gl.constexpr,
+    WARPS: gl.constexpr,
+) -> KVPipeline:  # fmt: skip
     parts = gl.allocate_shared_memory(DTYPE, [STAGES, KEYS, COLUMNS], tile_layout(gl.num_ctas(), 0, 0))
-    return KVPipeline(parts, _barriers(STAGES, 1), _barriers(STAGES, 1, True), EMPTY, 32 * WARPS)
+    return KVPipeline(parts, _barriers(STAGES * READERS, 1), _barriers(STAGES, 1, True), EMPTY, 32 * WARPS)
 
 
 @jit
@@ -82,30 +95,60 @@ def make_weight_pipeline(DTYPE: gl.constexpr, ROWS: gl.constexpr) -> WeightPipel
 
 
 @jit
-def locate(pipe: KVPipeline, n: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The stage of the n-th part, and the phase of its barriers."""
-    STAGES: gl.constexpr = pipe.parts.shape[0]
-    n = n.to(gl.uint32)
-    return (n % STAGES).to(gl.int32), (n // STAGES & 1).to(gl.int32)
+def make_claim_pipeline() -> ClaimPipeline:
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0], across(gl.num_ctas(), 0))
+    return ClaimPipeline(gl.allocate_shared_memory(gl.int32, [_CLAIMS, 1], LAYOUT), _barriers(_CLAIMS, 1))
+
+
+@constexpr_function
+def _in_every_thread(warps: int, ctas: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0], across(ctas, 0))
+
+
+@jit
+def push_claim(pipe: ClaimPipeline, n: gl.tensor, index: gl.tensor) -> None:
+    at_stage(pipe.indices, n).store(gl.full([1], index, gl.int32, _in_every_thread(gl.num_warps(), gl.num_ctas())))
+    mbarrier.arrive(at_stage(pipe.full, n))
+
+
+@jit
+def pop_claim(pipe: ClaimPipeline, n: gl.tensor) -> gl.tensor:
+    wait_for(pipe.full, n)
+    return gl.max(at_stage(pipe.indices, n).load(_in_every_thread(gl.num_warps(), gl.num_ctas())), 0)
+
+
+@jit
+def stage_of(ring: Shared, n: gl.tensor) -> gl.tensor:
+    """Of the n-th use of a ring of buffers or barriers."""
+    return (n.to(gl.uint32) % ring.shape[0]).to(gl.int32)
+
+
+@jit
+def at_stage(ring: Shared, n: gl.tensor) -> Shared:
+    return ring.index(stage_of(ring, n))
+
+
+@jit
+def wait_for(barriers: Shared, n: gl.tensor) -> None:
+    mbarrier.wait(at_stage(barriers, n), (n.to(gl.uint32) // barriers.shape[0] & 1).to(gl.int32))
 
 
 @jit
 def consumer_wait(pipe: KVPipeline, n: gl.tensor) -> Shared:
-    stage, phase = locate(pipe, n)
-    mbarrier.wait(pipe.full.index(stage), phase)
-    return pipe.parts.index(stage)
+    wait_for(pipe.full, n)
+    return at_stage(pipe.parts, n)
 
 
 @jit
 def consumer_release(pipe: KVPipeline, n: gl.tensor) -> None:
-    named_arrive(pipe.empty + locate(pipe, n)[0], pipe.threads)
+    named_arrive(pipe.empty + stage_of(pipe.parts, n), pipe.threads)
 
 
 @jit
 def producer_acquire(pipe: KVPipeline, n: gl.tensor) -> None:
     """Wait until this CTA has room for part n."""
     if n >= pipe.parts.shape[0]:
-        named_wait(pipe.empty + locate(pipe, n)[0], pipe.threads)
+        named_wait(pipe.empty + stage_of(pipe.parts, n), pipe.threads)
 
 
 @jit

@@ -29,6 +29,7 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
 )
 from weft_attn.kernels.hopper.prefill.rotation import make_matrices
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
+from weft_attn.kernels.hopper.tickets import dense_queue
 from weft_attn.kernels.merge import prepare_merge
 from weft_attn.kernels.merge_segments import prepare_merge_segments
 from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
@@ -40,7 +41,7 @@ from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, SMS, Queue
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SMS, Queue
 from weft_attn.kernels.tiles.nibbles import codes_of
 from weft_attn.kernels.tiles.views import format_of
 
@@ -152,7 +153,7 @@ def _prepare(
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
         q, k, v, out, _ = operands
-        queue = work.queue or Queue(q.new_zeros(HEADER_SIZE.value, dtype=torch.int32), None)
+        queue = work.queue or dense_queue(q)
         partials, sharing = (work.sharing, None) if shared else (work.partials, work.sharing)
         prefill(
             min(work.programs, sms), keys(k), values(v), rows and rows(q), outputs and outputs(out),

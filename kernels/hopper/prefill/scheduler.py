@@ -6,6 +6,7 @@ from weft_attn.kernels.hopper.gluon import ONE_WARP, gdc_wait, gl, jit, mbarrier
 from weft_attn.kernels.hopper.prefill.pipeline import ItemPipeline, KeyRange, push_item
 from weft_attn.kernels.hopper.prefill.queries import gather_q, load_q
 from weft_attn.kernels.hopper.prefill.segments import next_segment
+from weft_attn.kernels.hopper.tickets import claim, first_index
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.masks import Masking, row_spans
@@ -13,7 +14,6 @@ from weft_attn.kernels.steps.prefixes import Sharing
 from weft_attn.kernels.steps.split_k import Partials, needs_no_merge
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import (
-    TICKETS,
     Item,
     Lengths,
     Queue,
@@ -138,53 +138,19 @@ def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Ite
 
 
 @jit
-def _first_index(work: SchedulerParams) -> gl.tensor:
-    index = gl.program_id(0)
-    if work.at_front is not None and index >= work.at_front:
-        index = work.count - 1 - (index - work.at_front)
-    return index
-
-
-@jit
-def _take_ticket(work: SchedulerParams) -> tuple[gl.tensor, gl.tensor]:
-    """How many claims came before, and the index of the next item at the program's end of the queue."""
-    if work.at_front is None:
-        ticket = gl.atomic_add(work.queue.header + TICKETS, 1, sem="relaxed")
-        return ticket, work.programs + ticket
-    else:
-        is_front = gl.program_id(0) < work.at_front
-        counters = (work.queue.header + TICKETS).to(gl.pointer_type(gl.int64))
-        both = gl.atomic_add(counters, gl.where(is_front, 1, 2**32), sem="relaxed")
-        front, back = both.to(gl.int32), (both >> 32).to(gl.int32)
-        return front + back, work.at_front + gl.where(is_front, front, work.count - 1 - work.programs - back)
-
-
-@jit
-def _claim(work: SchedulerParams) -> gl.tensor:
-    """The index of an item that no program has taken. If they were too few to go round, there is none."""
-    index = work.count
-    if work.count > work.programs:
-        ticket, next_index = _take_ticket(work)
-        if ticket == work.count - 1:  # the launch's last: leave the counters ready for the next launch
-            gl.store(work.queue.header + TICKETS + gl.arange(0, 2, ONE_WARP), 0)
-        index = gl.where(ticket + work.programs < work.count, next_index, work.count)
-    return index
-
-
-@jit
 def schedule(
     items: ItemPipeline, q: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, work: SchedulerParams,
     problem: Problem, timer: Timer | None, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """A program starts with an item of its own, and then claims more from an atomic counter, or follows its share."""
     TILING: gl.constexpr = VARIANT.tiling
-    index, ordinal, resume = _first_index(work), 0, 0
+    index, ordinal, resume = first_index(work.count, work.at_front), 0, 0
     live = ordinal == 0
     while live:
         if not VARIANT.stream_k:  # a claim waits until it is needed, lest another program be free sooner
             mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         if not VARIANT.stream_k and (ordinal > 0) & (resume == 0):
-            index = _claim(work)
+            index = claim(work.queue.header, work.count, work.programs, work.at_front)
         live = (ordinal == 0) | (index != 0) if VARIANT.stream_k else index < work.count
         index = gl.where(live, index, gl.program_id(0))
         if VARIANT.dense:
