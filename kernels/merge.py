@@ -1,4 +1,4 @@
-"""The launch that merges the partial results of split tiles, and of MLA's shared prefixes.
+"""The launch that merges the partial results of split tiles, and of the Hopper decodes' shared prefixes.
 
 Where tiles are tall or have many splits, the last to arrive would take longer to merge them alone than a launch takes.
 """
@@ -33,6 +33,7 @@ from weft_attn.kernels.tiles.items import (
 
 _BLOCK = tl.constexpr(2048)  # elements of a tile that a program merges, where it has up to four splits
 _PROGRAMS_AN_SM = 8
+_REGISTERS = 128  # four programs then run on an SM at once, and only shared prefixes spill
 
 
 @triton.jit
@@ -95,13 +96,14 @@ def _merge_members(
 
     One that is not split has left its result after its prefix's splits.
     """
+    HEADS: tl.constexpr = TILING.kv_heads * TILING.group
     busy = item.splits > 0
     while busy:
         prefix = load_prefix(sharing, item, item.slot == item.first_slot)
         if prefix.splits > 0:
             rows, softmax = item_rows(item, row, TILING), empty_softmax(row.shape[0], result.out.padded)
-            offset, splits = prefix_offsets(prefix, rows, TILING.group), prefix.splits + (item.splits == 1)
-            softmax = merge_partials(softmax, sharing, offset, rows.live, splits, TILING.group, KEPT=True)
+            offset, splits = prefix_offsets(prefix, rows, HEADS), prefix.splits + (item.splits == 1)
+            softmax = merge_partials(softmax, sharing, offset, rows.live, splits, HEADS, KEPT=True)
             offset, splits = item.first_slot * TILING.rows + row, tl.where(item.splits > 1, item.splits, 0)
             epilogue(result, rows, merge_partials(softmax, partials, offset, rows.live, splits, TILING.rows, KEPT=True))
         busy = item.successor != 0
@@ -135,15 +137,18 @@ def _merge(
     if not is_needed:
         return
     cuda.gdc_wait()
+    if sharing is not None and has_prefixes:  # a loop of its own, since its addresses would cost the other registers
+        ROWS: tl.constexpr = TILING.rows // BLOCKS
+        for each in range(index, count, programs):
+            first = load_item(queue.items, each)
+            _merge_members(result, queue, partials, sharing, first, block * ROWS + tl.arange(0, ROWS), TILING)
+            stop_timer(timer)
     while index < count:
         merges = item.slot > item.first_slot
         if HAS_SPANS:
             merges &= tl.load(needs_no_merge(partials, item), merges, 0) == 0
-        if sharing is not None and has_prefixes:
-            ROWS: tl.constexpr = TILING.rows // BLOCKS
-            _merge_members(result, queue, partials, sharing, item, block * ROWS + tl.arange(0, ROWS), TILING)
-            merges &= load_prefix(sharing, item, True).splits == 0
-            stop_timer(timer)
+        if sharing is not None:
+            merges &= load_prefix(sharing, item, has_prefixes).splits == 0
         if merges:
             merge_splits(result, partials, item, _tile_block(item, block, BLOCKS), TILING)
             stop_timer(timer)
@@ -165,7 +170,7 @@ def prepare_merge(
     problem: Problem, tiling: Tiling, sms: int, timer: Timer | None, has_spans: bool = False
 ) -> Callable[[Result, Work], None]:
     """With `has_spans`, the launch before says of each tile whether it `needs_no_merge`."""
-    merge, band = _merge.prepare(num_warps=4, dependent=True), problem.masking.band
+    merge, band = _merge.prepare(num_warps=4, maxnreg=_REGISTERS, dependent=True), problem.masking.band
     blocks = merge_blocks(problem, tiling)
     most = max(sms, _PROGRAMS_AN_SM * sms // blocks)
     return lambda result, work: merge(

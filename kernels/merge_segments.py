@@ -9,10 +9,10 @@ from triton.language.extra import cuda
 from weft_attn.kernels.problem import Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Timer, stop_timer
-from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue
+from weft_attn.kernels.steps.epilogue import Result, epilogue
 from weft_attn.kernels.steps.prefixes import Prefix, Sharing, load_prefix, prefix_offsets
-from weft_attn.kernels.steps.segments import add_segment, load_segment
-from weft_attn.kernels.steps.softmax import Softmax, empty_softmax
+from weft_attn.kernels.steps.segments import load_segment
+from weft_attn.kernels.steps.softmax import Softmax, add_softmax, empty_softmax
 from weft_attn.kernels.steps.split_k import MERGE_ELEMENTS, Partials
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -24,7 +24,6 @@ from weft_attn.kernels.tiles.items import (
     dense_item,
     item_rows,
     load_item,
-    owned_span,
     used_rows,
 )
 
@@ -46,7 +45,7 @@ def _add_stored(
             offsets, wanted = offset.to(tl.int64) + segment * PITCH, live & (segment >= 0)
             loaded += (load_segment(partials, offsets, wanted, tl.arange(0, WIDTH), WIDTH),)
         for n in tl.static_range(AT_ONCE):
-            softmax = add_segment(softmax, Softmax(*loaded[n]))  # Triton 3.6 has dropped its names
+            softmax = add_softmax(softmax, Softmax(*loaded[n]))  # Triton 3.6 has dropped its names
     return softmax
 
 
@@ -71,7 +70,7 @@ def _merge_rows(
 def _merge_segments(
     result: Result, queue: Queue | None, partials: Partials, sharing: Sharing | None, lengths: Lengths,
     timer: Timer | None, band: Band, dense_items: tl.tensor, tokens: tl.tensor, keys: tl.tensor, splits: tl.tensor,
-    CLEARS_UNOWNED: tl.constexpr, CONFIG: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """A few programs go to each item, and merge its tile's rows in turn if it is the tile's first."""
     TILING: tl.constexpr = CONFIG.tiling
@@ -91,9 +90,6 @@ def _merge_segments(
             for first_row in range(first, used_rows(item, TILING), _PROGRAMS_AN_ITEM * _ROWS):
                 _merge_rows(result, partials, sharing, item, prefix, first_row + tl.arange(0, _ROWS), TILING)
                 stop_timer(timer)
-    if CLEARS_UNOWNED:
-        owned_begin, owned_end = owned_span(queue)
-        clear_unowned(result, owned_begin, owned_end, tokens, TILING.kv_heads * TILING.group)
 
 
 def prepare_merge_segments(
@@ -103,5 +99,5 @@ def prepare_merge_segments(
     band, each = problem.masking.band, _PROGRAMS_AN_ITEM.value
     return lambda result, work: merge(
         min(work.programs, _PROGRAMS_AN_SM * sms // each) * each, result, work.queue, work.partials, work.sharing,
-        work.lengths, timer, band, work.programs, work.tokens, work.keys, work.splits, work.clears_unowned, config,
+        work.lengths, timer, band, work.programs, work.tokens, work.keys, work.splits, config,
     )  # fmt: skip

@@ -42,7 +42,7 @@ class Runs(NamedTuple):
 def describe_rows(tensor: torch.Tensor, width: int, tiling: Tiling) -> Describer:
     """A warpgroup's rows of q or out. Columns past the head size load as zeros, and are not stored."""
     batch, strides = [1] * (4 - tensor.ndim), [tensor.stride(0), *tensor.stride()][-4:]
-    box, layout = [1, tiling.tokens // 2, tiling.heads, width], _layout(width, 8 * tensor.itemsize, 4)
+    box, layout = [1, 64 // tiling.heads, tiling.heads, width], _layout(width, 8 * tensor.itemsize, 4)
     return lambda tensor: Descriptor(tensor, [*batch, *tensor.shape], strides, box, layout)
 
 

@@ -141,6 +141,24 @@ def hold_barriers(first: gl.tensor, second: gl.tensor) -> None:
     gl.inline_asm_elementwise(ARRIVE, "=r,=r,f,f,f,f", [first, second], gl.int32, False, 2)
 
 
+@constexpr_function
+def _scale_unless_one(count: int) -> tuple[str, str]:
+    """For `count` elements of a product, which alternate in pairs between a thread's two rows."""
+    first, second = f"${2 * count}", f"${2 * count + 2}"
+    products = "".join(f"mul.f32 ${i}, ${i}, {second if i & 2 else first};" for i in range(count))
+    test = f"setp.eq.f32 p, {first}, 1.0; setp.eq.and.f32 p, {second}, 1.0, p; vote.sync.all.pred p, p, -1;"
+    constraints = ["=f"] * count + [str(i) for i in range(count)] + ["f"] * count
+    return f"{{ .reg .pred p; {test} @p bra.uni DONE; {products} DONE: }}", ",".join(constraints)
+
+
+@jit
+def scale_rows_unless_one(product: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """A warp whose rows' factors are all 1 skips it. Gluon's own branches take a whole warpgroup."""
+    COUNT: gl.constexpr = product.numel // 128
+    ASM: gl.constexpr = _scale_unless_one(COUNT)
+    return gl.inline_asm_elementwise(ASM[0], ASM[1], [product, factors[:, None]], gl.float32, True, COUNT)
+
+
 @jit
 def fast_tanh(x: gl.tensor) -> gl.tensor:
     """Accurate to 2**-11, like the 16-bit products that go in."""

@@ -6,8 +6,7 @@ import triton.language as tl
 from weft_attn.kernels.portable.mainloop import Scored, mainloop
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import restore_columns, scale_values
-from weft_attn.kernels.steps.segments import add_segment
-from weft_attn.kernels.steps.softmax import Softmax, add_keys, empty_softmax
+from weft_attn.kernels.steps.softmax import Softmax, add_keys, add_softmax, empty_softmax
 from weft_attn.kernels.steps.tma import Descriptors
 from weft_attn.kernels.tiles.items import Item, Rows, key_tiles, leading_splits, slice_keys, with_keys
 
@@ -40,7 +39,7 @@ def _forward_segments(
         begin, end = slice_keys(item.begin, item.end, segment, segment + 1, SEGMENT)
         slot = tl.where(segment < 0, item.slot, -1)  # only the last pass may take the leading keys
         alone = _forward_range(problem, pages, None, with_keys(item, begin, end, slot), rows, CONFIG)
-        softmax = add_segment(softmax, alone)
+        softmax = add_softmax(softmax, alone)
     return softmax
 
 

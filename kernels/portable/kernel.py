@@ -30,7 +30,7 @@ from weft_attn.kernels.steps.prefixes import (
     claim_item,
     gather_members,
     load_prefix,
-    prefix_offsets,
+    own_offsets,
     shared_epilogue,
     tall_queue,
 )
@@ -81,7 +81,6 @@ def _attend_segments(
 ) -> None:  # fmt: skip
     """An item under batch invariance. If it has only some of its rows' keys, it leaves them to the merge launch."""
     TILING: tl.constexpr = CONFIG.tiling
-    HEADS: tl.constexpr = TILING.kv_heads * TILING.group
     WIDTH: tl.constexpr = problem.cache.v.padded
     for first_row in range(0, used_rows(item, TILING), CONFIG.rows):
         row, column = first_row + tl.arange(0, CONFIG.rows), tl.arange(0, WIDTH)
@@ -90,8 +89,7 @@ def _attend_segments(
         if partials is not None and item.splits > 1:
             store_segment(partials, item.slot.to(tl.int64) * TILING.rows + row, rows.live, column, softmax, WIDTH)
         elif sharing is not None and load_prefix(sharing, item, True).splits > 0:
-            prefix = load_prefix(sharing, item, True)
-            offset = prefix_offsets(prefix, rows, HEADS) + prefix.splits * HEADS
+            offset = own_offsets(load_prefix(sharing, item, True), rows, TILING)
             store_segment(sharing, offset, rows.live, column, softmax, WIDTH)
         else:
             epilogue(problem.result, rows, softmax)
@@ -223,6 +221,6 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         if tokens <= config.merge_tokens:  # the shared prefixes are in the partial results already
             merge(problem[2], Work(programs, tokens, keys, partials, splits, lengths, queue))
         elif by_segments and (queue is not None or splits > 1):
-            merge_segments(problem[2], work._replace(clears_unowned=False))
+            merge_segments(problem[2], work)
 
     return launch

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.steps.softmax import Softmax, add_sink, empty_softmax, normalise, to_base_e
+from weft_attn.kernels.steps.softmax import Softmax, add_sink, normalise, to_base_e
 from weft_attn.kernels.tiles.items import REFUSED, Rows, at_rows
 from weft_attn.kernels.tiles.views import Table, View, load_head_scale, store_rows
 
@@ -48,17 +48,24 @@ def epilogue(result: Result, rows: Rows, softmax: Softmax) -> None:
 
 @triton.jit
 def clear_unowned(
-    result: Result, owned_begin: tl.tensor, owned_end: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr
-) -> None:
+    result: Result, owned_begin: tl.tensor, owned_end: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr,
+    lane: tl.tensor | None = None, column: tl.tensor | None = None,
+) -> None:  # fmt: skip
     """Packed rows that no request owns, such as a graph's padding, see no key. All programs share the job.
 
-    If the planner has refused the batch, every row is unowned and gets NaN.
+    If the planner has refused the batch, every row is unowned and gets NaN. Gluon has to number a tile's rows and
+    columns itself, in a layout.
     """
+    if lane is None:
+        lane, column = tl.arange(0, _CLEAR_ROWS), tl.arange(0, result.out.padded)
     owned, program = owned_end - owned_begin, tl.program_id(0)
     count = (tokens - owned) * HEADS
-    for start in range(program.to(tl.int64) * _CLEAR_ROWS, count, tl.num_programs(0) * _CLEAR_ROWS):
-        row = start + tl.arange(0, _CLEAR_ROWS)
+    for start in range(program.to(tl.int64) * lane.shape[0], count, tl.num_programs(0) * lane.shape[0]):
+        row = start + lane
         token = tl.where(row // HEADS < owned_begin, row // HEADS, row // HEADS + owned)
         rows = Rows(program * 0, program * 0, token, row % HEADS, row < count)
-        empty, filler = empty_softmax(_CLEAR_ROWS, result.out.padded), tl.where(owned_end == REFUSED, float("nan"), 0.0)
-        epilogue(result, rows, Softmax(empty.row_max, empty.row_sum + filler, empty.acc))
+        zeros, filler = (lane * 0).to(tl.float32), tl.where(owned_end == REFUSED, float("nan"), 0.0)
+        empty = Softmax(
+            zeros - float("inf"), zeros + filler, zeros[:, None].broadcast_to(lane.shape[0], column.shape[0])
+        )
+        store_output(result, rows, column, finalise(result, rows, empty))

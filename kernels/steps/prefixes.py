@@ -51,6 +51,12 @@ def tall_queue(sharing: Sharing) -> Queue:
 
 
 @triton.jit
+def is_shared(item: Item) -> tl.tensor:
+    """Unless requests are padded, only a shared item has no queries of its own."""
+    return item.queries == 0
+
+
+@triton.jit
 def load_prefix(sharing: Sharing, item: Item, wanted: tl.tensor) -> Prefix:
     return Prefix(*load_records(sharing.prefixes, item.request, wanted, PREFIX_SIZE))
 
@@ -59,6 +65,13 @@ def load_prefix(sharing: Sharing, item: Item, wanted: tl.tensor) -> Prefix:
 def prefix_offsets(prefix: Prefix, rows: Rows, HEADS: tl.constexpr) -> tl.tensor:
     """Of the rows' first splits. The others follow, HEADS apart."""
     return (prefix.first_slot + rows.token * (prefix.splits + 1)) * HEADS + rows.head
+
+
+@triton.jit
+def own_offsets(prefix: Prefix, rows: Rows, TILING: tl.constexpr) -> tl.tensor:
+    """Where a tile that is not split leaves the result of its own keys for a merge."""
+    HEADS: tl.constexpr = TILING.kv_heads * TILING.group
+    return prefix_offsets(prefix, rows, HEADS) + prefix.splits * HEADS
 
 
 @triton.jit

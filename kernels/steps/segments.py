@@ -8,17 +8,8 @@ but for the one that `exponentiate` spells out.
 import triton
 import triton.language as tl
 
-from weft_attn.kernels.steps.softmax import Softmax, update_max
+from weft_attn.kernels.steps.softmax import Softmax
 from weft_attn.kernels.steps.split_k import Partials, at_outputs
-
-
-@triton.jit
-def add_segment(softmax: Softmax, segment: Softmax) -> Softmax:
-    """If either is empty, the result has the bits of the other."""
-    row_max, base, rescale = update_max(softmax.row_max, segment.row_max)
-    weight = tl.exp2(segment.row_max - base)
-    row_sum = softmax.row_sum * rescale + segment.row_sum * weight
-    return Softmax(row_max, row_sum, softmax.acc * rescale[:, None] + segment.acc * weight[:, None])
 
 
 @triton.jit

@@ -135,6 +135,15 @@ def add_partial(softmax: Softmax, partial: Partial) -> Softmax:
 
 
 @triton.jit
+def add_softmax(softmax: Softmax, other: Softmax) -> Softmax:
+    """Add attention over other keys. If either is empty, the result has the bits of the other."""
+    row_max, base, rescale = update_max(softmax.row_max, other.row_max)
+    weight = tl.exp2(other.row_max - base)
+    row_sum = softmax.row_sum * rescale + other.row_sum * weight
+    return Softmax(row_max, row_sum, softmax.acc * rescale[:, None] + other.acc * weight[:, None])
+
+
+@triton.jit
 def add_sink(softmax: Softmax, sink: tl.tensor) -> Softmax:
     """Add one natural-log logit a row, which has no value."""
     score = to_base_2(sink)

@@ -57,6 +57,7 @@ class LaunchConfig:
     dependent_launch: bool  # let the launch overlap the end of the kernel before it
     partial_dtype: torch.dtype = torch.float32
     shared_rows: int = 0  # of the tiles that read a shared prefix; 0 if each request reads its own
+    only_prefixes: bool = False  # the Hopper prefill takes a decode's shared prefixes, and nothing else
     uses_tma: bool = False  # in the forward pass, TMA fetches the tiles that need no mask
     merge_tokens: int = 0  # a batch of up to so many leaves the combine to a launch of its own
     product_rows: int = 0  # multiply tiles of so many rows, whatever the plan's have
@@ -67,16 +68,12 @@ class LaunchConfig:
         return self.product_rows or self.tiling.rows
 
     @property
-    def only_prefixes(self) -> bool:
-        """For the Hopper prefill: whether the launch takes a decode's shared prefixes, and nothing else."""
-        return self.shared_rows == self.tiling.rows
-
-    @property
     def all_masked(self) -> "LaunchConfig":
         return replace(self, peels_masked_tiles=False)
 
     @property
     def shared(self) -> "LaunchConfig":
         """How the same launch runs its shared items."""
-        tiling = replace(self.tiling, rows=self.shared_rows, heads=min(self.tiling.group, self.shared_rows))
+        heads = min(max(self.tiling.group, self.tiling.heads), self.shared_rows)
+        tiling = replace(self.tiling, rows=self.shared_rows, heads=heads)
         return replace(self.all_masked, tiling=tiling, shared_rows=0)

@@ -16,7 +16,7 @@ from weft_attn._dispatch.attention import AttentionCall, Kernel, constraints_of,
 from weft_attn._dispatch.keys import ANY_BATCH
 from weft_attn._dispatch.prepared import PreparedCall
 from weft_attn._heuristics.chooser import select
-from weft_attn._heuristics.schedules import has_few_decodes, has_many_rows, is_tiny, min_saved_keys
+from weft_attn._heuristics.schedules import for_capacity, min_saved_keys
 from weft_attn.kernels.planner import find_prefixes, kernel
 from weft_attn.kernels.planner.find_prefixes import MATCH_SIZE, NODE_SIZE, SHORTEST
 from weft_attn.kernels.planner.schedule import Capacity, Findings, Schedule, SubBatch
@@ -70,17 +70,11 @@ class Launches:
     def __init__(self, shape: Shape, chip: Chip, options: Options, capacity: Capacity, unplanned: bool = False) -> None:
         self.shape, self.chip, self.band = shape, chip, problems.band(options)
         constraints, shares = constraints_of(shape, chip, options), _may_share(shape, chip, capacity, options)
-        self._constraints = constraints._replace(
-            features=constraints.features & _SHAPE_THE_PLAN,
-            windowed=options.reach[0] is not None,
-            shares=shares,
-            many_rows=has_many_rows(shape, capacity, unplanned),
-            few_decodes=has_few_decodes(shape, chip, capacity),
-            tiny=is_tiny(shape, chip, capacity),
+        self._constraints = for_capacity(constraints, shape, chip, capacity, unplanned)._replace(
+            features=constraints.features & _SHAPE_THE_PLAN, windowed=options.reach[0] is not None, shares=shares
         )
         self._choices, self.schedules, (self._prefixes, *_) = zip(*select(shape, chip, self._constraints), strict=True)
-        # The merge of a launch that takes the whole batch also clears the rows that no request owns.
-        self.merges, sub_batches = len(self.schedules) == 1 or self.schedules[-1].may_split(capacity), []
+        self.merges, sub_batches = self.schedules[-1].may_split(capacity), []
         for choice, schedule in zip(self._choices, self.schedules, strict=True):
             queue, partials = Queue(_empty(HEADER_SIZE.value), _empty(schedule.items(capacity), ITEM_SIZE.value)), None
             if schedule.slots(ANY_BATCH):  # kernels are compiled for this, so no capacity may change it

@@ -124,14 +124,15 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     longest, forced = constraints.max_query_length or MAX_LENGTH, constraints.forced
     decode = _choose("decode", shape, chip, constraints, longest)
     prefill = _choose("prefill", shape, chip, constraints, longest)
-    if constraints.tiny and decode.kernel.tier == "portable" and not constraints.batch_invariant:
-        decode = _choose("decode", shape, chip, constraints, 1)
-    elif prefill.kernel is HOPPER_PREFILL and not constraints.num_splits and takes_drafts(shape, longest):
+    persistent = prefill.kernel is HOPPER_PREFILL
+    if persistent and not constraints.num_splits and takes_drafts(shape, longest, constraints.short):
         decode = Choice(HOPPER_DRAFTS, HOPPER_DRAFTS.configure(shape, chip, longest), None)
+    elif constraints.tiny and decode.kernel.tier == "portable" and not constraints.batch_invariant:
+        decode = _choose("decode", shape, chip, constraints, 1)
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
     if longest <= decode.kernel.max_queries or is_decode_config:
         decode, stream = scheduled(decode)
-        tall = HOPPER_PREFIXES if constraints.many_rows and prefill.kernel is HOPPER_PREFILL else None
+        tall = HOPPER_PREFIXES if constraints.many_rows and persistent and decode.kernel.tier == "portable" else None
         if stream.shared and (kernel := INVARIANT_PREFIXES if decode.kernel is INVARIANT_DECODE else tall):
             prefixes = Choice(kernel, kernel.configure(shape, chip, longest), None)
             return (SubBatchChoice(decode, schedules.with_tall(stream, prefixes.config, chip), prefixes),)
@@ -139,7 +140,7 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     if constraints.batch_invariant or forced:
         return (SubBatchChoice(*scheduled(prefill)),)
 
-    persistent, (prefill, tiles) = prefill.kernel is HOPPER_PREFILL, scheduled(prefill)
+    prefill, tiles = scheduled(prefill)
     if constraints.num_splits is None:
         tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip, halves=persistent and shape.bits > 4)
         if persistent and constraints.few_decodes:

@@ -13,11 +13,10 @@ from weft_attn._base.values import check_dtype, parse_bool, parse_int
 from weft_attn._heuristics import portable
 from weft_attn._heuristics.chooser import Choice, select, select_dense
 from weft_attn._heuristics.constraints import Constraints, check_invariance
-from weft_attn._heuristics.schedules import has_few_decodes, is_tiny
+from weft_attn._heuristics.schedules import for_capacity
 from weft_attn.kernels.planner.schedule import Capacity, Schedule
 from weft_attn.kernels.tiles.config import LaunchConfig
 
-_HOPPER_WARPS, _HOPPER_STAGES = 8, 2
 _CHOICES = {
     "tier": ("portable", "hopper"),
     "rows": (16, 32, 64, 128, 256),
@@ -62,6 +61,11 @@ def _capacity_of(work: Workload) -> Capacity:
     return Capacity(work.batch, work.batch * work.queries, work.keys)
 
 
+def _hopper_settings(launch: LaunchConfig, keys: int) -> tuple[int, int, int, int]:
+    """Rows, keys, warps and stages. No product has fewer than 64 rows."""
+    return max(launch.tiling.rows, 64), keys, 8, 2
+
+
 def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> tuple[Choice, Schedule | None]:
     """The launch that takes the workload's requests, in a call with `max_query_length=work.queries`."""
     features = frozenset({"num_splits"} if work.num_splits else ())
@@ -69,8 +73,7 @@ def _choose(work: Workload, chip: Chip, forced: LaunchConfig | None = None) -> t
     shape = _shape_of(work)
     if work.page_size is None:
         return select_dense(shape, chip, constraints, work.queries), None
-    sizes = shape, chip, _capacity_of(work)
-    choices = select(shape, chip, constraints._replace(few_decodes=has_few_decodes(*sizes), tiny=is_tiny(*sizes)))
+    choices = select(shape, chip, for_capacity(constraints, shape, chip, _capacity_of(work), unplanned=False))
     return next(each[:2] for each in choices if work.queries <= each.schedule.max_tokens)
 
 
@@ -94,11 +97,11 @@ class KernelConfig:
         check_dtype("a config's partial_dtype", self.partial_dtype, FLOATS)
         if self.tier == "portable":
             return
-        kernel, _, fallback = self._choice()[0]
+        kernel, launch, fallback = self._choice()[0]
         if kernel.fixed_tile is None:
             why = fallback.why if fallback else "is not the one for this workload"
             raise ValueError(f"a config's tier cannot be hopper, because that kernel {why}")
-        fixed = *kernel.fixed_tile(_shape_of(self.workload))[:2], _HOPPER_WARPS, _HOPPER_STAGES, torch.float32
+        fixed = *_hopper_settings(launch, kernel.fixed_tile(_shape_of(self.workload))[1]), torch.float32
         if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != fixed:
             raise ValueError('the Hopper kernel has no settings: add tier="portable" to change them')
 
@@ -148,7 +151,7 @@ def choose_config(workload: Workload, chip: Chip) -> KernelConfig:
     (kernel, launch, _), _ = _choose(workload, chip)
     rows, keys, warps, stages = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
     if kernel.fixed_tile is not None:
-        (rows, keys, _), warps, stages = kernel.fixed_tile(_shape_of(workload)), _HOPPER_WARPS, _HOPPER_STAGES
+        rows, keys, warps, stages = _hopper_settings(launch, kernel.fixed_tile(_shape_of(workload))[1])
     return KernelConfig(
         tier=kernel.tier, rows=rows, keys=keys, warps=warps, stages=stages, partial_dtype=launch.partial_dtype,
         workload=workload, chip=chip,

@@ -18,6 +18,7 @@ class Constraints(NamedTuple):
     shares: bool = False  # requests may have leading pages in common
     many_rows: bool = False  # and so many may, that tall tiles could pay for a launch
     few_decodes: bool = False  # so few that they may go with the prefills
+    short: bool = False  # no request has so many keys that splitting or sharing them would pay for a launch
     tiny: bool = False  # latency is all that counts
 
 

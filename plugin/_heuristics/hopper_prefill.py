@@ -11,7 +11,7 @@ from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics.portable import DECODE_QUERIES, look_ahead
-from weft_attn.kernels.hopper.prefill.geometry import ROWS, choose_geometry
+from weft_attn.kernels.hopper.prefill.geometry import ROWS, Geometry, choose_geometry
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
@@ -25,12 +25,15 @@ NEEDS = {
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
 _MAX_HEADS = 32  # of a tile
-# Of a request and a KV head. Up to so many rows, or half as many wide ones, the portable decode is as fast.
-_DECODE_ROWS = 32
+_DECODE_ROWS, _NIBBLE_DECODE_ROWS = 16, 32  # of a request and a KV head. Up to so many the portable decode is as fast
+
+
+def _geometry(shape: Shape) -> Geometry:
+    return choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *shape.formats)
 
 
 def tile(shape: Shape) -> tuple[int, int, int]:
-    geometry = choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *shape.formats)
+    geometry = _geometry(shape)
     return ROWS, geometry.keys, geometry.shared_memory
 
 
@@ -54,23 +57,34 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     return look_ahead(config, shape, chip)
 
 
-def takes_drafts(shape: Shape, queries: int) -> bool:
-    """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's."""
-    rows = _DECODE_ROWS if shape.value_dim <= 128 or shape.bits == 4 else _DECODE_ROWS // 2
+def takes_drafts(shape: Shape, queries: int, short: bool) -> bool:
+    """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's.
+
+    That kernel converts FP8 keys, which this one multiplies as they are. It shows with wide heads, or short requests.
+    """
+    rows = _NIBBLE_DECODE_ROWS if shape.bits == 4 else _DECODE_ROWS
+    if shape.dtype.itemsize == 1 and shape.head_dim > (64 if short else 192):
+        rows = 0
     return queries <= DECODE_QUERIES and rows < queries * shape.group and shape.group <= ROWS // 2
 
 
-def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
+def drafts_tiling(shape: Shape, queries: int, rows: int) -> Tiling:
     """A tile holds all heads of a group, so that as few as possible read each key. Padding lets TMA load them."""
     padded = padded_width(shape.group, 1)
-    tiling = Tiling(
-        shape.kv_heads, shape.group, ROWS, padded if queries * padded <= ROWS else shape.group, tile(shape)[1]
+    return Tiling(
+        shape.kv_heads, shape.group, rows, padded if queries * padded <= rows else shape.group, tile(shape)[1]
     )
-    return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False, merge_tokens=MAX_LENGTH)
+
+
+def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
+    """A low tile needs room for the handover of its sums. Over 4 bits it would only wait for the dequantiser."""
+    is_low = queries * shape.group <= ROWS // 2 and _geometry(shape).staged and shape.bits > 4
+    tiling = drafts_tiling(shape, queries, ROWS // 2 if is_low else ROWS)
+    return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False)
 
 
 def configure_prefixes(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    return replace(configure_drafts(shape, chip, MAX_LENGTH), merge_tokens=0, shared_rows=ROWS)
+    return replace(configure_drafts(shape, chip, MAX_LENGTH), only_prefixes=True)
 
 
 def takes_head_size(dim: int, bits: int) -> bool:

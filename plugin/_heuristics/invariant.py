@@ -72,12 +72,12 @@ def configure_prefill(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 
 @functools.lru_cache(maxsize=256)
 def configure_decode(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    return _on_hopper(hopper_prefill.configure_drafts(shape, chip, queries).tiling, shape, chip, queries)
+    return _on_hopper(hopper_prefill.drafts_tiling(shape, queries, ROWS), shape, chip, queries)
 
 
 def configure_prefixes(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     tiling = hopper_prefill.configure_prefixes(shape, chip, queries).tiling
-    return replace(_on_hopper(tiling, shape, chip, queries), shared_rows=ROWS)
+    return replace(_on_hopper(tiling, shape, chip, queries), only_prefixes=True)
 
 
 def for_tables(config: LaunchConfig, shape: Shape, chip: Chip) -> LaunchConfig:

@@ -83,7 +83,7 @@ HOPPER_DRAFTS = HOPPER_PREFILL._replace(
     phase="decode",
     features=HOPPER_PREFILL.features - {"key_spans", "num_splits"},
     configure=hopper_prefill.configure_drafts,
-    schedule=schedules.persistent_stream_k,
+    schedule=schedules.persistent_drafts,
 )
 HOPPER_PREFIXES = HOPPER_DRAFTS._replace(configure=hopper_prefill.configure_prefixes, optional=True)
 INVARIANT_PREFILL = HOPPER_PREFILL._replace(

@@ -8,7 +8,7 @@ from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
 from weft_attn._heuristics import invariant, portable
 from weft_attn._heuristics.constraints import Constraints
-from weft_attn.kernels.planner.schedule import Capacity, Schedule
+from weft_attn.kernels.planner.schedule import SHORT_KEYS, Capacity, Schedule
 from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE, SCRATCH_KEYS
 from weft_attn.kernels.tiles.config import LaunchConfig
 
@@ -21,6 +21,7 @@ _TALL_ROWS, _TALL_PAIRS = 256, 8 << 20
 _UNPLANNED_TALL_PAIRS = 64 << 20  # a call that plans for itself is often bound by the host, where that launch is slow
 _MANY_SPLITS = 4
 _SPLIT_BYTES = 96 << 10  # a program reads so many in the time that storing and merging splits takes
+_WHOLE_KEYS_A_TILE = 6
 _TINY_BYTES = 256 << 10  # of one head's keys and values
 _SMALL_BATCH_BYTES = 128 << 20  # of all keys and values
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
@@ -59,11 +60,18 @@ def persistent_segments(config: LaunchConfig, shape: Shape, chip: Chip, constrai
     return config, replace(schedule, own_slots=chip.processors)
 
 
+def _stays_whole(shape: Shape, chip: Chip, constraints: Constraints) -> bool:
+    """Narrow heads in 8 bits have so few bytes that a split, and the start of each further item, takes as long."""
+    is_decode = (constraints.max_query_length or MAX_LENGTH) <= portable.DECODE_QUERIES
+    is_narrow = shape.bits == 8 and max(shape.head_dim, shape.value_dim) <= 64
+    return constraints.short and is_decode and is_narrow and chip.capability == 90
+
+
 def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    """Unless the splits are given, or fixed by batch invariance."""
+    """Unless the splits are given, or fixed by batch invariance, or the requests stay whole."""
     if config.tiling.segment:
         return sharing_segments(config, shape, chip, constraints)
-    if constraints.num_splits is not None:
+    if constraints.num_splits is not None or _stays_whole(shape, chip, constraints):
         return by_tile(config, shape, chip, constraints)
     wave = portable.decode_wave(config, chip)
     swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
@@ -75,11 +83,15 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
     return sharing(config, schedule, shape, chip, portable.shared_rows(config, shape, chip) * constraints.shares)
 
 
-def persistent_stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    wave = chip.processors
-    swizzle = math.gcd(config.tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
-    schedule = Schedule(config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle)
-    return config, replace(schedule, split_cost=2)
+def persistent_drafts(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
+    """Short requests stay whole, which needs no merge. Prefixes are shared if a tile holds two requests' rows."""
+    tiling, wave = config.tiling, chip.processors
+    if constraints.short:
+        return by_tile(config, shape, chip, constraints)
+    swizzle = math.gcd(tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
+    schedule = Schedule(tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle, split_cost=2)
+    shares = constraints.shares and 2 * (constraints.max_query_length or MAX_LENGTH) <= tiling.tokens
+    return sharing(replace(config, merge_tokens=MAX_LENGTH), schedule, shape, chip, tiling.rows * shares)
 
 
 def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> int:
@@ -104,24 +116,41 @@ def sharing(config: LaunchConfig, schedule: Schedule, shape: Shape, chip: Chip, 
     return config, replace(schedule, shared=config.shared.tiling, min_saved_keys=min_saved_keys(shape, chip))
 
 
-def has_many_rows(shape: Shape, capacity: Capacity, unplanned: bool) -> bool:
+def _has_many_rows(shape: Shape, capacity: Capacity, unplanned: bool) -> bool:
     pairs = _UNPLANNED_TALL_PAIRS if unplanned else _TALL_PAIRS
     return capacity.tokens * shape.group >= _TALL_ROWS and capacity.tokens * shape.heads * capacity.keys >= pairs
 
 
-def is_tiny(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
+def _is_short(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
+    """Whether splits would gain a decode nothing. With many tiles the memory bus sets its time, not the longest."""
+    tiles = min(capacity.requests * shape.kv_heads, chip.processors)
+    return capacity.keys <= SHORT_KEYS.value + _WHOLE_KEYS_A_TILE * tiles
+
+
+def _is_tiny(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
     """Whether the lowest row tiles can all run at once, over so few keys that it does not matter how many read them."""
     rows = portable.decode_rows(shape, chip, 1)
     tiles = capacity.tokens * shape.heads // rows + capacity.requests * shape.kv_heads
     return tiles <= 2 * chip.processors and capacity.keys * shape.key_bytes() <= _TINY_BYTES
 
 
-def has_few_decodes(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
+def _has_few_decodes(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
     """Whether a batch's decodes, if it has any, would gain less by a launch of their own than that launch takes."""
     keys = capacity.keys * (capacity.requests if shape.page_size else 1)
     is_small = keys * shape.kv_heads * shape.key_bytes() <= _SMALL_BATCH_BYTES and shape.bits > 4
     is_mostly_prefill = capacity.tokens > portable.DECODE_QUERIES * capacity.requests
     return is_small and is_mostly_prefill and capacity.requests * shape.kv_heads <= 2 * chip.processors
+
+
+def for_capacity(
+    constraints: Constraints, shape: Shape, chip: Chip, capacity: Capacity, unplanned: bool
+) -> Constraints:
+    return constraints._replace(
+        many_rows=_has_many_rows(shape, capacity, unplanned),
+        few_decodes=_has_few_decodes(shape, chip, capacity),
+        short=_is_short(shape, chip, capacity),
+        tiny=_is_tiny(shape, chip, capacity),
+    )
 
 
 def with_tall(schedule: Schedule, config: LaunchConfig, chip: Chip) -> Schedule:

@@ -146,6 +146,7 @@ CASES = {
     "mla": partial(paged, 576, value_dim=512, heads=16, kv_heads=1, max_query_length=1),
     "odd_group": partial(paged, 72, heads=14),
     "drafts": partial(paged, 128, heads=24, max_query_length=16),
+    "low_drafts": partial(paged, 128, FP8, max_query_length=8, out_dtype=torch.bfloat16),
     "many_decodes": many_decodes,
     "small_mix": small_mix,
     "widest_softcap": partial(paged, 512, softcap=9.0),

@@ -43,3 +43,27 @@ def test_long_drafts_run_on_the_hopper_kernel(layout, heads, fp8, options):
     scales = batch.quantise(torch.float8_e4m3fn, q_too=True) if fp8 else {}
     batch.check(max_query_length=16, sinks=torch.randn(heads, device=DEVICE), **options, **scales)
     assert launches("decode", "hopper") == before + 1
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("longest", [1000, 9000], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("settings", "stored", "options"),
+    [
+        ({"heads": 16, "dim": 128, "dtype": torch.bfloat16}, None, {"causal": True}),
+        ({"heads": 14, "dim": 72}, None, {"window": (70, 0), "softcap": 20.0}),
+        ({"heads": 18, "dim": 64, "page_size": 64}, None, {}),
+        ({"heads": 8, "dim": 128}, (torch.float8_e4m3fn, "head", True), {"causal": True}),
+        ({"heads": 16, "dim": 96, "dtype": torch.bfloat16}, (torch.int8,), {"causal": True}),
+    ],
+)
+def test_low_tiles_whose_keys_the_warpgroups_split(settings, stored, options, longest):
+    """A request's keys end on either side of the middle of a tile, and each program takes several items."""
+    edges = [(7, keys) for keys in (0, 3, 7, 63, 64, 65, 70, 127, 128, 129, 134, 192, 193)]
+    lengths = [(7, longest), (0, 5), *edges, *((1 + n % 7, 1 + 37 * n % 400) for n in range(250))]
+    batch, before = Batch("paged", lengths, padding=3, **settings), launches("decode", "hopper")
+    options = {"max_query_length": 7, "sinks": torch.randn(batch.heads, device=DEVICE), **options}
+    options |= batch.quantise(*stored) if stored else {}
+    out, _ = batch.check(**options)
+    assert launches("decode", "hopper") == before + 1
+    assert torch.equal(batch.run(**options)[0], out)

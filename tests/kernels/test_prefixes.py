@@ -199,13 +199,36 @@ def test_prefixes_of_many_rows_run_on_the_hopper_kernel(settings, fp8, options):
 
 
 @pytest.mark.hopper
-def test_the_decode_takes_the_prefixes_of_a_call_that_the_hopper_kernel_refuses():
-    batch = paged([(1, 4200)] * 300, (4096, list(range(200))))
-    plan, slopes = weft_attn.plan_attention(*batch.arguments, **DECODE), torch.rand(8, device=DEVICE) / 500
-    before = launches("decode", "hopper"), telemetry.snapshot().fallbacks.get("options", 0)
+@pytest.mark.parametrize(
+    ("settings", "fp8", "options"),
+    [
+        ({"heads": 16}, False, {"softcap": 20.0}),
+        ({"heads": 14, "dim": 64, "page_size": 64}, False, {"window": (40000, 0)}),
+        ({"heads": 10}, True, {}),
+        ({"heads": 12, "dim": 256}, False, {}),
+    ],
+)
+def test_drafts_on_the_hopper_kernel(settings, fp8, options):
+    """Of the tiles below a prefix, some are split and some are not."""
+    lengths = [(1 + n % 4, 4200 + 3 * n) for n in range(90)] + [(4, 30000), (3, 4099), (2, 7)]
+    tree = (1024, [*range(70), 90, 91]), (4096, [*range(0, 70, 2), 91]), (512, [75, 89])
+    batch, before = paged(lengths, *tree, padding=3, **settings), launches("decode", "hopper")
+    scales = batch.quantise(torch.float8_e4m3fn, "head", q_too=True) if fp8 else {}
+    options = {**DECODE, "sinks": torch.randn(batch.heads, device=DEVICE), **options}
+    assert check(batch, **options, **scales) == 71 * 1024 + 35 * 3072 + 512
+    assert launches("decode", "hopper") == before + 2
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("heads", [8, 16], ids=["decodes", "drafts"])
+def test_the_portable_kernel_takes_the_prefixes_of_a_call_that_the_hopper_kernel_refuses(heads):
+    batch = paged([(1, 4200)] * 300, (4096, list(range(200))), heads=heads)
+    plan, slopes = weft_attn.plan_attention(*batch.arguments, **DECODE), torch.rand(heads, device=DEVICE) / 500
+    before, fallbacks = launches("decode", "hopper"), telemetry.snapshot().fallbacks.get("options", 0)
     for options in {"alibi_slopes": slopes}, {}, {"alibi_slopes": slopes}:
         batch.check(batch.run(plan=plan, **options), **DECODE, **options)
-    assert (launches("decode", "hopper"), telemetry.snapshot().fallbacks["options"]) == (before[0] + 1, before[1] + 2)
+    assert launches("decode", "hopper") == before + 1
+    assert telemetry.snapshot().fallbacks["options"] == fallbacks + 2
 
 
 @pytest.mark.gpu
@@ -244,5 +267,4 @@ def test_groups_change_between_replays_of_one_graph():
 def test_4_bit_caches(kv_dtype, queries, requests, keys):
     lengths = [(queries, keys + 12 + 7 * n) for n in range(requests)]
     batch = paged(lengths, (keys, list(range(requests))), dim=128, page_size=64)
-    saved = check(batch, causal=True, max_query_length=queries, **batch.compress(kv_dtype))
-    assert (saved > 0) == (queries <= 8)  # the Hopper kernel, which takes long drafts, shares nothing
+    assert check(batch, causal=True, max_query_length=queries, **batch.compress(kv_dtype)) == (requests - 1) * keys

@@ -113,10 +113,23 @@ def test_an_old_chip_is_refused(monkeypatch):
 
 
 def test_a_few_drafts_over_short_contexts_take_the_lowest_tiles():
-    drafts = replace(DECODE, batch=4, queries=16, page_size=16)
-    tiny, large = (
-        choose_config(replace(drafts, keys=300), H100),
-        choose_config(replace(drafts, batch=64, keys=300), H100),
-    )
-    assert (tiny.tier, tiny.rows) == ("portable", 16)
-    assert large.tier == choose_config(drafts, H100).tier == "hopper"
+    drafts, a100 = replace(DECODE, batch=4, queries=16, keys=300, page_size=16), Chip("cuda", 80, 108, 166912)
+    assert [choose_config(replace(drafts, batch=batch), a100).rows for batch in (4, 64)] == [16, 64]
+
+
+@pytest.mark.parametrize(
+    ("changes", "tier", "rows"),
+    [
+        ({"queries": 4}, "portable", 16),
+        ({"queries": 5}, "hopper", 64),
+        ({"queries": 16}, "hopper", 64),
+        ({"queries": 16, "kv_heads": 4}, "hopper", 128),
+        ({"queries": 5, "head_dim": 256}, "hopper", 128),
+        ({"dtype": torch.float8_e4m3fn}, "portable", 16),
+        ({"dtype": torch.float8_e4m3fn, "keys": 500}, "hopper", 64),
+        ({"dtype": torch.float8_e4m3fn, "head_dim": 256}, "hopper", 128),
+    ],
+)
+def test_which_decodes_the_hopper_prefill_takes(changes, tier, rows):
+    config = choose_config(replace(DECODE, page_size=16, **changes), H100)
+    assert (config.tier, config.rows) == (tier, rows)

@@ -8,7 +8,7 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
-from weft_attn.kernels.steps.prefixes import Sharing, gather_members, load_prefix, prefix_offsets
+from weft_attn.kernels.steps.prefixes import Sharing, gather_members, load_prefix, own_offsets
 from weft_attn.kernels.steps.softmax import Softmax, normalise
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.items import SHARED_ITEMS, Item, Queue, item_rows
@@ -147,8 +147,7 @@ def _accumulate_item(
         store_partial(partials, item.slot * TILING.rows + row, rows.live, halves)
         count_split(timer)
     elif sharing is not None and prefix.splits > 0:
-        last_offset = prefix_offsets(prefix, rows, TILING.group) + prefix.splits * TILING.group
-        store_partial(sharing, last_offset, rows.live, halves)
+        store_partial(sharing, own_offsets(prefix, rows, TILING), rows.live, halves)
     else:
         store_unsplit(problem.result, item, halves, TILING)
     return n

@@ -1,4 +1,4 @@
-"""A consumer warpgroup: 64 rows of each item, from q to the sums of weighted values."""
+"""A consumer warpgroup: 64 rows of each item, or half of a low item's keys, from q to the sums of weighted values."""
 
 from weft_attn.kernels.hopper.gluon import (
     as_words,
@@ -12,6 +12,7 @@ from weft_attn.kernels.hopper.gluon import (
     named_wait,
     pack,
     product_layout,
+    scale_rows_unless_one,
     sync_warps,
     tma,
     unpack,
@@ -19,6 +20,7 @@ from weft_attn.kernels.hopper.gluon import (
     warpgroup_mma_wait,
 )
 from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams, item_epilogue
+from weft_attn.kernels.hopper.prefill.handover import give_sums, take_sums
 from weft_attn.kernels.hopper.prefill.pipeline import (
     TURNS,
     WG_ROWS,
@@ -35,6 +37,7 @@ from weft_attn.kernels.hopper.prefill.rotation import convert_q, rotate_back, ro
 from weft_attn.kernels.hopper.prefill.tiles import as_dtype, concatenate, for_rows_of
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import row_spans
+from weft_attn.kernels.steps.prefixes import is_shared
 from weft_attn.kernels.steps.scores import Scoring, head_scales, score
 from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate, ordered_sum
 from weft_attn.kernels.tiles.formats import INT4
@@ -58,8 +61,16 @@ def _for_sums(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
 @jit
 def _ping_pong(SIGNAL: gl.constexpr, WG: gl.constexpr, VARIANT: gl.constexpr) -> None:
     """Wait for WG's turn at the tensor cores, or give it. Left alone, the consumers may both do a softmax at once."""
-    if not VARIANT.geometry.dequantises_v:  # which gains nothing by it, and needs these barriers
+    if VARIANT.takes_turns:
         SIGNAL(gl.to_tensor(TURNS + WG), gl.to_tensor(256))
+
+
+@jit
+def _own_keys(pipe: KVPipeline, n: gl.tensor, exists: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr) -> gl.tuple:
+    """Wait for the n-th tile of K or V."""
+    HALF: gl.constexpr = VARIANT.geometry.keys // 2
+    tiles = consumer_wait(pipe, n, exists)
+    return [tile.slice(WG * HALF, HALF) for tile in tiles] if VARIANT.splits_keys else tiles
 
 
 @jit
@@ -77,10 +88,10 @@ def _start_products(
     step: gl.tensor, has_v: gl.tensor, use_acc: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tuple]:  # fmt: skip
     _ping_pong(named_wait, WG, VARIANT)
-    qk, k = blank, consumer_wait(k_pipe, step, True)
+    qk, k = blank, _own_keys(k_pipe, step, True, WG, VARIANT)
     for i in gl.static_range(len(q)):
         qk = warpgroup_mma(q[i], k[i].permute((1, 0)), qk, use_acc=i > 0, is_async=True)
-    pv = _start_pv(p, consumer_wait(v_pipe, step - 1, has_v), acc, use_acc)
+    pv = _start_pv(p, _own_keys(v_pipe, step - 1, has_v, WG, VARIANT), acc, use_acc)
     _ping_pong(named_arrive, 1 - WG, VARIANT)
     sync_warps()  # Triton wants one between two waits on a barrier, and here it delays no product
     return qk, pv
@@ -117,10 +128,11 @@ def _before(limit: gl.tensor, scores: gl.tensor) -> gl.tensor:
 
 @jit
 def _apply_mask(
-    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, key_range: KeyRange, tile: gl.tensor, VARIANT: gl.constexpr
-) -> gl.tensor:
+    scores: gl.tensor, lo: gl.tensor, hi: gl.tensor, key_range: KeyRange, tile: gl.tensor, WG: gl.constexpr,
+    VARIANT: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     """Keep each row's keys [lo, hi)."""
-    start = key_range.origin + tile * VARIANT.geometry.keys
+    start = key_range.origin + tile * VARIANT.geometry.keys + (WG * scores.shape[1] if VARIANT.splits_keys else 0)
     if VARIANT.starts_late and tile < key_range.unmasked_first:
         scores = gl.where(_before(lo - start, scores), -float("inf"), scores)
     return gl.where(_before(hi - start, scores), scores, -float("inf"))
@@ -148,8 +160,11 @@ def _idle(k_pipe: KVPipeline, v_pipe: KVPipeline, step: gl.tensor, WG: gl.conste
 
 
 @jit
-def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
-    return [part * for_rows_of(rescale, part)[:, None] for part in acc]
+def _rescale(acc: gl.tuple, rescale: gl.tensor, LAZILY: gl.constexpr = False) -> gl.tuple:
+    if LAZILY:
+        return [scale_rows_unless_one(part, for_rows_of(rescale, part)) for part in acc]
+    else:
+        return [part * for_rows_of(rescale, part)[:, None] for part in acc]
 
 
 @jit
@@ -170,7 +185,12 @@ def _end_item(
     out = acc[0] if len(acc) == 1 else concatenate(acc[0], acc[1])
     row_sum = sums if VARIANT.tiling.segment else gl.sum(sums, 1)
     softmax = Softmax(for_rows_of(row_max, out), for_rows_of(row_sum, out), out)
-    out = item_epilogue(params, problem, items, ordinal, softmax, WG, VARIANT)
+    if not VARIANT.splits_keys:
+        out = item_epilogue(params, problem, items, ordinal, softmax, WG, VARIANT)
+    elif WG == 0:
+        item_epilogue(params, problem, items, ordinal, take_sums(params.handover, ordinal, softmax), WG, VARIANT)
+    else:
+        give_sums(params.handover, ordinal, softmax)
     if VARIANT.tiling.segment and len(acc) == 1:
         acc = (out,)
     return acc
@@ -190,7 +210,9 @@ def consume(
     TILING: gl.constexpr = VARIANT.tiling
     DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
     QK: gl.constexpr = k_pipe.tiles[0].dtype
-    KEYS: gl.constexpr = VARIANT.geometry.keys
+    KEYS: gl.constexpr = VARIANT.geometry.keys // (2 if VARIANT.splits_keys else 1)
+    HALF: gl.constexpr = 0 if VARIANT.splits_keys else WG  # of the tile's rows
+    SLACK: gl.constexpr = 8 * VARIANT.geometry.rescales_lazily
     Q_BITS: gl.constexpr = 8 * VARIANT.geometry.q_bytes
     SCORES: gl.constexpr = product_layout(KEYS, Q_BITS)
     HELD: gl.constexpr = gl.DotOperandLayout(0, SCORES, 32 // Q_BITS)
@@ -198,13 +220,13 @@ def consume(
     REST: gl.constexpr = VARIANT.geometry.value_rest
     # With a fourth warpgroup a thread starts with 128 registers, and ptxas refuses any instruction that names more.
     OUTPUT: gl.constexpr = product_layout(min(WIDTH, 128) if VARIANT.geometry.dequantises_v else WIDTH)
-    row = gl.arange(0, WG_ROWS, gl.SliceLayout(1, SCORES)) + WG * WG_ROWS
+    row = gl.arange(0, WG_ROWS, gl.SliceLayout(1, SCORES)) + HALF * WG_ROWS
     blank = gl.zeros([WG_ROWS, KEYS], gl.float32, SCORES)
     acc: gl.tuple = (gl.zeros([WG_ROWS, WIDTH], gl.float32, OUTPUT),)
     if REST:
         acc += (gl.zeros([WG_ROWS, REST], gl.float32, product_layout(REST)),)
     packed, sums = pack(blank, DTYPE), _thread_sums(blank, TILING)
-    held = as_words(items.q[0].index(WG).load(HELD).to(QK))
+    held = as_words(items.q[0].index(HALF).load(HELD).to(QK))
     row_max = gl.zeros([WG_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     q_factors = row_max + 1
     ordinal, step, opened = 0, 0, 0  # the item's first step,
@@ -223,12 +245,12 @@ def consume(
                 )
                 held, q_factors = gl.convert_layout(half, HELD, True), for_rows_of(factors, blank)
             else:
-                held = as_words(items.q[0].index(WG).load(HELD))
+                held = as_words(items.q[0].index(HALF).load(HELD))
             mbarrier.arrive(items.empty)
         left -= 1
         q: gl.tuple = (from_words(held, QK),)
         if len(items.q) == 2:
-            q += (as_dtype(items.q[1].index(q_stage(ordinal, WG, 1)), QK),)
+            q += (as_dtype(items.q[1].index(q_stage(ordinal, HALF, 1)), QK),)
 
         # At a program's first step, PV runs on stale memory and is dropped.
         p = unpack(packed, DTYPE, OUTPUT)
@@ -240,13 +262,15 @@ def consume(
         )
         if not VARIANT.shared:
             lo, hi = row_spans(problem.masking, item, rows)
+        if VARIANT.some_shared:
+            lo, hi = gl.where(is_shared(item), item.begin, lo), gl.where(is_shared(item), item.end, hi)
         unmasked = gl.where(left <= key_range.unmasked_stop, gl.maximum(left - key_range.unmasked_first, 0), 0)
-        busy_steps = unmasked if WG == 0 else gl.where(used_rows(item, TILING) > WG_ROWS, unmasked, 0)
+        busy_steps = unmasked if HALF == 0 else gl.where(used_rows(item, TILING) > WG_ROWS, unmasked, 0)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring, TILING)
         if not VARIANT.shared:
-            scores = _apply_mask(scores, lo, hi, key_range, left, VARIANT)
+            scores = _apply_mask(scores, lo, hi, key_range, left, WG, VARIANT)
         new_max, weights, rescale = exponentiate(gl.where(opens, -float("inf"), row_max), scores, factor)
         new_sums = gl.where(opens, 0.0, sums * _for_sums(rescale, sums)) + _thread_sums(weights, TILING)
         _overlap(rescale, new_sums, problem.scoring, VARIANT)
@@ -260,7 +284,7 @@ def consume(
             acc = _end_item(items, ordinal - 1, problem, params, matrices, row_max, sums, acc, WG, VARIANT)
         row_max, sums, step = new_max, new_sums, step + 1
 
-        if WG == 1:
+        if HALF == 1:
             for n in range(step, step + unmasked - busy_steps):
                 _idle(k_pipe, v_pipe, n, WG, VARIANT)
         for n in range(step, step + busy_steps):
@@ -268,13 +292,14 @@ def consume(
             qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, n > opened + 1, WG, VARIANT)
             products = warpgroup_mma_wait(len(pv), deps=[qk])
             consumer_release(k_pipe, n)
-            row_max, weights, rescale = exponentiate(row_max, *_cap(products, scales, problem.scoring, TILING))
+            scores, factor = _cap(products, scales, problem.scoring, TILING)
+            row_max, weights, rescale = exponentiate(row_max, scores, factor, SLACK)
             sums = sums * _for_sums(rescale, sums) + _thread_sums(weights, TILING)
             _overlap(rescale, sums, problem.scoring, VARIANT)
             acc = _finish(pv, p)
             consumer_release(v_pipe, n - 1)
             packed = pack(weights, DTYPE)
-            acc = _rescale(acc, rescale)  # any earlier, and ptxas serialises the two products
+            acc = _rescale(acc, rescale, SLACK > 0)  # any earlier, and ptxas serialises the two products
         step, left = step + unmasked, left - unmasked
         opens = left == 0
         if opens:
@@ -282,7 +307,7 @@ def consume(
             left = _await_item(items, ordinal)
 
     p = unpack(packed, DTYPE, OUTPUT)
-    acc = _finish(_start_pv(p, consumer_wait(v_pipe, step - 1, True), acc, step > opened + 1), p)
+    acc = _finish(_start_pv(p, _own_keys(v_pipe, step - 1, True, WG, VARIANT), acc, step > opened + 1), p)
     consumer_release(v_pipe, step - 1)
     _end_item(items, ordinal - 1, problem, params, matrices, row_max, sums, acc, WG, VARIANT)
     if WG == 0:  # leave no arrival pending

@@ -12,12 +12,13 @@ from weft_attn.kernels.hopper.gluon import (
     tma,
     tma_store,
 )
-from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, read_item, read_segment
+from weft_attn.kernels.hopper.prefill.handover import Handover
+from weft_attn.kernels.hopper.prefill.pipeline import WG_ROWS, ItemPipeline, read_item, read_prefix, read_segment
 from weft_attn.kernels.hopper.prefill.segments import end_segment
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
-from weft_attn.kernels.steps.prefixes import Sharing, gather_members
+from weft_attn.kernels.steps.prefixes import Prefix, Sharing, gather_members, is_shared, own_offsets
 from weft_attn.kernels.steps.segments import store_segment
 from weft_attn.kernels.steps.softmax import Softmax
 from weft_attn.kernels.steps.split_k import Partials, store_for_merge
@@ -30,8 +31,9 @@ class EpilogueParams(NamedTuple):
 
     descriptor: tma.tensor_descriptor | None
     staging: Shared | None
-    partials: Partials | Sharing | None
-    sharing: Sharing | None  # under batch invariance, where the launch before has taken the shared prefixes
+    partials: Partials | None
+    sharing: Sharing | None
+    handover: Handover | None
 
 
 @jit
@@ -90,20 +92,24 @@ def item_epilogue(
     row = gl.arange(0, WG_ROWS, softmax.row_max.type.layout) + WG * WG_ROWS
     acc = scale_values(problem.cache, softmax.acc, item.head // TILING.group)
     softmax = Softmax(softmax.row_max, softmax.row_sum, acc)
+    prefix = Prefix(0, 0) if params.sharing is None or VARIANT.shared else read_prefix(items, ordinal)
     WIDTH: gl.constexpr = problem.result.out.padded
-    if VARIANT.shared:
-        _, rows, offset = gather_members(params.partials, item, row, TILING)
+    if VARIANT.shared or (VARIANT.some_shared and is_shared(item)):
+        _, rows, offset = gather_members(params.sharing, item, row, TILING)
         if TILING.segment:
-            store_segment(params.partials, offset, rows.live, _columns(acc), softmax, WIDTH)
+            store_segment(params.sharing, offset, rows.live, _columns(acc), softmax, WIDTH)
         else:
-            store_for_merge(params.partials, offset, rows.live, _columns(acc), softmax, WIDTH, KEPT=False)
+            store_for_merge(params.sharing, offset, rows.live, _columns(acc), softmax, WIDTH, KEPT=False)
     elif TILING.segment and params.partials is not None:
         segment = read_segment(items, ordinal)
         softmax, is_whole = end_segment(
-            params.partials, params.sharing, item, segment, row, _columns(acc), softmax, WIDTH, TILING
+            params.partials, params.sharing, item, segment, prefix, row, _columns(acc), softmax, WIDTH, TILING
         )
         if is_whole:
             _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
+    elif VARIANT.some_shared and (item.splits == 1) & (prefix.splits > 0):
+        rows = item_rows(item, row, TILING)
+        store_for_merge(params.sharing, own_offsets(prefix, rows, TILING), rows.live, _columns(acc), softmax, WIDTH)
     elif params.partials is None or item.splits == 1:
         _unsplit_epilogue(params, problem.result, item, row, softmax, WG, VARIANT)
     else:

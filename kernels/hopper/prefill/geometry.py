@@ -28,7 +28,7 @@ class Geometry:
     k_bits: int  # of an element in the cache
     v_bits: int
     rotates: bool  # q, by a matrix of 64 rows for each 64 columns
-    staged: bool  # there is room for the output to leave through TMA
+    staged: bool  # there is room for the output to leave through TMA, or for one consumer's sums to reach the other
 
     @property
     def columns(self) -> int:
@@ -49,7 +49,14 @@ class Geometry:
     @property
     def overlapped_rows(self) -> int:
         """Of a thread's two, those whose exponents take no longer than PV. A dequantiser competes with them."""
+        if self.rescales_lazily:
+            return 2 * (self.values >= 128)
         return 0 if self.dequantises_v else self.values // 128
+
+    @property
+    def rescales_lazily(self) -> bool:
+        """Products in FP8 leave instructions the limit, and a rounded q hides the error that this adds."""
+        return self.q_bytes == 1
 
     @property
     def shared_memory(self) -> int:
@@ -71,8 +78,19 @@ class Variant:
     dense: bool
     starts_late: bool  # an item's keys may start anywhere
     stream_k: bool  # each program follows its own items
-    shared: bool  # the items are those of shared prefixes
+    shared: bool  # the items are those of shared prefixes,
+    some_shared: bool  # or only a program's first ones are
     from_scratch: bool  # the launch before has dequantised the keys, and started the timer
+
+    @property
+    def splits_keys(self) -> bool:
+        """Whether a tile is so low that both consumers take all its rows, each against half of every key tile."""
+        return self.tiling.rows < ROWS
+
+    @property
+    def takes_turns(self) -> bool:
+        """At the tensor cores. Low tiles leave those time to spare, and a dequantiser needs the barriers."""
+        return not (self.splits_keys or self.geometry.dequantises_v)
 
     @property
     def boxes_rows(self) -> bool:

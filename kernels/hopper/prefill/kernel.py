@@ -13,6 +13,7 @@ from weft_attn.kernels.hopper.prefill.consumer import consume
 from weft_attn.kernels.hopper.prefill.dequantise import dequantise
 from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams
 from weft_attn.kernels.hopper.prefill.geometry import Variant, choose_geometry
+from weft_attn.kernels.hopper.prefill.handover import make_handover
 from weft_attn.kernels.hopper.prefill.loader import load_keys
 from weft_attn.kernels.hopper.prefill.pipeline import (
     K_EMPTY,
@@ -36,12 +37,13 @@ from weft_attn.kernels.problem import Launch, Merge, Operands, Problem, Work
 from weft_attn.kernels.runtime.launch import Launcher, begin_launch
 from weft_attn.kernels.runtime.timer import Timer, count_saved, start_timer, stop_timer
 from weft_attn.kernels.steps.cost import dense_cost, planned_cost, saved_bytes
+from weft_attn.kernels.steps.epilogue import Result, clear_unowned
 from weft_attn.kernels.steps.prefixes import Sharing, tall_queue
 from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.config import LaunchConfig
 from weft_attn.kernels.tiles.formats import FORMATS, CacheFormat
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SMS, Queue
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, SHARED_ITEMS, SMS, Queue, owned_span
 from weft_attn.kernels.tiles.nibbles import codes_of
 from weft_attn.kernels.tiles.views import format_of
 
@@ -60,9 +62,20 @@ def _consumer(
             start_timer(timer, now, True, dense_cost(work.queries, work.keys, problem.masking.band, problem.rates))
         else:
             start_timer(timer, now, True, planned_cost(work.queue, problem.rates))
-        if work.sharing is not None:
+        if work.sharing is not None and not VARIANT.shared:
             count_saved(timer, saved_bytes(work.queue, problem.rates))
     consume(items, k_pipe, v_pipe, problem, params, matrices, WG, VARIANT)
+
+
+@jit
+def _clear_unowned(result: Result, queue: Queue, tokens: gl.tensor, TILING: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    begin, end = owned_span(queue)
+    if end - begin < tokens:
+        lane = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
+        column = gl.arange(0, result.out.padded, gl.SliceLayout(0, LAYOUT))
+        gdc_wait()
+        clear_unowned(result, begin, end, tokens, TILING.kv_heads * TILING.group, lane, column)
 
 
 @Launcher
@@ -71,9 +84,9 @@ def _prefill(
     k: tma.tensor_descriptor, v: tma.tensor_descriptor, q: tma.tensor_descriptor | None,
     out: tma.tensor_descriptor | None, q_rest: tma.tensor_descriptor | None, k_rest: tma.tensor_descriptor | None,
     v_rest: tma.tensor_descriptor | None, k_runs: Runs, v_runs: Runs, problem: Problem, queue: Queue,
-    partials: Partials | Sharing | None, sharing: Sharing | None, timer: Timer | None, page_table: gl.tensor | None,
+    partials: Partials | None, sharing: Sharing | None, timer: Timer | None, page_table: gl.tensor | None,
     table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor,
-    VARIANT: gl.constexpr,
+    CLEARS_UNOWNED: gl.constexpr, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
     """Loaders fill the raw pipelines. Those are the consumers' own, unless tiles are dequantised on the way.
 
@@ -93,23 +106,28 @@ def _prefill(
     v_raw = make_raw_pipeline(v_pipe, v.dtype, problem.cache.v.encoding, RAW_V_EMPTY) if TILES.dequantises_v else v_pipe
     staging0 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     staging1 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
+    handover = make_handover(TILES.out_columns) if VARIANT.splits_keys else None
     fence_async_shared()
 
     if VARIANT.shared:
-        queue = tall_queue(partials)
+        queue = tall_queue(sharing)
     count, sms = dense_items, gl.num_programs(0)
     if not VARIANT.dense:
         count = gl.load(queue.header + BUSY_PROGRAMS)
         sms = gl.minimum(sms, gl.load(queue.header + SMS))
+    if CLEARS_UNOWNED:
+        _clear_unowned(problem.result, queue, queries, VARIANT.tiling)
     # The other SMs take the decodes: by segments from the back of this queue, or else in a launch of their own.
     programs, at_front = (gl.num_programs(0), sms) if VARIANT.tiling.segment else (sms, None)
-    if gl.program_id(0) >= gl.minimum(count, programs):
+    shared_count = 0 if sharing is None or VARIANT.shared else gl.load(queue.header + SHARED_ITEMS)
+    if gl.program_id(0) >= gl.maximum(gl.minimum(count, programs), shared_count * VARIANT.some_shared):
         if gl.program_id(0) == 0:  # or the launch could end before the one that it follows
             gdc_wait()
         return
     matrices = make_matrices(problem.cache.k, TILES.columns) if TILES.rotates else ()
-    params = SchedulerParams(queue, partials, sharing, count, programs, at_front, queries, keys, splits)
-    first, second = EpilogueParams(out, staging0, partials, sharing), EpilogueParams(out, staging1, partials, sharing)
+    params = SchedulerParams(queue, partials, sharing, shared_count, count, programs, at_front, queries, keys, splits)
+    first = EpilogueParams(out, staging0, partials, sharing, handover)
+    second = EpilogueParams(out, staging1, partials, sharing, handover)
     gl.warp_specialize(
         [
             (_consumer, (items, k_pipe, v_pipe, problem, first, matrices, params, timer, 0, VARIANT)),
@@ -136,7 +154,10 @@ def _prepare(
     page_size = None if problem.cache.page_size is None or from_scratch else k.shape[1]
     starts_late = problem.masking.span_starts is not None or problem.masking.band.left is not None
     stream_k, shared = config.merge_tokens > 0, config.only_prefixes
-    variant = Variant(tiling, geometry, page_size, q.ndim == 4, starts_late, stream_k, shared, from_scratch)
+    some_shared = stream_k and config.shared_rows > 0
+    variant = Variant(
+        tiling, geometry, page_size, q.ndim == 4, starts_late, stream_k, shared, some_shared, from_scratch
+    )
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
     keys, k_runs = describe_keys(
         k, page_size, geometry.keys, min(geometry.held * geometry.k_bits // 8, 128) // k.itemsize
@@ -144,7 +165,7 @@ def _prepare(
     values, v_runs = describe_keys(
         v, page_size, geometry.keys, min(geometry.values * geometry.v_bits // 8, 128) // v.itemsize
     )
-    staged = geometry.staged and out.itemsize == 2 and tiling.group % tiling.heads == 0
+    staged = geometry.staged and not variant.splits_keys and out.itemsize == 2 and tiling.group % tiling.heads == 0
     outputs = describe_rows(out, geometry.out_columns, tiling) if rows and staged else None
     key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < 64 else None
     row_rests = describe_rows(q, geometry.rest, tiling) if rows and key_rests else None
@@ -154,12 +175,12 @@ def _prepare(
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
         q, k, v, out, _ = operands
         queue = work.queue or dense_queue(q)
-        partials, sharing = (work.sharing, None) if shared else (work.partials, work.sharing)
+        partials = None if shared else work.partials
         prefill(
             min(work.programs, sms), keys(k), values(v), rows and rows(q), outputs and outputs(out),
             row_rests and row_rests(q), key_rests and key_rests(k), value_rests and value_rests(v), k_runs, v_runs,
-            problem, queue, partials, sharing, timer, work.page_table, work.table_stride, work.programs, work.tokens,
-            work.keys, work.splits, variant,
+            problem, queue, partials, work.sharing, timer, work.page_table, work.table_stride, work.programs,
+            work.tokens, work.keys, work.splits, work.clears_unowned, variant,
         )  # fmt: skip
 
     return launch
@@ -185,7 +206,7 @@ def _prepare_nibbles(problem: Problem, direct: Launch, config: LaunchConfig, sms
 
 
 def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | None) -> Launch:
-    """Its items have 128 rows."""
+    """Its items have 128 rows, or 64."""
     k, v = problem.cache[:2]
     attend = _prepare(problem, codes_of(k), codes_of(v), map(format_of, (k, v)), config, sms, timer)
     if format_of(v).bits == 4:
@@ -198,6 +219,7 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
         attend(problem, operands, work)
         may_split = work.partials is not None and (work.queue is not None or work.splits > 1)
-        return functools.partial(merge, problem[2], work) if may_split and not config.only_prefixes else None
+        merges = may_split and not config.only_prefixes
+        return functools.partial(merge, problem[2], work._replace(clears_unowned=False)) if merges else None
 
     return launch

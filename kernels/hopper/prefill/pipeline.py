@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, named_arrive, named_wait, swizzle
+from weft_attn.kernels.steps.prefixes import PREFIX_SIZE, Prefix
 from weft_attn.kernels.tiles.formats import has_nibbles
 from weft_attn.kernels.tiles.items import ITEM_SIZE, Item
 from weft_attn.kernels.tiles.nibbles import scale_count
 
-WG_ROWS = gl.constexpr(64)  # each of two warpgroups computes this many rows of a tile
+WG_ROWS = gl.constexpr(64)  # each of two warpgroups computes this many rows of a tile, which may be the same
 SCALE_ROWS = gl.constexpr(32)  # a loader copies the scales of so many keys at once, and as many are dequantised
 # Named barriers, in pairs; Triton's own stay below 8. Consumers take turns only where no raw pipeline needs them.
 K_EMPTY, V_EMPTY, RAW_K_EMPTY, RAW_V_EMPTY, TURNS = map(gl.constexpr, (8, 10, 12, 14, 12))
@@ -26,15 +27,14 @@ class KeyRange(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Under batch invariance, which of an item's segments a record holds. It follows the key range."""
+    """Under batch invariance, which of an item's segments a record holds. It follows the request's `Prefix`."""
 
     index: gl.tensor  # it counts down to 0
     continues: gl.tensor  # 1 if the record before was of the same item
-    prefix_splits: gl.tensor  # the request's `Prefix`
-    prefix_slot: gl.tensor
 
 
 _RANGE_FIELDS, _SEGMENT_FIELDS = gl.constexpr(len(KeyRange._fields)), gl.constexpr(len(Segment._fields))
+_PREFIX_AT = gl.constexpr(ITEM_SIZE.value + _RANGE_FIELDS.value)
 
 
 class ItemPipeline(NamedTuple):
@@ -131,11 +131,14 @@ def _read(items: ItemPipeline, ordinal: gl.tensor, FIRST: gl.constexpr, COUNT: g
 
 
 @jit
-def push_item(items: ItemPipeline, ordinal: gl.tensor, item: Item, key_range: KeyRange, segment: gl.tuple) -> None:
+def push_item(
+    items: ItemPipeline, ordinal: gl.tensor, item: Item, key_range: KeyRange, prefix: gl.tuple, segment: gl.tuple
+) -> None:
     """Push a program's `ordinal`-th item."""
     _write(items, ordinal, 0, item)
     _write(items, ordinal, ITEM_SIZE, key_range)
-    _write(items, ordinal, ITEM_SIZE + _RANGE_FIELDS, segment)
+    _write(items, ordinal, _PREFIX_AT, prefix)
+    _write(items, ordinal, _PREFIX_AT + PREFIX_SIZE, segment)
     mbarrier.arrive(items.full)
 
 
@@ -150,8 +153,13 @@ def read_key_range(items: ItemPipeline, ordinal: gl.tensor) -> KeyRange:
 
 
 @jit
+def read_prefix(items: ItemPipeline, ordinal: gl.tensor) -> Prefix:
+    return Prefix(*_read(items, ordinal, _PREFIX_AT, PREFIX_SIZE))
+
+
+@jit
 def read_segment(items: ItemPipeline, ordinal: gl.tensor) -> Segment:
-    return Segment(*_read(items, ordinal, ITEM_SIZE + _RANGE_FIELDS, _SEGMENT_FIELDS))
+    return Segment(*_read(items, ordinal, _PREFIX_AT + PREFIX_SIZE, _SEGMENT_FIELDS))
 
 
 @jit

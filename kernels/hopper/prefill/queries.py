@@ -29,7 +29,7 @@ def load_q(
 ) -> None:  # fmt: skip
     TILES: gl.constexpr = VARIANT.geometry
     mbarrier.expect(items.q_full, VARIANT.tiling.rows * TILES.columns * TILES.q_bytes)
-    for wg in gl.static_range(2):
+    for wg in gl.static_range(VARIANT.tiling.rows // WG_ROWS):
         request, row = item.request if VARIANT.dense else 0, item.first_row + item.token + wg * q.block_shape[1]
         for i in gl.static_range(len(items.q)):
             tile, source = items.q[i].index(q_stage(ordinal, wg, i)), q if i == 0 or rest is None else rest
@@ -60,7 +60,7 @@ def _copy_rows(
 def gather_q(
     items: ItemPipeline, ordinal: gl.tensor, item: Item, q: View, sharing: Sharing | None, VARIANT: gl.constexpr
 ) -> None:
-    """Rows past the last token keep what they held, which reaches no other row."""
+    """`sharing` is given for a shared item. Rows past the last token keep what they held, which harms no other."""
     TILING: gl.constexpr = VARIANT.tiling
     COPY: gl.constexpr = 16 // VARIANT.geometry.q_bytes
     COPIES: gl.constexpr = gl.BlockedLayout([1, COPY], [8, 4], [1, 1], [1, 0])
@@ -68,7 +68,7 @@ def gather_q(
     aligned = Table(q.base, [stride // COPY * COPY for stride in q.strides])  # type: ignore[arg-type]
     for first_row in range(0, used_rows(item, TILING), _ROWS):
         row = gl.arange(0, _ROWS, gl.SliceLayout(1, COPIES)) + first_row
-        rows = gather_members(sharing, item, row, TILING)[1] if VARIANT.shared else item_rows(item, row, TILING)
+        rows = gather_members(sharing, item, row, TILING)[1] if sharing is not None else item_rows(item, row, TILING)
         starts = at_rows(aligned, rows).to(gl.pointer_type(items.q[0].dtype))
         for i in gl.static_range(len(items.q)):
             _copy_rows(items, ordinal, first_row, starts[:, None], rows.live[:, None], q.width, i)

@@ -10,7 +10,7 @@ from weft_attn.kernels.hopper.tickets import claim, first_index
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.masks import Masking, row_spans
-from weft_attn.kernels.steps.prefixes import Sharing
+from weft_attn.kernels.steps.prefixes import Sharing, load_prefix
 from weft_attn.kernels.steps.split_k import Partials, needs_no_merge
 from weft_attn.kernels.tiles.band import Band, visible_keys
 from weft_attn.kernels.tiles.items import (
@@ -28,14 +28,18 @@ from weft_attn.kernels.tiles.items import (
     whole_item,
     with_keys,
 )
+from weft_attn.kernels.tiles.views import View
+
+_NONE = gl.constexpr(-1)
 
 
 class SchedulerParams(NamedTuple):
     """Where items come from: a planned queue, or the shape of a dense batch."""
 
     queue: Queue
-    partials: Partials | Sharing | None
+    partials: Partials | None
     sharing: Sharing | None
+    shared_count: gl.tensor
     count: gl.tensor
     programs: gl.tensor  # that take them
     at_front: gl.tensor | None  # if only so many do from the queue's front, and the rest from its back
@@ -127,14 +131,34 @@ def _align(item: Item, band: Band, VARIANT: gl.constexpr) -> tuple[Item, KeyRang
 
 
 @jit
+def _whole_tiles(item: Item, VARIANT: gl.constexpr) -> KeyRange:
+    """Of a shared item, all of whose rows see all its keys."""
+    tiles = (item.end - item.begin) // VARIANT.geometry.keys
+    return KeyRange(item.begin, tiles, 0, tiles)
+
+
+@jit
 def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Item, KeyRange]:
-    if VARIANT.shared:  # whole tiles, which all rows see
-        tiles = (item.end - item.begin) // VARIANT.geometry.keys
-        return item, KeyRange(item.begin, tiles, 0, tiles)
+    if VARIANT.shared:
+        return item, _whole_tiles(item, VARIANT)
     elif VARIANT.starts_late:
         return _narrow_to_spans(item, masking, VARIANT)
     else:
         return _align(item, masking.band, VARIANT)
+
+
+@jit
+def _push_shared(items: ItemPipeline, q: View, work: SchedulerParams, VARIANT: gl.constexpr) -> gl.tensor:
+    """Shared items go round-robin, and nothing waits for them but the merge. Returns how many the program has."""
+    ordinal = 0
+    for index in range(gl.program_id(0), work.shared_count, gl.num_programs(0)):
+        item = load_item(work.sharing.items, index)
+        mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
+        push_item(items, ordinal, item, _whole_tiles(item, VARIANT), (), ())
+        gdc_wait()
+        gather_q(items, ordinal, item, q, work.sharing, VARIANT)
+        ordinal += 1
+    return ordinal
 
 
 @jit
@@ -145,14 +169,17 @@ def schedule(
     """A program starts with an item of its own, and then claims more from an atomic counter, or follows its share."""
     TILING: gl.constexpr = VARIANT.tiling
     index, ordinal, resume = first_index(work.count, work.at_front), 0, 0
-    live = ordinal == 0
+    if VARIANT.some_shared:
+        ordinal = _push_shared(items, problem.q, work, VARIANT)
+        index = gl.where(index < work.count, index, _NONE)
+    live = ordinal >= 0
     while live:
         if not VARIANT.stream_k:  # a claim waits until it is needed, lest another program be free sooner
             mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         if not VARIANT.stream_k and (ordinal > 0) & (resume == 0):
             index = claim(work.queue.header, work.count, work.programs, work.at_front)
-        live = (ordinal == 0) | (index != 0) if VARIANT.stream_k else index < work.count
-        index = gl.where(live, index, gl.program_id(0))
+        live = index != _NONE if VARIANT.stream_k else index < work.count
+        index = gl.where(live, index, 0)
         if VARIANT.dense:
             item = dense_item(index, work.queries, work.keys, Lengths(), work.splits, problem.masking.band, TILING)
         else:
@@ -160,25 +187,28 @@ def schedule(
         if problem.masking.span_starts is not None:
             gdc_wait()
             item, resume = _cut_at_gap(item, resume, problem.masking, work.partials, TILING)
+        prefix = (
+            () if work.sharing is None or VARIANT.shared else load_prefix(work.sharing, item, work.shared_count > 0)
+        )
         segment: gl.tuple = ()
         if TILING.segment and not VARIANT.shared:
-            item, segment = next_segment(item, resume, work.sharing, TILING)
+            item, segment = next_segment(item, resume, TILING)
             resume = segment.index
         item, key_range = _find_keys(item, problem.masking, VARIANT)
         origin, tiles, unmasked_first, unmasked_stop = key_range
         if VARIANT.stream_k:
             mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         key_range = KeyRange(origin, gl.where(live, tiles, 0), unmasked_first, unmasked_stop)
-        push_item(items, ordinal, item, key_range, segment)
+        push_item(items, ordinal, item, key_range, prefix, segment)
         gdc_wait()
         if not live:
             mbarrier.arrive(items.q_full)
         elif VARIANT.boxes_rows and (not TILING.packed_heads or not packs_heads(item, TILING)):
             load_q(items, ordinal, item, q, q_rest, VARIANT)
         else:
-            gather_q(items, ordinal, item, problem.q, work.partials, VARIANT)
+            gather_q(items, ordinal, item, problem.q, work.sharing if VARIANT.shared else None, VARIANT)
         if not VARIANT.shared and live & (item.splits > 1):
             count_split(timer)
         if VARIANT.stream_k:
-            index = item.successor
+            index = gl.where(item.successor != 0, item.successor, _NONE)
         ordinal += 1

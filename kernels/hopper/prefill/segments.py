@@ -5,38 +5,34 @@ A consumer has no registers for the sum so far, so that waits in a slot of the p
 
 from weft_attn.kernels.hopper.gluon import gl, jit
 from weft_attn.kernels.hopper.prefill.pipeline import Segment
-from weft_attn.kernels.steps.prefixes import Prefix, Sharing, load_prefix, prefix_offsets
-from weft_attn.kernels.steps.segments import add_segment, load_segment, store_segment
-from weft_attn.kernels.steps.softmax import Softmax
+from weft_attn.kernels.steps.prefixes import Prefix, Sharing, own_offsets
+from weft_attn.kernels.steps.segments import load_segment, store_segment
+from weft_attn.kernels.steps.softmax import Softmax, add_softmax
 from weft_attn.kernels.steps.split_k import Partials
 from weft_attn.kernels.tiles.items import Item, item_rows, key_tiles, slice_keys, with_keys
 
 
 @jit
-def next_segment(item: Item, left: gl.tensor, sharing: Sharing | None, TILING: gl.constexpr) -> tuple[Item, Segment]:
+def next_segment(item: Item, left: gl.tensor, TILING: gl.constexpr) -> tuple[Item, Segment]:
     """The last of the segments that are `left` of an item. A new item has 0 left."""
     index = gl.where(left > 0, left, key_tiles(item.begin, item.end, TILING.segment)) - 1
     begin, end = slice_keys(item.begin, item.end, index, index + 1, TILING.segment)
-    prefix = load_prefix(sharing, item, True) if sharing is not None else Prefix(0, 0)
-    return with_keys(item, begin, end, item.slot), Segment(index, (left > 0).to(gl.int32), *prefix)
+    return with_keys(item, begin, end, item.slot), Segment(index, (left > 0).to(gl.int32))
 
 
 @jit
 def end_segment(
-    partials: Partials, sharing: Sharing | None, item: Item, segment: Segment, row: gl.tensor, column: gl.tensor,
-    softmax: Softmax, WIDTH: gl.constexpr, TILING: gl.constexpr,
+    partials: Partials, sharing: Sharing | None, item: Item, segment: Segment, prefix: Prefix, row: gl.tensor,
+    column: gl.tensor, softmax: Softmax, WIDTH: gl.constexpr, TILING: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor]:  # fmt: skip
     """The sum so far, and whether it is the rows' whole result. If not, it has been stored."""
-    HEADS: gl.constexpr = TILING.kv_heads * TILING.group
     rows, own = item_rows(item, row, TILING), gl.program_id(0)
     if segment.continues != 0:
-        softmax = add_segment(load_segment(partials, own * TILING.rows + row, rows.live, column, WIDTH), softmax)
+        softmax = add_softmax(load_segment(partials, own * TILING.rows + row, rows.live, column, WIDTH), softmax)
     is_whole = (segment.index == 0) & (item.splits == 1)
     if not is_whole:
         slot = gl.where(segment.index > 0, own, item.slot)
         store_segment(partials, slot * TILING.rows + row, rows.live, column, softmax, WIDTH)
-    elif sharing is not None and segment.prefix_splits > 0:
-        prefix = Prefix(segment.prefix_splits, segment.prefix_slot)
-        offset = prefix_offsets(prefix, rows, HEADS) + prefix.splits * HEADS
-        store_segment(sharing, offset, rows.live, column, softmax, WIDTH)
-    return softmax, is_whole & (segment.prefix_splits == 0)
+    elif sharing is not None and prefix.splits > 0:
+        store_segment(sharing, own_offsets(prefix, rows, TILING), rows.live, column, softmax, WIDTH)
+    return softmax, is_whole & (prefix.splits == 0)
