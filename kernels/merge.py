@@ -137,7 +137,7 @@ def _merge(
     if not is_needed:
         return
     cuda.gdc_wait()
-    if sharing is not None and has_prefixes:  # a loop of its own, since its addresses would cost the other registers
+    if queue is not None and sharing is not None and has_prefixes:  # in one loop, the two would spill
         ROWS: tl.constexpr = TILING.rows // BLOCKS
         for each in range(index, count, programs):
             first = load_item(queue.items, each)
@@ -167,7 +167,12 @@ def merge_blocks(problem: Problem, tiling: Tiling) -> int:
 
 
 def prepare_merge(
-    problem: Problem, tiling: Tiling, sms: int, timer: Timer | None, has_spans: bool = False
+    problem: Problem,
+    tiling: Tiling,
+    sms: int,
+    timer: Timer | None,
+    has_spans: bool = False,
+    clears_unowned: bool = False,
 ) -> Callable[[Result, Work], None]:
     """With `has_spans`, the launch before says of each tile whether it `needs_no_merge`."""
     merge, band = _merge.prepare(num_warps=4, maxnreg=_REGISTERS, dependent=True), problem.masking.band
@@ -175,5 +180,5 @@ def prepare_merge(
     most = max(sms, _PROGRAMS_AN_SM * sms // blocks)
     return lambda result, work: merge(
         min(work.programs, most) * blocks, result, work.queue, work.partials, work.sharing, timer, band,
-        work.programs, work.tokens, work.keys, work.splits, blocks, has_spans, work.clears_unowned, tiling,
+        work.programs, work.tokens, work.keys, work.splits, blocks, has_spans, clears_unowned, tiling,
     )  # fmt: skip

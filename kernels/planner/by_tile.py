@@ -18,7 +18,7 @@ from weft_attn.kernels.planner.schedule import (
 )
 from weft_attn.kernels.planner.scratch import place_in_scratch
 from weft_attn.kernels.tiles.band import Band
-from weft_attn.kernels.tiles.items import Request, key_range, key_tiles, leading_splits, tiled_item
+from weft_attn.kernels.tiles.items import Item, Request, key_range, key_tiles, leading_splits, slice_keys, tiled_item
 
 
 @triton.jit
@@ -68,6 +68,22 @@ def _fit_segments(
 
 
 @triton.jit
+def _emit_tail(
+    sub_batch: SubBatch, place: tl.tensor, tile: Item, live: tl.tensor, cut: Cut, TILING: tl.constexpr
+) -> None:
+    """The splits of the tiles at `place` in the tail. Those that read the same keys follow each other."""
+    splits, first_slot = place * 0 + cut.tail_splits, place * cut.tail_splits
+    for split in range(cut.tail_splits):
+        size = tl.cdiv(key_tiles(tile.begin, tile.end, TILING.keys), splits)
+        begin, end = slice_keys(tile.begin, tile.end, split * size, (split + 1) * size, TILING.keys)
+        item = Item(
+            tile.request, tile.first_row, tile.tokens, tile.queries, tile.first_key, tile.keys, tile.token, tile.head,
+            begin, end, splits, first_slot, first_slot + split, tile.successor,
+        )  # fmt: skip
+        emit(sub_batch, cut.whole + split * cut.tail + place, item, live)
+
+
+@triton.jit
 def schedule_by_tile(
     batch: Batch, sub_batch: SubBatch, band: Band, cut: Cut, uses_scratch: tl.tensor, PACKED: tl.constexpr,
     SCHEDULE: tl.constexpr,
@@ -108,7 +124,12 @@ def schedule_by_tile(
             index = first_item + ordinal * step
             successor = tl.where(index + SCHEDULE.segment_programs < total, index + SCHEDULE.segment_programs, 0)
             item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING, own_shared, cut.halves)
-            emit(sub_batch, index, item, ordinal < count)
+            live = ordinal < count
+            if SCHEDULE.chunk_slots:
+                in_tail = (cut.tail > 0) & (index >= cut.whole)
+                _emit_tail(sub_batch, index - cut.whole, item, live & in_tail, cut, TILING)
+                live &= ~in_tail
+            emit(sub_batch, index, item, live)
         shortest_split = tl.min(tl.where(slots > 0, length, tl.max(length)))
         split_items = tl.where(
             tl.sum(slots) > 0, items_before + tl.sum(tl.where(length >= shortest_split, items, 0)), split_items
@@ -117,4 +138,7 @@ def schedule_by_tile(
         slots_before += tl.sum(slots)
     if SCHEDULE.two_ended:
         split_items = tl.where(split_items > 0, total, 0)
+    if SCHEDULE.chunk_slots and cut.tail > 0:
+        items_before = cut.whole + cut.tail * cut.tail_splits
+        split_items = items_before
     return items_before, split_items

@@ -12,6 +12,7 @@ from weft_attn.kernels.tiles.items import Request, key_range, key_tiles
 # In the time of a key tile: what it costs a program to store a partial result and to merge one, and the merge to start.
 _STORE_COST, _MERGE_COST, _MERGE_LATENCY = tl.constexpr(3), tl.constexpr(2), tl.constexpr(2)
 _HALF_COST = tl.constexpr(0.75)  # and a key tile for half of the rows, unless it is an item's first
+_EVEN = tl.constexpr(0.75)  # tiles that are so long, against the longest, end in waves
 _TOLERANCE = tl.constexpr(1.03)  # of estimates. Within it the prefill gets more SMs, since it cannot take them later
 
 
@@ -30,6 +31,9 @@ class Cut(NamedTuple):
 
     limit: tl.tensor  # the key tiles of a split
     halves: tl.tensor  # 1 if each is cut into an upper and a lower half instead
+    whole: tl.tensor = 0  # or else so many stay whole,
+    tail: tl.tensor = 0  # and these last ones
+    tail_splits: tl.tensor = 0  # have so many splits
 
 
 @triton.jit
@@ -113,6 +117,18 @@ def _choose_split_size(
 
 
 @triton.jit
+def _tail_splits(load: Load, programs: tl.tensor, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """Row tiles of about one length end on a partial wave, whose splits can fill the chip. 0 if that gains little."""
+    splits = 2 + tl.arange(0, 8)
+    slots = load.tiles % programs * splits
+    time = tl.cdiv(slots, programs) * (load.longest / splits + OVERHEAD + _STORE_COST)
+    time = tl.where(slots <= SCHEDULE.chunk_slots, time + slots * _MERGE_COST / programs + _MERGE_LATENCY, float("inf"))
+    ends_on_a_tail = (load.tiles > programs) & (load.tiles % programs > 0) & (load.shortest >= load.longest * _EVEN)
+    pays = load.shortest - tl.min(time) > load.length / programs * (_TOLERANCE - 1)
+    return tl.where(ends_on_a_tail & pays, tl.argmin(time, 0) + 2, 0)
+
+
+@triton.jit
 def choose_cut(
     batch: Batch, band: Band, load: Load, programs: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
 ) -> Cut:
@@ -122,7 +138,11 @@ def choose_cut(
         halved = measure_tiles(batch, band, 1, PACKED, SCHEDULE)
         fits = halved.tiles <= min(SCHEDULE.wave + SCHEDULE.wave // 8, SCHEDULE.chunk_slots)  # in about one wave
         halves = fits & (_unsplit_time(halved, programs) + OVERHEAD / 2 < _unsplit_time(load, programs))
-    return Cut(limit, halves.to(tl.int32))
+    tail_splits = 0
+    if (load.middle > SHORT_KEYS // SCHEDULE.tiling.keys) & (programs >= SCHEDULE.wave - SCHEDULE.wave // 8):
+        tail_splits = _tail_splits(load, programs, SCHEDULE)
+    tail = tl.where(tail_splits > 0, load.tiles % programs, 0)
+    return Cut(tl.where(tail > 0, load.middle, limit), halves.to(tl.int32), load.tiles - tail, tail, tail_splits)
 
 
 @triton.jit

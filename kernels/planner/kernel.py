@@ -122,7 +122,7 @@ def _schedule_prefill(
     """Beside a decode, the items get so many SMs that the two end at about one time.
 
     Some of the SMs can fill the memory bus, so the two take less time together than in turn. The count is then moved
-    to one that takes the items in whole waves.
+    to one that takes the items in whole waves, unless their tail is split to fit it.
     """
     load, fair_sms = measure_tiles(batch, band, 0, PACKED, SCHEDULE), tl.full([], SCHEDULE.wave, tl.int32)
     scratch_tiles = 0
@@ -140,6 +140,7 @@ def _schedule_prefill(
         if decode_time is not None:
             shortest = (load.shortest + OVERHEAD) * SCHEDULE.tile_nanoseconds
             sms = whole_waves(items, fair_sms, time, shortest, decode_time, SCHEDULE.wave)
+            sms = tl.where(cut.tail > 0, fair_sms, sms)
         counts = _count_sub_batch(batch, band, PACKED, SCHEDULE)
         _write_launch(sub_batch.queue.header, items, sms, split_items, counts)
         if SCHEDULE.scratch_tiles:

@@ -56,7 +56,7 @@ def clear_unowned(
     If the planner has refused the batch, every row is unowned and gets NaN. Gluon has to number a tile's rows and
     columns itself, in a layout.
     """
-    if lane is None:
+    if lane is None or column is None:
         lane, column = tl.arange(0, _CLEAR_ROWS), tl.arange(0, result.out.padded)
     owned, program = owned_end - owned_begin, tl.program_id(0)
     count = (tokens - owned) * HEADS

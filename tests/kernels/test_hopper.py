@@ -138,12 +138,25 @@ def test_split_keys(layout, dim):
         ("paged", [(40, 20001)], {"window": (9000, 0)}),
         ("ragged", [(33, 10000)], {}),
         ("dense", [(50, 9001)], {"causal": True}),
+        pytest.param("paged", [(2500, 20000), (2000, 19000)], {"causal": True}, id="the last wave"),
     ],
 )
 def test_short_chunks_split_by_themselves(layout, lengths, options):
     before = split_parts("prefill")
     Batch(layout, lengths, dim=128).check(**options)
     assert split_parts("prefill") > before
+
+
+@pytest.mark.parametrize("rise", [3.0, 40.0])
+def test_fp8_row_maxes_that_rise_with_every_tile(rise):
+    """Key tiles come last first. A row max may lag them by a factor of 256, and each row rises at its own rate."""
+    batch = Batch("paged", [(200, 1024)], dim=128)
+    batch.q[..., 0] = 8 * torch.rand(200, batch.heads, device=DEVICE)
+    k = torch.randn(1024, batch.kv_heads, 128, device=DEVICE)
+    k[..., 0] = torch.linspace(8 * rise, 0, 1024, device=DEVICE)[:, None]
+    batch.fill(batch.k, 0, k)
+    batch.q, batch.k, batch.v = (x.to(FP8) for x in (batch.q, batch.k, batch.v))
+    batch.check(causal=True, num_splits=1, out_dtype=torch.float16)
 
 
 @pytest.mark.parametrize("decode_launches", [0, 1])

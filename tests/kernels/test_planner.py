@@ -1,13 +1,13 @@
 """The planner's items, read back from its queues."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import accumulate, pairwise, zip_longest
 
 import pytest
 import triton.language as tl
-from batches import Batch, has_halves, ints
+from batches import Batch, has_halves, ints, split_parts
 
 import weft_attn
 from weft_attn.kernels.planner import kernel
@@ -162,7 +162,6 @@ def test_stream_k_evens_out_a_skewed_batch():
     [
         ([(64, 32768)], [32]),
         ([(64, 32768), (32, 40), (20, 8192)], [26, 1, 7]),
-        ([(2560, 32768)], [3]),  # 160 tiles would take two waves
         ([(2048, 32768)], [1]),
         ([(256, 2400)], [6]),
         ([(64, 512)], [1]),
@@ -175,6 +174,32 @@ def test_long_row_tiles_split_their_keys_if_the_chip_has_room(lengths, splits):
     programs = programs_of(lengths, schedule, beside=Schedule(TILING, 1, 16))
     assert_covers(programs, lengths, tiling)
     assert {(item.request, item.splits) for (item,) in programs} == set(enumerate(splits))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "items"),
+    [
+        ([(2560, 32768)], {1: 132, 9: 9 * 28}),
+        ([(2816, 30000), (2816, 32768)], {1: 264, 3: 3 * 88}),
+        ([(4096, 32768)], {1: 256}),  # the last wave is nearly full
+        ([(2560, 2560)], {1: 160}),  # short tiles fill its gaps
+        ([(32, 512)] * 67, {1: 134}),
+    ],
+)
+def test_a_last_partial_wave_splits_its_keys(lengths, items):
+    tiling = Tiling(kv_heads=2, group=4, rows=128, heads=4, keys=64, aligned=True)
+    programs = programs_of(lengths, Schedule(tiling, 1, 9999, wave=132, chunk_slots=528))
+    assert_covers(programs, lengths, tiling)
+    splits = [item.splits for (item,) in programs]
+    assert splits == sorted(splits) and Counter(splits) == items
+
+
+def test_the_portable_kernel_merges_the_splits_of_a_last_wave(plan_for_hopper):
+    plan_for_hopper(sms=4)
+    batch = Batch("paged", [(96, 2100), (60, 2000)], 4, 1, padding=2)
+    before = split_parts("prefill")
+    batch.check(causal=True)
+    assert split_parts("prefill") == before + 4
 
 
 @pytest.mark.parametrize(

@@ -231,6 +231,13 @@ def test_the_portable_kernel_takes_the_prefixes_of_a_call_that_the_hopper_kernel
     assert telemetry.snapshot().fallbacks["options"] == fallbacks + 2
 
 
+@pytest.mark.parametrize("keys", [300, 1100], ids=["whole", "shared"])
+def test_the_portable_kernel_runs_the_plan_of_hopper_drafts(plan_for_hopper, keys):
+    plan_for_hopper(sms=4)
+    batch = paged([(4, keys), (1, keys + 9), (3, 270), (2, 5)], (256, [0, 1, 2]), heads=7, padding=2)
+    assert check(batch, **DECODE) == (keys > 300) * 2 * 256
+
+
 @pytest.mark.gpu
 def test_many_groups_over_several_scans_of_the_planner():
     groups = [(256 * (1 + first % 7), list(range(first, 600, 40))) for first in range(40)]

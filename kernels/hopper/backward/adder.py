@@ -7,13 +7,12 @@ from weft_attn.kernels.hopper.backward.pipeline import (
     pop_item,
     read_item,
     signal,
-    stage_of,
     step_rows,
-    wait_for,
 )
 from weft_attn.kernels.hopper.backward.plan import Plan
 from weft_attn.kernels.hopper.backward.slots import LINES
 from weft_attn.kernels.hopper.gluon import await_value, gl, jit, release_value, tma, tma_store
+from weft_attn.kernels.hopper.rings import stage_of, wait_for
 
 
 @jit

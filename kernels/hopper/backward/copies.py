@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from weft_attn.kernels.hopper.backward.pipeline import stage_of
 from weft_attn.kernels.hopper.backward.plan import Plan
 from weft_attn.kernels.hopper.descriptors import Runs, token_coords
 from weft_attn.kernels.hopper.gluon import (
@@ -16,6 +15,7 @@ from weft_attn.kernels.hopper.gluon import (
     tma,
     tma_load,
 )
+from weft_attn.kernels.hopper.rings import stage_of
 
 
 class Source(NamedTuple):

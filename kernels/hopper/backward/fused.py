@@ -13,8 +13,6 @@ from weft_attn.kernels.hopper.backward.pipeline import (
     read_item,
     resident,
     signal,
-    stage_of,
-    wait_for,
 )
 from weft_attn.kernels.hopper.backward.plan import Plan
 from weft_attn.kernels.hopper.backward.slots import LINES
@@ -38,6 +36,7 @@ from weft_attn.kernels.hopper.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from weft_attn.kernels.hopper.rings import stage_of, wait_for
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.views import View
 

@@ -12,13 +12,12 @@ from weft_attn.kernels.hopper.backward.pipeline import (
     push_item,
     read_item,
     signal,
-    stage_of,
     step_rows,
-    wait_for,
 )
 from weft_attn.kernels.hopper.backward.plan import COHORT, KeyTile, Plan
 from weft_attn.kernels.hopper.backward.slots import SEEN, STATISTICS
 from weft_attn.kernels.hopper.gluon import ONE_WARP, Shared, gl, jit, mbarrier, tma, tma_load
+from weft_attn.kernels.hopper.rings import stage_of, wait_for
 
 
 class Schedule(NamedTuple):

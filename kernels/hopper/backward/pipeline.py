@@ -5,6 +5,7 @@ from typing import NamedTuple
 from weft_attn.kernels.hopper.backward.plan import KeyTile, Plan, load_key_tile
 from weft_attn.kernels.hopper.backward.slots import STATISTICS
 from weft_attn.kernels.hopper.gluon import ONE_WARP, Shared, barriers, gl, jit, mbarrier, reinterpret, swizzle
+from weft_attn.kernels.hopper.rings import stage_of, wait_for
 
 _STAGES = gl.constexpr(2)  # of rows
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -35,11 +36,6 @@ def make_ring(STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
 
 
 @jit
-def stage_of(buffer: Shared, n: gl.tensor) -> Shared:
-    return buffer.index((n.to(gl.uint32) % buffer.shape[0]).to(gl.int32))
-
-
-@jit
 def stages_of(buffers: gl.tuple, n: gl.tensor) -> gl.tuple:
     return [stage_of(buffer, n) for buffer in buffers]
 
@@ -48,14 +44,6 @@ def stages_of(buffers: gl.tuple, n: gl.tensor) -> gl.tuple:
 def resident(buffer: Shared, n: gl.tensor, STAGE: gl.constexpr = 0) -> Shared:
     """One stage, by an index that seems to vary with n. Or else its products' descriptors are hoisted, and spill."""
     return buffer.index(STAGE + (n >> 31))
-
-
-@jit
-def wait_for(barrier: Shared, n: gl.tensor) -> None:
-    """Wait until use n has filled or emptied its stage. Those before the first have."""
-    STAGES: gl.constexpr = barrier.shape[0]
-    later = (n + 2 * STAGES).to(gl.uint32)
-    mbarrier.wait(stage_of(barrier, later), (later // STAGES & 1).to(gl.int32))
 
 
 @jit

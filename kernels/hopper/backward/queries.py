@@ -10,9 +10,7 @@ from weft_attn.kernels.hopper.backward.pipeline import (
     make_ring,
     resident,
     signal,
-    stage_of,
     stages_of,
-    wait_for,
 )
 from weft_attn.kernels.hopper.backward.plan import COHORT, Plan, load_key_tile
 from weft_attn.kernels.hopper.backward.steps import accumulate, dproducts, start_product, store_sums, weigh, zero_sums
@@ -30,6 +28,7 @@ from weft_attn.kernels.hopper.gluon import (
     tma,
     warpgroup_mma_wait,
 )
+from weft_attn.kernels.hopper.rings import stage_of, wait_for
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer

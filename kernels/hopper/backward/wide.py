@@ -14,7 +14,6 @@ from weft_attn.kernels.hopper.backward.pipeline import (
     resident,
     signal,
     stages_of,
-    wait_for,
 )
 from weft_attn.kernels.hopper.backward.plan import Plan
 from weft_attn.kernels.hopper.backward.steps import (
@@ -27,6 +26,7 @@ from weft_attn.kernels.hopper.backward.steps import (
     zero_sums,
 )
 from weft_attn.kernels.hopper.gluon import Shared, gl, jit, product_layout, unpack, warpgroup_mma_wait
+from weft_attn.kernels.hopper.rings import wait_for
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.views import View
 

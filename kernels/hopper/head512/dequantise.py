@@ -19,10 +19,10 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     KEYS,
     WIDTH,
     KVPipeline,
-    at_stage,
     producer_acquire,
     producer_tail,
 )
+from weft_attn.kernels.hopper.rings import stage_of
 from weft_attn.kernels.steps.cache import Cache
 from weft_attn.kernels.tiles.formats import decode
 from weft_attn.kernels.tiles.items import Item
@@ -66,13 +66,13 @@ def _convert_tile(
         for box in gl.static_range(BOXES):
             async_copy.wait_group(2 * raw.shape[0] - 1)
             if exists:
-                source, target = raw.index(part * BOXES + box), at_stage(pipe.parts, n).slice(box * BOX, BOX, 1)
+                source, target = raw.index(part * BOXES + box), stage_of(pipe.parts, n).slice(box * BOX, BOX, 1)
                 for row in gl.static_range(0, KEYS, _ROWS):
                     values = decode(source.slice(row, _ROWS).load(BYTE_ROWS), view.encoding)
                     target.slice(row, _ROWS).store(values.to(target.dtype))
                 if box == BOXES - 1:
                     fence_async_shared()
-                    mbarrier.arrive(at_stage(pipe.full, n))
+                    mbarrier.arrive(stage_of(pipe.full, n))
             _fetch(raw, part * BOXES + box, starts, live)
 
 

@@ -62,7 +62,7 @@ def _prefill_512(
     if timer is not None and gl.program_id(0) == 0:
         cost = dense_cost(queries, keys, band, problem.rates) if DENSE else planned_cost(queue, problem.rates)
         start_timer(timer, now, count > 0, cost)
-    run = gl.to_tensor(1 if RAW else k.block_shape[3])
+    run = gl.to_tensor(1 if k is None else k.block_shape[3])
     items = ItemIterator(queue, claims, count, queries, keys, splits, band, run)
     WORKERS: gl.constexpr = 3 if RAW else 4
     gl.warp_specialize(

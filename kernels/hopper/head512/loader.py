@@ -8,11 +8,10 @@ from weft_attn.kernels.hopper.head512.pipeline import (
     WIDTH,
     KVPipeline,
     across,
-    at_stage,
     producer_acquire,
     producer_tail,
-    wait_for,
 )
+from weft_attn.kernels.hopper.rings import stage_of, wait_for
 from weft_attn.kernels.tiles.items import Item
 
 
@@ -35,13 +34,13 @@ def _load_item(
         pages = look_up(page_table, table_stride, item, key, PAGE_SIZE)  # a tile ahead
         for part in range(WIDTH // COLUMNS):
             number = (n + tile) * (WIDTH // COLUMNS) + part
-            full = at_stage(pipe.full, number)
+            full = stage_of(pipe.full, number)
             producer_acquire(pipe, number)
             mbarrier.expect(full, 2 * KEYS * COLUMNS)
             if gl.num_ctas() > 1:
-                mbarrier.arrive(at_stage(pipe.both_empty, number))
+                mbarrier.arrive(stage_of(pipe.both_empty, number))
                 wait_for(pipe.both_empty, number)
-            boxes = as_boxes(at_stage(pipe.parts, number), COLUMNS // BOX * RUNS, keys)
+            boxes = as_boxes(stage_of(pipe.parts, number), COLUMNS // BOX * RUNS, keys)
             for run in range(runs.per_tile if RUNS > 1 else 1):
                 row = run_coords(located, lane == run, item.head // TILING.group, True)
                 for box in gl.static_range(COLUMNS // BOX):

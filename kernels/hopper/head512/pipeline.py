@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from weft_attn.kernels.hopper.gluon import Shared, constexpr_function, gl, jit, mbarrier, named_arrive, named_wait
+from weft_attn.kernels.hopper.rings import stage_index, stage_of, wait_for
 
 KEYS = gl.constexpr(64)
 WIDTH = gl.constexpr(512)
@@ -29,8 +30,7 @@ def tile_layout(ctas: int, *basis: int) -> gl.NVMMASharedLayout:
 class KVPipeline(NamedTuple):
     """A key tile passes through it a few columns at a time: the n-th such part through stage n % stages.
 
-    Readers that take the parts in turn have `full` barriers of their own. A wait tells phases apart only by their
-    parity, so one that skipped the other reader's phase would pass while that part was still on its way.
+    Readers that take the parts in turn have `full` barriers of their own, as neither knows if the other's has landed.
     """
 
     parts: Shared  # [stages, KEYS, columns], the same in both CTAs
@@ -107,48 +107,32 @@ def _in_every_thread(warps: int, ctas: int) -> gl.BlockedLayout:
 
 @jit
 def push_claim(pipe: ClaimPipeline, n: gl.tensor, index: gl.tensor) -> None:
-    at_stage(pipe.indices, n).store(gl.full([1], index, gl.int32, _in_every_thread(gl.num_warps(), gl.num_ctas())))
-    mbarrier.arrive(at_stage(pipe.full, n))
+    stage_of(pipe.indices, n).store(gl.full([1], index, gl.int32, _in_every_thread(gl.num_warps(), gl.num_ctas())))
+    mbarrier.arrive(stage_of(pipe.full, n))
 
 
 @jit
 def pop_claim(pipe: ClaimPipeline, n: gl.tensor) -> gl.tensor:
     wait_for(pipe.full, n)
-    return gl.max(at_stage(pipe.indices, n).load(_in_every_thread(gl.num_warps(), gl.num_ctas())), 0)
-
-
-@jit
-def stage_of(ring: Shared, n: gl.tensor) -> gl.tensor:
-    """Of the n-th use of a ring of buffers or barriers."""
-    return (n.to(gl.uint32) % ring.shape[0]).to(gl.int32)
-
-
-@jit
-def at_stage(ring: Shared, n: gl.tensor) -> Shared:
-    return ring.index(stage_of(ring, n))
-
-
-@jit
-def wait_for(barriers: Shared, n: gl.tensor) -> None:
-    mbarrier.wait(at_stage(barriers, n), (n.to(gl.uint32) // barriers.shape[0] & 1).to(gl.int32))
+    return gl.max(stage_of(pipe.indices, n).load(_in_every_thread(gl.num_warps(), gl.num_ctas())), 0)
 
 
 @jit
 def consumer_wait(pipe: KVPipeline, n: gl.tensor) -> Shared:
     wait_for(pipe.full, n)
-    return at_stage(pipe.parts, n)
+    return stage_of(pipe.parts, n)
 
 
 @jit
 def consumer_release(pipe: KVPipeline, n: gl.tensor) -> None:
-    named_arrive(pipe.empty + stage_of(pipe.parts, n), pipe.threads)
+    named_arrive(pipe.empty + stage_index(pipe.parts, n), pipe.threads)
 
 
 @jit
 def producer_acquire(pipe: KVPipeline, n: gl.tensor) -> None:
     """Wait until this CTA has room for part n."""
     if n >= pipe.parts.shape[0]:
-        named_wait(pipe.empty + stage_of(pipe.parts, n), pipe.threads)
+        named_wait(pipe.empty + stage_index(pipe.parts, n), pipe.threads)
 
 
 @jit

@@ -9,8 +9,8 @@ from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, gather_members, load_prefix, own_offsets
-from weft_attn.kernels.steps.softmax import Softmax, normalise
-from weft_attn.kernels.steps.split_k import Partials
+from weft_attn.kernels.steps.softmax import Softmax
+from weft_attn.kernels.steps.split_k import Partials, store_for_merge
 from weft_attn.kernels.tiles.items import SHARED_ITEMS, Item, Queue, item_rows
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
@@ -117,13 +117,9 @@ def store_unsplit(result: Result, item: Item, halves: gl.tuple, TILING: gl.const
 
 @jit
 def store_partial(partials: Partials | Sharing, offset: gl.tensor, live: gl.tensor, halves: gl.tuple) -> None:
-    """L2 keeps it for the merge, while keys stream past."""
-    starts = partials.outputs + offset.to(gl.int64)[:, None] * LATENT
-    pointers = starts + gl.arange(0, HALF, gl.SliceLayout(0, halves[0].acc.type.layout))[None, :]
+    column = gl.arange(0, HALF, gl.SliceLayout(0, halves[0].acc.type.layout))
     for half in gl.static_range(2):
-        out, lse = normalise(halves[half])
-        gl.store(pointers + half * HALF, out, live[:, None], eviction_policy="evict_last")
-    gl.store(partials.lses + offset, lse, live)
+        store_for_merge(partials, offset, live, column + half * HALF, halves[half], LATENT)
 
 
 @jit

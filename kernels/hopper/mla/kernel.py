@@ -61,10 +61,8 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
         require_triton_3_8()
     page_size = problem.cache.k.base.shape[1]
     keys, runs = describe_keys(problem.cache.k.base, page_size, KEYS.value)
-    decode, merge = (
-        _latent_decode.prepare(num_warps=8, dependent=True),
-        prepare_merge(problem, config.tiling, sms, timer),
-    )
+    decode = _latent_decode.prepare(num_warps=8, dependent=True)
+    merge = prepare_merge(problem, config.tiling, sms, timer, clears_unowned=True)
 
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> None:
         decode(

@@ -68,14 +68,14 @@ def _consumer(
 
 
 @jit
-def _clear_unowned(result: Result, queue: Queue, tokens: gl.tensor, TILING: gl.constexpr) -> None:
+def _clear_unowned(result: Result, queue: Queue, tokens: gl.tensor, HEADS: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     begin, end = owned_span(queue)
     if end - begin < tokens:
         lane = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
         column = gl.arange(0, result.out.padded, gl.SliceLayout(0, LAYOUT))
         gdc_wait()
-        clear_unowned(result, begin, end, tokens, TILING.kv_heads * TILING.group, lane, column)
+        clear_unowned(result, begin, end, tokens, HEADS, lane, column)
 
 
 @Launcher
@@ -116,7 +116,7 @@ def _prefill(
         count = gl.load(queue.header + BUSY_PROGRAMS)
         sms = gl.minimum(sms, gl.load(queue.header + SMS))
     if CLEARS_UNOWNED:
-        _clear_unowned(problem.result, queue, queries, VARIANT.tiling)
+        _clear_unowned(problem.result, queue, queries, VARIANT.tiling.kv_heads * VARIANT.tiling.group)
     # The other SMs take the decodes: by segments from the back of this queue, or else in a launch of their own.
     programs, at_front = (gl.num_programs(0), sms) if VARIANT.tiling.segment else (sms, None)
     shared_count = 0 if sharing is None or VARIANT.shared else gl.load(queue.header + SHARED_ITEMS)
@@ -153,11 +153,9 @@ def _prepare(
     from_scratch = k.ndim < problem.cache.k.base.ndim
     page_size = None if problem.cache.page_size is None or from_scratch else k.shape[1]
     starts_late = problem.masking.span_starts is not None or problem.masking.band.left is not None
-    stream_k, shared = config.merge_tokens > 0, config.only_prefixes
+    dense, stream_k, shared = q.ndim == 4, config.merge_tokens > 0, config.only_prefixes
     some_shared = stream_k and config.shared_rows > 0
-    variant = Variant(
-        tiling, geometry, page_size, q.ndim == 4, starts_late, stream_k, shared, some_shared, from_scratch
-    )
+    variant = Variant(tiling, geometry, page_size, dense, starts_late, stream_k, shared, some_shared, from_scratch)
     rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
     keys, k_runs = describe_keys(
         k, page_size, geometry.keys, min(geometry.held * geometry.k_bits // 8, 128) // k.itemsize
@@ -219,7 +217,6 @@ def prepare(problem: Problem, config: LaunchConfig, sms: int, timer: Timer | Non
     def launch(problem: tuple[Any, ...], operands: Operands, work: Work) -> Merge | None:
         attend(problem, operands, work)
         may_split = work.partials is not None and (work.queue is not None or work.splits > 1)
-        merges = may_split and not config.only_prefixes
-        return functools.partial(merge, problem[2], work._replace(clears_unowned=False)) if merges else None
+        return functools.partial(merge, problem[2], work) if may_split and not config.only_prefixes else None
 
     return launch

@@ -148,15 +148,15 @@ def _find_keys(item: Item, masking: Masking, VARIANT: gl.constexpr) -> tuple[Ite
 
 
 @jit
-def _push_shared(items: ItemPipeline, q: View, work: SchedulerParams, VARIANT: gl.constexpr) -> gl.tensor:
+def _push_shared(items: ItemPipeline, q: View, sharing: Sharing, count: gl.tensor, VARIANT: gl.constexpr) -> gl.tensor:
     """Shared items go round-robin, and nothing waits for them but the merge. Returns how many the program has."""
     ordinal = 0
-    for index in range(gl.program_id(0), work.shared_count, gl.num_programs(0)):
-        item = load_item(work.sharing.items, index)
+    for index in range(gl.program_id(0), count, gl.num_programs(0)):
+        item = load_item(sharing.items, index)
         mbarrier.wait(items.empty, (ordinal & 1) ^ 1)
         push_item(items, ordinal, item, _whole_tiles(item, VARIANT), (), ())
         gdc_wait()
-        gather_q(items, ordinal, item, q, work.sharing, VARIANT)
+        gather_q(items, ordinal, item, q, sharing, VARIANT)
         ordinal += 1
     return ordinal
 
@@ -170,7 +170,7 @@ def schedule(
     TILING: gl.constexpr = VARIANT.tiling
     index, ordinal, resume = first_index(work.count, work.at_front), 0, 0
     if VARIANT.some_shared:
-        ordinal = _push_shared(items, problem.q, work, VARIANT)
+        ordinal = _push_shared(items, problem.q, work.sharing, work.shared_count, VARIANT)
         index = gl.where(index < work.count, index, _NONE)
     live = ordinal >= 0
     while live:
@@ -187,9 +187,9 @@ def schedule(
         if problem.masking.span_starts is not None:
             gdc_wait()
             item, resume = _cut_at_gap(item, resume, problem.masking, work.partials, TILING)
-        prefix = (
-            () if work.sharing is None or VARIANT.shared else load_prefix(work.sharing, item, work.shared_count > 0)
-        )
+        prefix: gl.tuple = ()
+        if work.sharing is not None and not VARIANT.shared:
+            prefix = load_prefix(work.sharing, item, work.shared_count > 0)
         segment: gl.tuple = ()
         if TILING.segment and not VARIANT.shared:
             item, segment = next_segment(item, resume, TILING)
