@@ -25,7 +25,7 @@ NEEDS = {
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
 _MAX_HEADS = 32  # of a tile
-_DECODE_ROWS, _NIBBLE_DECODE_ROWS = 16, 32  # of a request and a KV head. Up to so many the portable decode is as fast
+_DECODE_ROWS = 16  # of a request and a KV head, that the portable decode keeps; twice as many where K is dequantised
 
 
 def _geometry(shape: Shape) -> Geometry:
@@ -62,7 +62,9 @@ def takes_drafts(shape: Shape, queries: int, short: bool) -> bool:
 
     That kernel converts FP8 keys, which this one multiplies as they are. It shows with wide heads, or short requests.
     """
-    rows = _NIBBLE_DECODE_ROWS if shape.bits == 4 else _DECODE_ROWS
+    rows = _DECODE_ROWS
+    if shape.bits == 4 or (_geometry(shape).dequantises_k and shape.value_dim <= 128):
+        rows *= 2
     if shape.dtype.itemsize == 1 and shape.head_dim > (64 if short else 192):
         rows = 0
     return queries <= DECODE_QUERIES and rows < queries * shape.group and shape.group <= ROWS // 2

@@ -151,6 +151,7 @@ def test_short_chunks_split_by_themselves(layout, lengths, options):
 def test_fp8_row_maxes_that_rise_with_every_tile(rise):
     """Key tiles come last first. A row max may lag them by a factor of 256, and each row rises at its own rate."""
     batch = Batch("paged", [(200, 1024)], dim=128)
+    batch.q[..., 4:] = 0  # beside a huge product, the tensor cores truncate each small one in FP8
     batch.q[..., 0] = 8 * torch.rand(200, batch.heads, device=DEVICE)
     k = torch.randn(1024, batch.kv_heads, 128, device=DEVICE)
     k[..., 0] = torch.linspace(8 * rise, 0, 1024, device=DEVICE)[:, None]

@@ -125,6 +125,7 @@ def test_a_few_drafts_over_short_contexts_take_the_lowest_tiles():
         ({"queries": 16}, "hopper", 64),
         ({"queries": 16, "kv_heads": 4}, "hopper", 128),
         ({"queries": 5, "head_dim": 256}, "hopper", 128),
+        ({"queries": 8, "kv_dtype": torch.int8}, "portable", 32),
         ({"dtype": torch.float8_e4m3fn}, "portable", 16),
         ({"dtype": torch.float8_e4m3fn, "keys": 500}, "hopper", 64),
         ({"dtype": torch.float8_e4m3fn, "head_dim": 256}, "hopper", 128),
