@@ -18,7 +18,7 @@ from weft_attn.kernels.planner import kernel as planner
 from weft_attn.kernels.planner.schedule import Capacity, Schedule, SubBatch
 from weft_attn.kernels.steps.scratch import Scratch
 from weft_attn.kernels.tiles.config import Tiling
-from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, ITEM_SIZE, Item, Lengths, Queue
+from weft_attn.kernels.tiles.items import BUSY_PROGRAMS, HEADER_SIZE, ITEM_SIZE, Item, Lengths, Queue
 
 INT4, TURBOQUANT, K8V4, NVFP4 = NAMED
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -86,8 +86,8 @@ def test_scratch_holds_each_prefills_real_keys_where_its_items_look(kv_dtype, le
     shape = make_shape(16, 2, 64, 64, HALF, kv_dtype, 16)
     problem = problems.attention((batch.q, batch.k, batch.v, batch.q, None), shape, INTERPRETER, options)
 
-    scratch = Scratch(*nans(2, 8 * 64, 2, 64), *(ints([-7] * 32) for _ in range(4)))
-    queues = [Queue(ints([-7] * 32), ints([[-7] * ITEM_SIZE.value] * 32)) for _ in range(2)]
+    scratch = Scratch(*nans(2, 8 * 64, 2, 64), *(ints([-7] * HEADER_SIZE.value) for _ in range(4)))
+    queues = [Queue(ints([-7] * HEADER_SIZE.value), ints([[-7] * ITEM_SIZE.value] * 32)) for _ in range(2)]
     plans = Schedule(tiling, 1, 16), Schedule(tiling, 17, 1000, scratch_tiles=8)
     plan = planner.prepare(problem.masking.band, plans, False, None, False)
     offsets, keys, table = batch.index
