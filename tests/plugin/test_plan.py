@@ -40,12 +40,12 @@ def test_a_setting_stops_the_splitting_of_keys(layout, monkeypatch):
 
 
 def test_a_decode_step_launches_no_prefill_kernel():
-    def prefills():
-        return launches("prefill") + launches("prefill", "hopper")
+    def in_either_tier():
+        return [launches(kernel) + launches(kernel, "hopper") for kernel in ("decode", "prefill")]
 
-    before = launches("decode"), prefills()
+    decodes, prefills = in_either_tier()
     Batch("paged", [(12, 50), (1, 20)]).check(max_query_length=12)
-    assert (launches("decode"), prefills()) == (before[0] + 1, before[1])
+    assert in_either_tier() == [decodes + 1, prefills]
 
 
 @pytest.mark.parametrize(
