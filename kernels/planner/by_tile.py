@@ -125,10 +125,9 @@ def schedule_by_tile(
             successor = tl.where(index + SCHEDULE.segment_programs < total, index + SCHEDULE.segment_programs, 0)
             item = tiled_item(own, ordinal, first_slot, successor, own_splits, band, TILING, own_shared, cut.halves)
             live = ordinal < count
-            if SCHEDULE.chunk_slots:
-                in_tail = (cut.tail > 0) & (index >= cut.whole)
-                _emit_tail(sub_batch, index - cut.whole, item, live & in_tail, cut, TILING)
-                live &= ~in_tail
+            if SCHEDULE.chunk_slots and cut.tail > 0:
+                _emit_tail(sub_batch, index - cut.whole, item, live & (index >= cut.whole), cut, TILING)
+                live &= index < cut.whole
             emit(sub_batch, index, item, live)
         shortest_split = tl.min(tl.where(slots > 0, length, tl.max(length)))
         split_items = tl.where(
