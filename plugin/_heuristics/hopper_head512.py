@@ -20,15 +20,15 @@ NEEDS = {
 _SM_ROWS, _KEYS = 64, 64
 
 
-def tile(shape: Shape) -> tuple[int, int, int]:
-    return _SM_ROWS * shape.bits // 8, _KEYS, 216 * 1024
+def tile(shape: Shape) -> tuple[int, int]:
+    return _KEYS, 216 * 1024
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """The portable kernel runs the same plan in its own, lower tiles."""
     config, heads = portable.prefill(shape, chip, queries), math.gcd(shape.group, 16)
     packed = hopper_prefill.packed_heads(shape, heads)
-    tiling = replace(config.tiling, rows=tile(shape)[0], heads=heads, keys=_KEYS, packed_heads=packed)
+    tiling = replace(config.tiling, rows=_SM_ROWS * shape.bits // 8, heads=heads, keys=_KEYS, packed_heads=packed)
     return replace(config, tiling=tiling, product_rows=config.rows)
 
 

@@ -29,8 +29,8 @@ _ROWS, _KEYS = 64, 64
 _SHARED_MEMORY = 224 * 1024  # q and as many stages as fit beside it
 
 
-def tile(shape: Shape) -> tuple[int, int, int]:
-    return _ROWS, _KEYS, _SHARED_MEMORY
+def tile(shape: Shape) -> tuple[int, int]:
+    return _KEYS, _SHARED_MEMORY
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:

@@ -32,9 +32,9 @@ def _geometry(shape: Shape) -> Geometry:
     return choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *shape.formats)
 
 
-def tile(shape: Shape) -> tuple[int, int, int]:
+def tile(shape: Shape) -> tuple[int, int]:
     geometry = _geometry(shape)
-    return ROWS, geometry.keys, geometry.shared_memory
+    return geometry.keys, geometry.shared_memory
 
 
 def packed_heads(shape: Shape, heads: int) -> int:
@@ -73,9 +73,8 @@ def takes_drafts(shape: Shape, queries: int, short: bool) -> bool:
 def drafts_tiling(shape: Shape, queries: int, rows: int) -> Tiling:
     """A tile holds all heads of a group, so that as few as possible read each key. Padding lets TMA load them."""
     padded = padded_width(shape.group, 1)
-    return Tiling(
-        shape.kv_heads, shape.group, rows, padded if queries * padded <= rows else shape.group, tile(shape)[1]
-    )
+    heads = padded if queries * padded <= rows else shape.group
+    return Tiling(shape.kv_heads, shape.group, rows, heads, _geometry(shape).keys)
 
 
 def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:

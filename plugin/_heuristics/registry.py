@@ -38,7 +38,7 @@ class KernelSpec(NamedTuple):
     shape_reason: Callable[[Shape], str | None] = lambda shape: None
     layout_reason: Callable[[Problem], str | None] = lambda problem: None
     reason_prefix: str = ""  # in the labels of weft_fallbacks_total
-    fixed_tile: Callable[[Shape], tuple[int, int, int]] | None = None  # rows, keys and bytes of shared memory
+    fixed_tile: Callable[[Shape], tuple[int, int]] | None = None  # keys, and bytes of shared memory
     optional: bool = False  # if it does not run, the next launch does its work
 
 

@@ -26,14 +26,14 @@ _SHARED_MEMORY = 224 * 1024
 _MERGE_COST, _ITEM_COST = 2, 1
 
 
-def tile(shape: Shape) -> tuple[int, int, int]:
-    return min(padded_width(shape.group), _ROWS), _KEYS, _SHARED_MEMORY
+def tile(shape: Shape) -> tuple[int, int]:
+    return _KEYS, _SHARED_MEMORY
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """The portable kernel can run these tiles too."""
     heads = math.ceil(shape.group / math.ceil(shape.group / _ROWS))
-    tiling = Tiling(1, shape.group, tile(shape)[0], heads, _KEYS)
+    tiling = Tiling(1, shape.group, min(padded_width(shape.group), _ROWS), heads, _KEYS)
     return LaunchConfig(tiling, warps=8, stages=3, peels_masked_tiles=False, dependent_launch=True)
 
 

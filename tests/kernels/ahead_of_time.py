@@ -195,7 +195,7 @@ def too_large(chip, cases, hashes):
         first = len(kernels)
         merge = first_launch(self, *arguments)
         (kernel, config, _), problem = chosen[-1]
-        bound = kernel.fixed_tile(self._shape)[2] if kernel.fixed_tile else portable.shared_memory(config, self._shape)
+        bound = kernel.fixed_tile(self._shape)[1] if kernel.fixed_tile else portable.shared_memory(config, self._shape)
         if not problem.masking.has_tables and kernels[first].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
         return merge
