@@ -78,7 +78,7 @@ def test_many_items_a_program_repeat_bit_for_bit(stored):
 def test_short_prompts_whose_values_arrive_out_of_order():
     """Their stores fill the memory bus, so half of a tile of V may land well after the half that follows it."""
     batch = make_batch("paged", [(256, 256)] * 64, heads=32, kv_heads=4, page_size=64, dtype=torch.bfloat16)
-    out, _ = batch.run(causal=True)
+    out, _ = check(batch, causal=True)
     assert all(torch.equal(batch.run(causal=True)[0], out) for _ in range(200))
 
 

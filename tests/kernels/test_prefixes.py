@@ -51,6 +51,15 @@ def check(batch, **options):
     return saved_keys(plan)
 
 
+def check_on_hopper(batch, fp8, **options):
+    """As `check`, with sinks. Each of its two calls has one launch of the Hopper kernel."""
+    before = launches("decode", "hopper")
+    scales = batch.quantise(torch.float8_e4m3fn, "head", q_too=True) if fp8 else {}
+    saved = check(batch, causal=True, sinks=torch.randn(batch.heads, device=DEVICE), **options, **scales)
+    assert launches("decode", "hopper") == before + 2
+    return saved
+
+
 def test_groups_in_any_order_among_other_requests():
     lengths = [(1, 600), (3, 300), (1, 700), (0, 0), (4, 270), (1, 513), (1, 400), (2, 333)]
     batch = paged(lengths, (512, [0, 2, 5]), (256, [7, 4, 1]), padding=3)
@@ -191,11 +200,8 @@ def test_random_trees(seed):
 def test_prefixes_of_many_rows_run_on_the_hopper_kernel(settings, fp8, options):
     lengths = [(1 + n % 2 * (n < 9), 4200 + 3 * n) for n in range(300)]
     tree = (1024, list(range(250))), (4096, list(range(0, 250, 2))), (2048, [1, 5, 249]), (512, [260, 299])
-    batch, before = paged(lengths, *tree, padding=3, **settings), launches("decode", "hopper")
-    scales = batch.quantise(torch.float8_e4m3fn, "head", q_too=True) if fp8 else {}
-    options = {"causal": True, "max_query_length": 2, "sinks": torch.randn(batch.heads, device=DEVICE), **options}
-    assert check(batch, **options, **scales) == 249 * 1024 + 124 * 3072 + 2 * 1024 + 512
-    assert launches("decode", "hopper") == before + 2
+    batch = paged(lengths, *tree, padding=3, **settings)
+    assert check_on_hopper(batch, fp8, max_query_length=2, **options) == 249 * 1024 + 124 * 3072 + 2 * 1024 + 512
 
 
 @pytest.mark.hopper
@@ -212,11 +218,8 @@ def test_drafts_on_the_hopper_kernel(settings, fp8, options):
     """Of the tiles below a prefix, some are split and some are not."""
     lengths = [(1 + n % 4, 4200 + 3 * n) for n in range(90)] + [(4, 30000), (3, 4099), (2, 7)]
     tree = (1024, [*range(70), 90, 91]), (4096, [*range(0, 70, 2), 91]), (512, [75, 89])
-    batch, before = paged(lengths, *tree, padding=3, **settings), launches("decode", "hopper")
-    scales = batch.quantise(torch.float8_e4m3fn, "head", q_too=True) if fp8 else {}
-    options = {**DECODE, "sinks": torch.randn(batch.heads, device=DEVICE), **options}
-    assert check(batch, **options, **scales) == 71 * 1024 + 35 * 3072 + 512
-    assert launches("decode", "hopper") == before + 2
+    batch = paged(lengths, *tree, padding=3, **settings)
+    assert check_on_hopper(batch, fp8, max_query_length=4, **options) == 71 * 1024 + 35 * 3072 + 512
 
 
 @pytest.mark.hopper
