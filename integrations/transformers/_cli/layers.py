@@ -22,7 +22,7 @@ class Layer(NamedTuple):
     sinks: bool
     bias: bool
     latent: tuple[int, int] | None  # the widths of K and V in MLA's compressed form
-    indexed: bool = False  # an indexer chooses each query's keys
+    indexed: bool  # an indexer chooses each query's keys, or blocks of them
 
     @property
     def traits(self) -> dict[str, bool]:
@@ -55,7 +55,7 @@ def _trace(config: PreTrainedConfig) -> Counter[Layer]:
             sinks=kwargs.get("s_aux") is not None,
             bias=kwargs.get("position_bias") is not None,
             latent=(rank + module.qk_rope_head_dim, rank) if rank else None,
-            indexed=kwargs.get("indices") is not None,
+            indexed=kwargs.get("indices") is not None or kwargs.get("block_indices") is not None,
         )
         layers[layer] += 1
         return query.new_empty(batch, tokens, heads, layer.value_dim), None

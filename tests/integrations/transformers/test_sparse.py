@@ -12,8 +12,9 @@ from transformers import masking_utils
 import weft_attn
 from weft_attn.integrations.transformers import _sparse
 from weft_attn.integrations.transformers._attention import attention_forward
+from weft_attn.integrations.transformers._cli.layers import find_layers
 
-from .tiny_models import DEVICE, SPARSE, assert_matches_eager, error, generated_logits, gradients, padded, tokens
+from .tiny_models import DEVICE, SPARSE, assert_matches_eager, build, error, generated_logits, gradients, padded, tokens
 
 LENGTH = 11
 CONFIG, LAYER = transformers.PreTrainedConfig(attn_implementation="weft"), torch.nn.Module()
@@ -82,6 +83,16 @@ def test_the_comparison_notices_a_lost_key(route, run, monkeypatch, no_interpret
     monkeypatch.setattr(_sparse, route, lambda q, k, v, chosen, options: attend(q, k, v, chosen[..., :-1], options))
     with pytest.raises(AssertionError, match="Weft differs from eager"):
         assert_matches_eager("deepseek_v32", run)
+
+
+@keeps_choices
+@pytest.mark.parametrize(
+    ("family", "indexed"), [("deepseek_v32", True), ("minimax_m3_vl_text", True), ("llama", False)]
+)
+def test_the_command_line_finds_an_indexer_of_keys_or_of_blocks(family, indexed, tmp_path):
+    build(family, "eager").config.save_pretrained(tmp_path)
+    _, layers = find_layers(str(tmp_path))
+    assert [layer.indexed for layer in layers] == [indexed]
 
 
 def attend_to(chosen, q, k, v, **keywords):
