@@ -37,7 +37,7 @@ def flash_attn_func(
     `return_attn_probs` gives (out, LSE, an empty tensor). The LSE is [batch, heads, queries].
     """
     options = translate(softmax_scale, causal, window_size, softcap, s_aux, return_attn_probs)
-    result = weft_attn.attention(q, k, v, **_extend(options, alibi_slopes, dropout_p))
+    result = weft_attn.attention(q, k, v, **_extend(options, q, alibi_slopes, dropout_p))
     return _with_probs(*result) if return_attn_probs else result
 
 
@@ -53,7 +53,7 @@ def flash_attn_varlen_func(
     With `block_table`, k and v are [pages, page_size, kv_heads, dim], and there is no backward pass.
     """
     options = translate(softmax_scale, causal, window_size, softcap, s_aux, return_attn_probs)
-    bound_queries(_extend(options, alibi_slopes, dropout_p), max_seqlen_q)
+    bound_queries(_extend(options, q, alibi_slopes, dropout_p), max_seqlen_q)
     if block_table is None:
         result = calls.ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, options)
     else:
@@ -75,7 +75,8 @@ def flash_attn_with_kvcache(
     The caches are [batch, tokens, kv_heads, dim], or with `block_table` [pages, page_size, kv_heads, dim].
     `rotary_cos` and `rotary_sin` turn q and k first. `return_softmax_lse` gives (out, LSE).
     """
-    options = _extend(translate(softmax_scale, causal, window_size, softcap, s_aux, return_softmax_lse), alibi_slopes)
+    options = translate(softmax_scale, causal, window_size, softcap, s_aux, return_softmax_lse)
+    _extend(options, q, alibi_slopes)
     if num_splits > 0:
         options["num_splits"] = num_splits
     rotary = make_rotary(rotary_cos, rotary_sin, rotary_interleaved, None)
@@ -136,8 +137,12 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
-def _extend(options: Options, alibi_slopes: Tensor | None, dropout_p: float = 0.0) -> Options:
+def _extend(options: Options, q: Tensor, alibi_slopes: Tensor | None, dropout_p: float = 0.0) -> Options:
     """With the arguments that only version 2 has."""
+    if isinstance(q, Tensor) and q.itemsize == 1:  # Weft would ask for an out_dtype, which these functions lack
+        raise TypeError(
+            f"q has dtype {q.dtype}, but version 2 takes no 8-bit q: use weft_attn.integrations.flash_attn_interface"
+        )
     if alibi_slopes is not None:
         options["alibi_slopes"] = alibi_slopes
     if dropout_p:

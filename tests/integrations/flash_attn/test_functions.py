@@ -182,6 +182,8 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         (NotImplementedError, "qv is not", lambda: v3.flash_attn_func(q, k, v, qv=q)),
         (NotImplementedError, "return_attn_probs", lambda: v2.flash_attn_func(q, k, v, 0.1, return_attn_probs=True)),
         (NotImplementedError, "k_descale cannot vary", lambda: v3.flash_attn_with_kvcache(*fp8, k_descale=ones)),
+        (TypeError, "no 8-bit q: use .*flash_attn_interface", lambda: v2.flash_attn_func(*fp8)),
+        (TypeError, "no 8-bit q: use .*flash_attn_interface", lambda: v2.flash_attn_with_kvcache(*fp8)),
         (ValueError, "v_descale is for 8-bit", lambda: v3.flash_attn_func(q, k, v, v_descale=ones)),
         (ValueError, r"q_descale must have shape \[2, 2\]", lambda: v3.flash_attn_func(*fp8, q_descale=ones[:1])),
         (TypeError, "window_size", lambda: v2.flash_attn_func(q, k, v, window_size=4)),
