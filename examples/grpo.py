@@ -58,9 +58,8 @@ def grpo_loss(model: PreTrainedModel, rollouts: list[Rollout], rewards: Tensor) 
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
     lengths = torch.tensor([len(rollout.answer) for rollout in rollouts])
     by_token = advantages.flatten().repeat_interleave(lengths).to(model.device)
-    gap = log_probs.detach() - torch.cat(
-        [rollout.log_probs for rollout in rollouts]
-    )  # from the layers beside attention
+    # Any gap comes from the layers beside attention.
+    gap = log_probs.detach() - torch.cat([rollout.log_probs for rollout in rollouts])
     loss = -(gap.exp().clamp(max=LARGEST_WEIGHT) * by_token * log_probs).mean()
 
     unshared = sum(len(rollout.prompt) + len(rollout.answer) for rollout in rollouts)
