@@ -31,21 +31,22 @@ def _split_pair(pair: Any) -> Sequence[Any]:
 
 
 def _numbers(config: KernelConfig) -> list[int]:
-    """All that a call uses of a config: its settings, and the shape that it is checked against."""
+    """All that a call uses of a config: its settings, and the workload that they are checked against."""
     work = config.workload
     dtypes = config.partial_dtype, work.dtype, work.kv_dtype or work.dtype
     sizes = work.queries, work.heads, work.kv_heads, work.head_dim, work.value_dim or work.head_dim
-    sizes_and_page = *sizes, work.page_size or 0
+    flags = int(config.tier == "hopper"), int(work.batch_invariant)
     tile = config.rows, config.keys, config.warps, config.stages
-    return [int(config.tier == "hopper"), *tile, *sizes_and_page, *(_DTYPES.index(dtype) for dtype in dtypes)]
+    return [*flags, *tile, *sizes, work.page_size or 0, *(_DTYPES.index(dtype) for dtype in dtypes)]
 
 
 def _config(numbers: list[int]) -> KernelConfig:
-    hopper, rows, keys, warps, stages, queries, heads, kv_heads, head_dim, value_dim, page_size, *dtypes = numbers
+    hopper, invariant, rows, keys, warps, stages, *of_workload = numbers
+    queries, heads, kv_heads, head_dim, value_dim, page_size, *dtypes = of_workload
     partial_dtype, dtype, kv_dtype = (_DTYPES[index] for index in dtypes)
     workload = Workload(
         batch=1, queries=queries, keys=1, heads=heads, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim,
-        dtype=dtype, kv_dtype=kv_dtype, page_size=page_size or None,
+        dtype=dtype, kv_dtype=kv_dtype, page_size=page_size or None, batch_invariant=bool(invariant),
     )  # fmt: skip
     return KernelConfig(
         tier="hopper" if hopper else "portable", rows=rows, keys=keys, warps=warps, stages=stages,

@@ -80,9 +80,20 @@ def test_a_compiled_call_is_checked_too(arguments, options, message):
         compiled(weft_attn.ragged_attention, fullgraph=False)(*small("ragged").arguments[:arguments], **options)
 
 
-def test_a_hopper_mla_config_passes_through_an_op():
-    sizes = {"batch": 1, "queries": 1, "keys": 64, "heads": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512}
-    workload = weft_attn.Workload(**sizes, dtype=torch.float16, page_size=64)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kv_heads": 1, "head_dim": 576, "value_dim": 512},
+        {"queries": 5},
+        {"dtype": torch.float8_e4m3fn, "keys": 700},
+        {"dtype": torch.float8_e4m3fn, "head_dim": 256},
+        {"batch_invariant": True},
+        {"batch_invariant": True, "queries": 5},
+    ],
+)
+def test_a_hopper_decodes_config_passes_through_an_op(changes):
+    sizes = {"batch": 64, "queries": 1, "keys": 9000, "heads": 16, "kv_heads": 4, "head_dim": 128, "page_size": 64}
+    workload = weft_attn.Workload(**sizes | {"dtype": torch.float16} | changes)
     config = weft_attn.choose_config(workload, weft_attn.Chip("cuda", 90, 132, 232448))
     assert flat.restore(flat.flatten(Options(config=config)))["config"].tier == "hopper"
 
