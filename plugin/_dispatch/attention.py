@@ -1,4 +1,4 @@
-"""What dense, ragged and paged calls share: their outputs, and the launch of a chosen kernel."""
+"""What all attention calls share: their outputs, and the launch of a chosen kernel."""
 
 import functools
 import importlib

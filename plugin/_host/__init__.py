@@ -1,1 +1,1 @@
-"""All that integrations may use beside the public names. Only `settings` and `metrics` load without torch."""
+"""All that integrations may use beside the public names. Only `settings`, `metrics` and `versions` need no torch."""

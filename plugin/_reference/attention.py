@@ -199,11 +199,11 @@ def read_cache(k_cache: Tensor, v_cache: Tensor, kv_dtype: str, dtype: torch.dty
     return nibbles.read(k_cache, k_format, dtype), nibbles.read(v_cache, v_format, dtype)
 
 
-def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale, named: CacheFormat | None = None) -> None:
-    """Write K, or V. A cache of bytes has a `named` format."""
+def write_cache(rows: Tensor, cache: Tensor, slots: Tensor, scale: Scale, named: CacheFormat) -> None:
+    """Write K, or V. Only a cache of bytes needs its `named` format."""
     rows, slots = rows[slots >= 0], slots[slots >= 0]
     index = slots // cache.shape[1], slots % cache.shape[1]
-    if named and cache.dtype == torch.uint8:
+    if cache.dtype == torch.uint8:
         return nibbles.write(stored(rows, scale, torch.float32), cache, index, named)
     if isinstance(scale, Tensor) and scale.ndim > 1:
         amax = rows.float().nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1e-30)

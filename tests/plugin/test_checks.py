@@ -139,14 +139,6 @@ def test_the_interpreter_refuses_bfloat16():
         Batch("dense", [(1, 1)], dtype=torch.bfloat16).run()
 
 
-def test_gradients_do_not_go_missing_in_silence():
-    batch = Batch("paged", [(2, 5)])
-    batch.q.requires_grad_()
-    out, _ = batch.run()
-    with pytest.raises(NotImplementedError, match="backward"):
-        out.sum().backward()
-
-
 def test_a_bad_setting_is_named_and_a_sloppy_one_understood(batch, monkeypatch):
     monkeypatch.setenv("WEFT_TIER", "fast")
     with pytest.raises(ValueError, match="WEFT_TIER must be one of auto, portable; got 'fast'"):

@@ -61,7 +61,7 @@ def test_split_parts_are_counted(splits, parts):
     assert (work("decode") - before)[2] == parts
 
 
-def ledger_of(*samples, lost=0):
+def totals_of(*samples, lost=0):
     totals = SeriesTotals()
     for sample in samples:
         totals.add(Launches(1, 0, 0, np.array(sample, dtype=float)[:, None]))
@@ -70,7 +70,7 @@ def ledger_of(*samples, lost=0):
 
 
 def test_a_sample_falls_in_the_first_bucket_that_holds_it():
-    totals = ledger_of((1e-6, 0, 0), (2e-6, 1, 0), (2.1e-6, 1e12, 0), (9.0, 0, 0), lost=3)
+    totals = totals_of((1e-6, 0, 0), (2e-6, 1, 0), (2.1e-6, 1e12, 0), (9.0, 0, 0), lost=3)
     histogram = totals.latency()
     assert (*histogram.counts[:2], histogram.counts[-1], histogram.count) == (2, 1, 1, 4)
     assert histogram.seconds == pytest.approx(9.0000051)
@@ -82,12 +82,12 @@ def test_a_sample_falls_in_the_first_bucket_that_holds_it():
     [(0, 0, "unknown"), (1e7, 3e9, "small"), (2e7, 0, "medium"), (1, 4e10, "large"), (2e9, 1, "huge")],
 )
 def test_the_size_class_goes_by_the_larger_cost(moved, flops, size):
-    totals = ledger_of((1.0, moved, flops), (1.0, moved, flops))
+    totals = totals_of((1.0, moved, flops), (1.0, moved, flops))
     assert totals.activity().sizes == {size: (totals.latency(), 2 * moved, 2 * flops)}
 
 
 def test_a_days_flops_do_not_overflow():
-    assert ledger_of(*[(1.0, 0, 2**62)] * 16).activity().sizes["huge"].flops == 2**66
+    assert totals_of(*[(1.0, 0, 2**62)] * 16).activity().sizes["huge"].flops == 2**66
 
 
 def test_overrun_and_spoiled_samples_are_told_apart_from_measured_ones():

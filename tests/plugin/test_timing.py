@@ -54,7 +54,7 @@ def test_the_exported_mean_is_within_a_tenth_or_two_microseconds_of_the_profiler
     seconds, count = (exported(kernel) - before).tolist()
 
     durations = [event.time_range.elapsed_us() for event in profiler.events() if KERNELS.match(event.name)]
-    threshold = statistics.mean(durations) / 2  # a prefill's plan also launches the decode kernel, with no work
+    threshold = statistics.mean(durations) / 2  # a prefill's plan may also launch the decode kernel, with no work
     ours, theirs = 1e6 * seconds / count, statistics.mean(us for us in durations if us > threshold)
     print(f"exported {ours:.2f} us, profiler {theirs:.2f} us, over {count:.0f} launches")
     assert count == REPLAYS
