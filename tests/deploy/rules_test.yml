@@ -54,14 +54,14 @@ tests:
         values: 0+100x20 2000x20
       - series: weft_kernel_launches_total{instance="cpu", kernel="reference", tier="pytorch"}
         values: 0+5x20 100x20
-      # An FP8 latent keeps its decodes on the portable kernel. Its prefills fell back in warm-up only.
-      - series: weft_fallbacks_total{instance="mla-fp8", reason="mla_dtype"}
+      # A latent in float32 keeps its decodes on the portable kernel. Its prefills fell back in warm-up only.
+      - series: weft_fallbacks_total{instance="mla-fp32", reason="mla_dtype"}
         values: 32x40
-      - series: weft_fallbacks_total{instance="mla-fp8", reason="head_size"}
+      - series: weft_fallbacks_total{instance="mla-fp32", reason="head_size"}
         values: 32x40
-      - series: weft_kernel_launches_total{instance="mla-fp8", kernel="decode", tier="portable"}
+      - series: weft_kernel_launches_total{instance="mla-fp32", kernel="decode", tier="portable"}
         values: 0+100x20 2000x20
-      - series: weft_kernel_launches_total{instance="mla-fp8", kernel="prefill", tier="portable"}
+      - series: weft_kernel_launches_total{instance="mla-fp32", kernel="prefill", tier="portable"}
         values: 0x40
       # Silent: an MLA decode fell back once, and portable prefills are not its doing.
       - series: weft_fallbacks_total{instance="mla-once", reason="mla_options"}
@@ -113,8 +113,8 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: graph, reason: head_size }
             exp_annotations: { summary: "Attention on graph is taking a slow path: head_size." }
-          - exp_labels: { severity: warning, instance: mla-fp8, reason: mla_dtype }
-            exp_annotations: { summary: "Attention on mla-fp8 is taking a slow path: mla_dtype." }
+          - exp_labels: { severity: warning, instance: mla-fp32, reason: mla_dtype }
+            exp_annotations: { summary: "Attention on mla-fp32 is taking a slow path: mla_dtype." }
           - exp_labels: { severity: warning, instance: sparse, reason: sparse_layout }
             exp_annotations: { summary: "Attention on sparse is taking a slow path: sparse_layout." }
           - exp_labels: { severity: warning, instance: trainer, reason: backward_options }

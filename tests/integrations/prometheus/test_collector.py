@@ -3,6 +3,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from batches import DEVICE
 from deploy.kit import ROOT, needs, run
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
@@ -13,7 +14,6 @@ from weft_attn.telemetry._peaks import PEAKS
 from weft_attn.telemetry._rings import _SERIES
 from weft_attn.telemetry._series import SIZES
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PAGE = (ROOT / "docs" / "metrics.md").read_text(encoding="utf-8")
 
 
