@@ -63,6 +63,8 @@ def _reason_to_leave(layer: MMEncoderAttention, config: VllmConfig) -> str | Non
         return "the model or --mm-encoder-attn-backend names their backend"
     if layer.fp8_enabled or layer.attn_backend is AttentionBackendEnum.FLASHINFER:  # whose offsets count elements
         return "they run in FP8 or on FlashInfer"
+    if batch_invariant():
+        return "batch-invariant mode is on"
     if layer.head_size not in _HEAD_SIZES:
         return f"Weft is not known to be faster at head size {layer.head_size}"
     if not _gets_hopper_kernel(_shape(layer), config.device_config.device):
@@ -76,9 +78,7 @@ def _shape(layer: MMEncoderAttention) -> Shape:
 
 
 def _gets_hopper_kernel(shape: Shape, device: torch.device) -> bool:
-    if not runs_kernels(device):
-        return False
-    return explain(shape, weft_attn.Chip.of(device), "prefill", batch_invariant=batch_invariant()).tier == "hopper"
+    return runs_kernels(device) and explain(shape, weft_attn.Chip.of(device), "prefill").tier == "hopper"
 
 
 class EncoderAttention:

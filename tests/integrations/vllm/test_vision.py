@@ -13,7 +13,7 @@ pytest.importorskip("vllm")
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from weft_attn import telemetry
+from weft_attn import Chip, telemetry
 from weft_attn.integrations.vllm import _registration, _startup, _vision
 from weft_attn.integrations.vllm._planning import warm_up
 
@@ -141,6 +141,15 @@ def test_a_layer_that_stays_with_vllm_is_logged_and_raises_no_alert(load, config
     _startup.report(config, DEVICE)
     assert layer._forward_method.__self__ is layer and telemetry.snapshot().layers == (0, 0)
     assert lines[-1].startswith("Weft leaves 1 layers of multimodal encoders to vLLM") and reason in lines[-1]
+
+
+def test_batch_invariant_mode_leaves_the_layers_to_vllm(load, monkeypatch):
+    monkeypatch.setattr(Chip, "of", lambda device: Chip("cuda", 90, 132, 232448))
+    ours = load()
+    monkeypatch.setenv("WEFT_BATCH_INVARIANT", "1")
+    left = load()
+    assert isinstance(ours._forward_method, _vision.EncoderAttention)
+    assert _vision.count_layers() == (1, {"batch-invariant mode is on": 1}) and left._forward_method.__self__ is left
 
 
 def test_the_layers_count_once_and_only_in_an_engine_that_selects_weft(load, hopper, config):
