@@ -156,7 +156,9 @@ class WeftImpl(AttentionImpl[WeftMetadata]):
     def hopper_shapes(self, layer: Layer) -> tuple[Shape | None, Shape | None]:
         """Of a prefill and of a decode. None stays off the Hopper tier whatever its shape."""
         has_portable_options = self.alibi_slopes is not None or self._format.scaled_by_token
-        return None if has_portable_options else self.cache_shape(layer), None
+        shape = None if has_portable_options else self.cache_shape(layer)
+        decode_may_have_spans = self.dcp_world_size > 1 or self._config.model_config.is_diffusion
+        return shape, None if decode_may_have_spans else shape
 
     def other_prefill(self, layer: Layer) -> str | None:
         """The backend that takes this layer's prefills in Weft's place."""

@@ -16,7 +16,7 @@ Images: TypeAlias = list[tuple[int, int, int]]  # (request, first position, last
 
 
 class Route(ABC):
-    decoding: bool  # it takes decode and speculative requests alone, and launches no prefill kernel
+    decoding: bool  # it takes decode and speculative requests alone
 
     @abstractmethod
     def update(self, step: "WeftMetadata") -> None:

@@ -267,6 +267,14 @@ def test_the_report_of_a_dense_layer(config, log, monkeypatch, cache, dim, ranks
     assert_reported(config, log, monkeypatch, kernels)
 
 
+@pytest.mark.parametrize(("cache", "kernels"), [("auto", HOPPER), ("fp8", PORTABLE)])
+def test_the_report_of_a_batch_invariant_layer(config, log, monkeypatch, cache, kernels):
+    monkeypatch.setenv("WEFT_BATCH_INVARIANT", "1")
+    config.cache_config.cache_dtype = cache
+    make_layer(dtype=torch.bfloat16, heads=(2, 1, 128), cache_config=config.cache_config)
+    assert_reported(config, log, monkeypatch, kernels)
+
+
 @pytest.mark.parametrize(
     ("case", "kernels"),
     [

@@ -36,7 +36,7 @@ def profile(config, *layers):
             layer(q, kv, kv.clone())
 
 
-def test_a_speculative_step_launches_no_prefill_kernel(config, speculation):
+def test_a_speculative_step_takes_the_route_of_a_decode(config, speculation):
     runner = Runner(config, make_layer())
     decode, verify, longer = (runner.step([(length, 60), (1, 18), (length, 33)]).route for length in (1, 4, 5))
     assert verify is decode
