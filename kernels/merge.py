@@ -15,7 +15,7 @@ from weft_attn.kernels.runtime.timer import Timer, stop_timer
 from weft_attn.kernels.steps.epilogue import Result, clear_unowned, epilogue, finalise, store_output
 from weft_attn.kernels.steps.prefixes import Sharing, load_prefix, prefix_offsets
 from weft_attn.kernels.steps.softmax import empty_softmax
-from weft_attn.kernels.steps.split_k import Partials, merge_partials, needs_no_merge
+from weft_attn.kernels.steps.split_k import Partials, discard_partials, merge_partials, needs_no_merge
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.config import Tiling
 from weft_attn.kernels.tiles.items import (
@@ -54,6 +54,7 @@ def _merge_block(
             WIDTH=WIDTH,
         )  # fmt: skip
         store_output(result, rows, column, finalise(result, rows, softmax))
+        discard_partials(partials, offset, rows.live, item.splits, TILING.rows, first_column, COLUMNS, WIDTH)
 
 
 def spread(splits: tl.tensor) -> tl.tensor:

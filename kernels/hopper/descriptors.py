@@ -47,7 +47,7 @@ def describe_rows(tensor: torch.Tensor, width: int, tiling: Tiling) -> Describer
 
 
 def describe_keys(
-    cache: torch.Tensor, page_size: int | None, keys: int = 128, columns: int = 64, ctas: int = 1
+    cache: torch.Tensor, page_size: int | None, keys: int, columns: int = 64, ctas: int = 1
 ) -> tuple[Describer, Runs]:
     """Describe K or V so that each copy says how many of its rows exist, and the rest arrive as zeros.
 

@@ -116,14 +116,17 @@ def cluster_increment(counter: gl.tensor, mailbox: gl.tensor) -> gl.tensor:
     """One atomic increment for a warp in each of two CTAs, which both get the old value. `mailbox` is 0 between calls.
 
     Triton's own would pass it through a cluster barrier, which 3.8 cannot compile in a partition of most kernels.
+    The lanes never part, or ptxas would keep all that follows from the result out of the uniform registers.
     """
     INCREMENT: gl.constexpr = """{
-        .reg .pred p; .reg .b32 r;
-        mov.u32 r, %laneid; setp.ne.u32 p, r, 0; @p bra DONE;
-        mov.u32 r, %cluster_ctarank; setp.ne.u32 p, r, 0; @p bra TAKE;
-        atom.relaxed.gpu.global.add.u32 $0, [$1], 1; not.b32 r, $0; st.relaxed.gpu.global.b32 [$2], r; bra DONE;
-        TAKE: atom.relaxed.gpu.global.exch.b32 r, [$2], 0; setp.eq.u32 p, r, 0; @p bra TAKE; not.b32 $0, r;
-        DONE: shfl.sync.idx.b32 $0, $0, 0, 31, -1;
+        .reg .pred leads, p; .reg .b32 r;
+        mov.u32 r, %laneid; setp.eq.u32 leads, r, 0;
+        mov.u32 r, %cluster_ctarank; setp.ne.u32 p, r, 0; mov.u32 r, 0; @p bra.uni TAKE;
+        @leads atom.relaxed.gpu.global.add.u32 r, [$1], 1; @leads not.b32 r, r;
+        @leads st.relaxed.gpu.global.b32 [$2], r; bra.uni DONE;
+        TAKE: @leads atom.relaxed.gpu.global.exch.b32 r, [$2], 0;
+        setp.eq.u32 p, r, 0; vote.sync.all.pred p, p, -1; @p bra.uni TAKE;
+        DONE: redux.sync.or.b32 r, r, -1; not.b32 $0, r;
     }"""
     return gl.inline_asm_elementwise(INCREMENT, "=&r,l,l", [counter, mailbox], gl.int32, False, 1)
 
@@ -141,22 +144,19 @@ def hold_barriers(first: gl.tensor, second: gl.tensor) -> None:
     gl.inline_asm_elementwise(ARRIVE, "=r,=r,f,f,f,f", [first, second], gl.int32, False, 2)
 
 
-@constexpr_function
-def _scale_unless_one(count: int) -> tuple[str, str]:
-    """For `count` elements of a product, which alternate in pairs between a thread's two rows."""
-    first, second = f"${2 * count}", f"${2 * count + 2}"
-    products = "".join(f"mul.f32 ${i}, ${i}, {second if i & 2 else first};" for i in range(count))
-    test = f"setp.eq.f32 p, {first}, 1.0; setp.eq.and.f32 p, {second}, 1.0, p; vote.sync.all.pred p, p, -1;"
-    constraints = ["=f"] * count + [str(i) for i in range(count)] + ["f"] * count
-    return f"{{ .reg .pred p; {test} @p bra.uni DONE; {products} DONE: }}", ",".join(constraints)
-
-
 @jit
-def scale_rows_unless_one(product: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """A warp whose rows' factors are all 1 skips it. Gluon's own branches take a whole warpgroup."""
-    COUNT: gl.constexpr = product.numel // 128
-    ASM: gl.constexpr = _scale_unless_one(COUNT)
-    return gl.inline_asm_elementwise(ASM[0], ASM[1], [product, factors[:, None]], gl.float32, True, COUNT)
+def any_above(values: gl.tensor, limit: gl.tensor, BARRIER: gl.constexpr) -> gl.tensor:
+    """Whether any of a warpgroup's values, two a thread, is above the limit. They meet at a named barrier.
+
+    Gluon's reductions go through shared memory. The carry flag takes a thread's answer from a tensor to a scalar.
+    """
+    COMPARE: gl.constexpr = "{ .reg .pred p; setp.gt.f32 p, $2, $4; setp.gt.or.f32 p, $3, $5, p; selp.b32 $0, 1, 0, p; }"
+    gl.inline_asm_elementwise(COMPARE + "add.cc.u32 $1, $0, -1;", "=r,=r,f,f,f,f", [values, limit], gl.int32, False, 2)
+    VOTE: gl.constexpr = """{
+        .reg .pred p; addc.u32 $0, 0, 0; setp.ne.u32 p, $0, 0;
+        bar.red.or.pred p, $1, 128, p; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p;
+    }"""
+    return gl.inline_asm_elementwise(VOTE, "=&r,r", [gl.to_tensor(BARRIER)], gl.int32, False, 1) != 0
 
 
 @jit

@@ -153,6 +153,13 @@ def fair_share(time: tl.tensor, decode_time: tl.tensor, CHIP: tl.constexpr) -> t
 
 
 @triton.jit
+def rough_sms(load: Load, decode_time: tl.tensor, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """Of a prefill beside a decode, as the decode's planner sees it before the tiles are cut."""
+    sms = fair_share(load.length * SCHEDULE.tile_nanoseconds, decode_time, SCHEDULE.wave)
+    return tl.where(load.middle > SHORT_KEYS // SCHEDULE.tiling.keys, sms, tl.minimum(sms, load.tiles))
+
+
+@triton.jit
 def whole_waves(
     items: tl.tensor, fair_sms: tl.tensor, time: tl.tensor, shortest: tl.tensor, decode_time: tl.tensor,
     CHIP: tl.constexpr,

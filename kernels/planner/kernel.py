@@ -11,10 +11,10 @@ from triton.language.extra import cuda
 
 from weft_attn.kernels.planner.by_prefix import choose_depth, choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import schedule_by_tile
-from weft_attn.kernels.planner.estimates import Cut, choose_cut, fair_share, front_sms, measure_tiles, whole_waves
+from weft_attn.kernels.planner.estimates import Cut, choose_cut, fair_share, front_sms, measure_tiles, rough_sms, whole_waves
 from weft_attn.kernels.planner.schedule import BLOCK, OVERHEAD, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
-from weft_attn.kernels.planner.stream_k import count_iterations, schedule_stream_k
+from weft_attn.kernels.planner.stream_k import Iterations, count_iterations, schedule_stream_k
 from weft_attn.kernels.runtime.buffers import Pointer
 from weft_attn.kernels.runtime.launch import Launcher
 from weft_attn.kernels.runtime.timer import Cost, Timer, clock, start_timer, stop_timer
@@ -55,14 +55,6 @@ def _fits(
         outside |= (begin < end) & ((begin < 0) | (end > max_tokens) | (first_key < 0) | (last_key > max_keys))
         tokens += tl.where(begin < end, end - begin, 0)
     return tl.sum(tl.where(outside, max_tokens + 1, tokens)) <= max_tokens
-
-
-@triton.jit
-def _has_requests(batch: Batch, PACKED: tl.constexpr, SCHEDULE: tl.constexpr) -> tl.tensor:
-    tokens = tl.full([BLOCK], 0, tl.int32)
-    for block in range(0, batch.size, BLOCK):
-        tokens |= load_requests(batch, block + tl.arange(0, BLOCK), PACKED, SCHEDULE).tokens
-    return tl.max(tokens) > 0
 
 
 @triton.jit
@@ -115,6 +107,12 @@ def _write_batch(header: tl.tensor, batch: Batch, shared_items: tl.tensor, saved
 
 
 @triton.jit
+def _decode_time(iterations: Iterations, SCHEDULE: tl.constexpr) -> tl.tensor:
+    """On one SM, in nanoseconds."""
+    return iterations.length.to(tl.float32) * (SCHEDULE.head_swizzle * SCHEDULE.tile_nanoseconds)
+
+
+@triton.jit
 def _schedule_prefill(
     batch: Batch, sub_batch: SubBatch, band: Band, decode_time: tl.tensor | None, PACKED: tl.constexpr,
     SCHEDULE: tl.constexpr,
@@ -150,11 +148,15 @@ def _schedule_prefill(
 
 @triton.jit
 def _schedule_decode(
-    batch: Batch, sub_batch: SubBatch, band: Band, with_prefill: tl.tensor, PACKED: tl.constexpr, SCHEDULE: tl.constexpr
+    batch: Batch, sub_batch: SubBatch, band: Band, PACKED: tl.constexpr, SCHEDULE: tl.constexpr, PREFILL: tl.constexpr
 ) -> None:
     if SCHEDULE.stream_programs:
         iterations = count_iterations(batch, sub_batch, band, PACKED, SCHEDULE)
-        programs = schedule_stream_k(batch, sub_batch, iterations, with_prefill, band, PACKED, SCHEDULE)
+        free = tl.full([], SCHEDULE.wave, tl.int32)
+        if SCHEDULE.tile_nanoseconds:
+            load = measure_tiles(batch, band, 0, PACKED, PREFILL)
+            free -= tl.cdiv(rough_sms(load, _decode_time(iterations, SCHEDULE), PREFILL) * free, PREFILL.wave)
+        programs = schedule_stream_k(batch, sub_batch, iterations, free, band, PACKED, SCHEDULE)
         split_items = programs
     else:
         programs, split_items = schedule_by_tile(batch, sub_batch, band, Cut(0, 0), False, PACKED, SCHEDULE)
@@ -197,12 +199,11 @@ def _plan(
     if DECODE.chunk_slots:  # the prefill takes the decodes too
         _schedule_prefill(batch, decode, band, None, PACKED, DECODE)
     elif PREFILL is None or tl.program_id(0) % SUB_BATCHES == 0:
-        with_prefill = _has_requests(batch, PACKED, PREFILL) if DECODE.tile_nanoseconds else False
-        _schedule_decode(batch, decode, band, with_prefill, PACKED, DECODE)
+        _schedule_decode(batch, decode, band, PACKED, DECODE, PREFILL)
     elif _has_work(batch, PACKED, PREFILL):
         if DECODE.tile_nanoseconds:
-            tiles = count_iterations(batch, decode, band, PACKED, DECODE).length.to(tl.float32) * DECODE.head_swizzle
-            _schedule_prefill(batch, prefill, band, tiles * DECODE.tile_nanoseconds, PACKED, PREFILL)
+            decode_time = _decode_time(count_iterations(batch, decode, band, PACKED, DECODE), DECODE)
+            _schedule_prefill(batch, prefill, band, decode_time, PACKED, PREFILL)
         else:
             _schedule_prefill(batch, prefill, band, None, PACKED, PREFILL)
     stop_timer(timer)

@@ -57,6 +57,7 @@ class Schedule:
     head_swizzle: int = 1  # so many of them take one share, each for its own block of heads
     max_splits: int = 128  # of a row tile, under stream-K
     split_cost: int = 3  # in key tiles: what storing and merging splits adds to such a launch
+    slack: int = 24  # one of its programs in so many may idle, since the others still fill the memory bus
     shared: Tiling | None = None  # of shared prefixes, under stream-K or by segments
     min_saved_keys: int = 0  # for sharing to be worth its latency
     tall: Tiling | None = None  # of shared prefixes too, for a launch before this one,

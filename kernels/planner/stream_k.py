@@ -24,8 +24,6 @@ from weft_attn.kernels.planner.schedule import (
 from weft_attn.kernels.tiles.band import Band
 from weft_attn.kernels.tiles.items import Item, Request, first_head, key_range, key_tiles, slice_keys
 
-_SLACK = tl.constexpr(24)  # one program in so many may idle, since the others still fill the memory bus
-
 
 class Iterations(NamedTuple):
     """One for each key tile, and OVERHEAD more for each row tile."""
@@ -121,22 +119,25 @@ def count_iterations(
 
 @triton.jit
 def schedule_stream_k(
-    batch: Batch, sub_batch: SubBatch, iterations: Iterations, with_prefill: tl.tensor, band: Band,
+    batch: Batch, sub_batch: SubBatch, iterations: Iterations, free: tl.tensor, band: Band,
     PACKED: tl.constexpr, SCHEDULE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Returns the number of programs with a share.
 
-    That is one wave of them, unless they run beside a prefill. Then shares are short, and start as SMs come free.
+    That is one wave of them, unless they run beside a prefill. Then shares are short, so that they can move in as SMs
+    come free, and make whole waves of the `free` programs that start at once.
     """
     SWIZZLE: tl.constexpr = SCHEDULE.head_swizzle
     share_size = tl.cdiv(iterations.length, SCHEDULE.wave // SWIZZLE)
-    if with_prefill:
-        short = tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE)
-        share_size = tl.minimum(share_size, tl.maximum(short, MIN_LATE_SHARE))
+    if free < SCHEDULE.wave:
+        short = tl.maximum(tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE), MIN_LATE_SHARE)
+        shares = tl.maximum(free // SWIZZLE, 1)
+        share_size = tl.cdiv(iterations.length, tl.maximum(iterations.length // (short * shares), 1) * shares)
     share_size = tl.maximum(tl.maximum(share_size, tl.cdiv(iterations.longest, SCHEDULE.max_splits)), OVERHEAD + 1)
     # If every row tile is given as many iterations as the longest, none is split. That may cost less than splits.
     whole = tl.cdiv(iterations.tiles, SCHEDULE.wave // SWIZZLE) * iterations.longest
-    stays_whole = (whole > 0) & (whole <= share_size + share_size // _SLACK + SCHEDULE.split_cost)
+    split_cost = tl.minimum(share_size // 2 + 2, SCHEDULE.split_cost)  # short shares leave few partial results
+    stays_whole = (whole > 0) & (whole <= share_size + share_size // SCHEDULE.slack + split_cost)
     share_size, min_pitch = tl.where(stays_whole, whole, share_size), tl.where(stays_whole, iterations.longest, 0)
     length = tl.where(stays_whole, iterations.tiles * iterations.longest, iterations.length)
 

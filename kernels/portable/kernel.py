@@ -99,14 +99,17 @@ def _attend_segments(
 
 @triton.jit
 def _attend_lower(
-    problem: Problem, partials: Partials | None, item: Item, first_row: tl.tensor, page_table: tl.tensor | None,
-    table_stride: tl.tensor, tma: Descriptors | None, CONFIG: tl.constexpr,
+    problem: Problem, partials: Partials | None, sharing: Sharing | None, goal: tl.tensor | None, item: Item,
+    first_row: tl.tensor, pages: tl.tensor | None, tma: Descriptors | None, CONFIG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some rows of a tall tile. Its top rows come last, and announce the partial results of all."""
     TILING: tl.constexpr = CONFIG.tiling
     row = first_row + tl.arange(0, CONFIG.rows)
     rows = item_rows(item, row, TILING)
-    softmax = forward(problem, request_pages(page_table, table_stride, item.request), tma, item, rows, CONFIG)
+    softmax = forward(problem, pages, tma, item, rows, CONFIG)
+    if sharing is not None:
+        prefix = load_prefix(sharing, item, item.slot == item.first_slot)
+        softmax, _ = add_prefix(softmax, sharing, prefix, goal, rows, TILING)
     if partials is None or item.splits == 1:
         epilogue(problem.result, rows, softmax)
     else:
@@ -128,7 +131,8 @@ def _attend_own(
         else:
             if CONFIG.rows < TILING.rows:  # the plan is that of a kernel with taller tiles
                 for first_row in range(CONFIG.rows, used_rows(item, TILING), CONFIG.rows):
-                    _attend_lower(problem, partials, item, first_row, page_table, table_stride, tma, CONFIG)
+                    pages = request_pages(page_table, table_stride, item.request)
+                    _attend_lower(problem, partials, sharing, goal, item, first_row, pages, tma, CONFIG)
             rows = item_rows(item, tl.arange(0, CONFIG.rows), TILING)
             pages = request_pages(page_table, table_stride, item.request)
             if sharing is not None:  # a tile's first split takes the prefix

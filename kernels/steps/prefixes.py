@@ -117,7 +117,7 @@ def add_prefix(
     if prefix.splits > 0:
         while goal > 0:
             goal = tl.where(tl.atomic_add(sharing.progress + FINISHED, 0, sem="acquire") < goal, goal, 0)
-        shared, offset = empty_softmax(TILING.rows, softmax.acc.shape[1]), prefix_offsets(prefix, rows, HEADS)
+        shared, offset = empty_softmax(*softmax.acc.shape), prefix_offsets(prefix, rows, HEADS)
         shared = merge_partials(shared, sharing, offset, rows.live, prefix.splits, HEADS, TILING.keeps_row_sums)
         softmax = add_partial(softmax, as_partial(shared, TILING.keeps_row_sums))
     return softmax, goal

@@ -8,7 +8,7 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _HUGE, _LOWEST = tl.constexpr(2.0**100), tl.constexpr(2.0**104 - 2.0**128)
-_COARSE = tl.constexpr(2.0**26)  # past it, float32 rounds a score by 4 or more
+COARSE = tl.constexpr(2.0**26)  # past it, float32 rounds a score by 4 or more
 
 
 class Softmax(NamedTuple):
@@ -68,7 +68,7 @@ def exponentiate(
     top = tl.max(scores, 1)
     peak = tl.where(top * unit - row_max > SLACK, top * unit, row_max) if SLACK else top * unit
     row_max, base, rescale = update_max(row_max, peak)
-    coarse = (tl.abs(top * unit) > _COARSE) & (top * unit == base)
+    coarse = (tl.abs(top * unit) > COARSE) & (top * unit == base)
     unit = tl.where(coarse, (tl.cast(unit, tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), unit)
     return row_max, tl.exp2(tl.fma(scores, unit[:, None], -tl.where(coarse, top * unit, base)[:, None])), rescale
 

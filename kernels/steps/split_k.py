@@ -9,7 +9,7 @@ from weft_attn.kernels.steps.epilogue import Result, epilogue
 from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partials, as_partial, empty_softmax, normalise
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows, used_rows
 
-_MERGE_ROWS = tl.constexpr(4)
+_MERGE_ROWS, _FEW_SPLITS = tl.constexpr(4), tl.constexpr(4)
 MERGE_ELEMENTS = tl.constexpr(8192)  # loaded at once, since each round waits for memory
 
 
@@ -39,8 +39,7 @@ def store_partials(
     """Afterwards one thread may announce them, on behalf of all."""
     WIDTH: tl.constexpr = softmax.acc.shape[1]
     partial = as_partial(softmax, KEEPS_ROW_SUMS)
-    pointers = partials.outputs + offset.to(tl.int64)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    tl.store(pointers, partial.out, live[:, None])
+    tl.store(at_outputs(partials, offset, tl.arange(0, WIDTH), WIDTH), partial.out, live[:, None])
     if KEEPS_ROW_SUMS:
         tl.store(partials.lses + 2 * offset, partial.lse, live)
         tl.store(partials.lses + 2 * offset + 1, partial.row_sum, live)
@@ -99,12 +98,35 @@ def merge_partials(
 
 
 @triton.jit
-def _combine(partials: Partials, result: Result, item: Item, TILING: tl.constexpr) -> None:
+def discard_partials(
+    partials: Partials, offset: tl.tensor, live: tl.tensor, splits: tl.tensor, PITCH: tl.constexpr,
+    first_column: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Drop outputs that have been merged from L2, which would otherwise write them to memory. It takes whole lines."""
+    LINE: tl.constexpr = 1024 // partials.outputs.dtype.element_ty.primitive_bitwidth
+    if COLUMNS >= LINE:
+        SPLITS: tl.constexpr = max(MERGE_ELEMENTS // (offset.numel * COLUMNS), 1)
+        DISCARD: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p discard.global.L2 [$1], 128; }"
+        tl.debug_barrier()
+        for first_split in range(0, splits, SPLITS):
+            split, column = first_split + tl.arange(0, SPLITS), first_column + tl.arange(0, COLUMNS // LINE) * LINE
+            lines = partials.outputs + (offset.to(tl.int64)[None, :] + split[:, None] * PITCH)[:, :, None] * WIDTH + column
+            wanted = (live[None, :] & (split < splits)[:, None]).to(tl.int32)[:, :, None]
+            tl.inline_asm_elementwise(DISCARD, "=r,l,r", [lines, wanted], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _rounds(item: Item, ROWS: tl.constexpr, WIDTH: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(used_rows(item, TILING), ROWS) * tl.cdiv(item.splits, MERGE_ELEMENTS // (ROWS * WIDTH))
+
+
+@triton.jit
+def _combine(partials: Partials, result: Result, item: Item, ROWS: tl.constexpr, TILING: tl.constexpr) -> None:
     """Splits are taken in their own order, so the bits do not depend on which came last."""
-    for first_row in range(0, used_rows(item, TILING), _MERGE_ROWS):
-        row = first_row + tl.arange(0, _MERGE_ROWS)
+    for first_row in range(0, used_rows(item, TILING), ROWS):
+        row = first_row + tl.arange(0, ROWS)
         rows, offset = item_rows(item, row, TILING), item.first_slot.to(tl.int64) * TILING.rows + row
-        softmax = empty_softmax(_MERGE_ROWS, result.out.padded)
+        softmax = empty_softmax(ROWS, result.out.padded)
         softmax = merge_partials(softmax, partials, offset, rows.live, item.splits, TILING.rows, TILING.keeps_row_sums)
         epilogue(result, rows, softmax)
 
@@ -114,9 +136,14 @@ def split_epilogue(
     partials: Partials, result: Result, item: Item, rows: Rows, softmax: Softmax, combines: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = result.out.padded
+    TALL: tl.constexpr = min(MERGE_ELEMENTS // (_FEW_SPLITS * WIDTH), 16)  # rows at once, of a few splits
     offset = item.slot.to(tl.int64) * TILING.rows + tl.arange(0, rows.head.shape[0])
     store_partials(partials, offset, rows.live, softmax, TILING.keeps_row_sums)
     if combines:  # Triton evaluates both sides of an `and`
         if tl.atomic_add(partials.arrivals + item.first_slot, 1, sem="acq_rel") == item.splits - 1:
             tl.store(partials.arrivals + item.first_slot, 0)
-            _combine(partials, result, item, TILING)
+            if TALL > _MERGE_ROWS and _rounds(item, TALL, WIDTH, TILING) < _rounds(item, _MERGE_ROWS, WIDTH, TILING):
+                _combine(partials, result, item, TALL, TILING)
+            else:
+                _combine(partials, result, item, _MERGE_ROWS, TILING)

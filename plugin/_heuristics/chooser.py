@@ -12,8 +12,10 @@ from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.hopper_prefill import takes_drafts
 from weft_attn._heuristics.portable import DECODE_QUERIES
 from weft_attn._heuristics.registry import (
+    HEAD_512_DRAFTS,
     HOPPER_BACKWARD,
     HOPPER_DRAFTS,
+    HOPPER_HEAD_512,
     HOPPER_PREFILL,
     HOPPER_PREFIXES,
     INVARIANT_DECODE,
@@ -127,6 +129,8 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     persistent = prefill.kernel is HOPPER_PREFILL
     if persistent and not constraints.num_splits and takes_drafts(shape, longest, constraints.short):
         decode = Choice(HOPPER_DRAFTS, HOPPER_DRAFTS.configure(shape, chip, longest), None)
+    elif prefill.kernel is HOPPER_HEAD_512 and not constraints.num_splits and longest <= DECODE_QUERIES:
+        decode = Choice(HEAD_512_DRAFTS, HEAD_512_DRAFTS.configure(shape, chip, longest), None)
     elif constraints.tiny and decode.kernel.tier == "portable" and not constraints.batch_invariant:
         decode = _choose("decode", shape, chip, constraints, 1)
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)
@@ -143,13 +147,14 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     prefill, tiles = scheduled(prefill)
     if constraints.num_splits is None:
         tiles = schedules.splitting_chunks(tiles, prefill.config, shape, chip, halves=persistent and shape.bits > 4)
-        if persistent and constraints.few_decodes:
+        if prefill.kernel.tier == "hopper" and constraints.few_decodes:
             return (SubBatchChoice(prefill, tiles),)
     if persistent:  # it takes some of the SMs. On the others, the decode needs more loads in flight to fill the bus
         decode = decode._replace(config=portable.look_ahead(decode.config, shape, chip))
     limit = decode.kernel.max_queries
     if decode.kernel.tier == "portable":
-        limit = max(decode.config.tiling.tokens, _DECODE_QUERIES_IN_A_MIX)
+        tokens = decode.config.tiling.tokens
+        limit = max(tokens, min(2 * tokens, _DECODE_QUERIES_IN_A_MIX) if persistent else _DECODE_QUERIES_IN_A_MIX)
     (decode, stream), tiles = scheduled(decode, max_tokens=limit), replace(tiles, min_tokens=limit + 1)
     if persistent and constraints.num_splits is None:
         stream, tiles = schedules.side_by_side(stream, tiles, shape)

@@ -33,20 +33,28 @@ def tile(shape: Shape) -> tuple[int, int]:
     return _KEYS, _SHARED_MEMORY
 
 
+def _heads(shape: Shape, tokens: int) -> int:
+    """Of a tile. The blocks of a request's heads share their keys through L2, and its blocks of tokens do not."""
+
+    def time(blocks: int) -> tuple[float, int]:
+        reads = math.ceil(tokens / (_ROWS // math.ceil(shape.group / blocks)))
+        return reads * max(blocks, shape.bits / 8), reads  # reading a 16-bit tile takes as long as two products
+
+    fewest = math.ceil(shape.group / _ROWS)
+    return math.ceil(shape.group / min(range(fewest, fewest + 3), key=time))
+
+
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """Beside chunks, most requests have one query. The portable kernel can run these tiles too."""
     rows = min(padded_width(queries * shape.group), _ROWS) if queries <= DECODE_QUERIES else _ROWS
-    heads, tokens = shape.group, queries if queries <= DECODE_QUERIES else 1
-    if tokens * heads > _ROWS:  # an even number of head blocks, which can run in pairs
-        heads = math.ceil(heads / (2 * math.ceil(heads / (2 * _ROWS))))
-    tiling = Tiling(1, shape.group, rows, heads, _KEYS)
+    tiling = Tiling(1, shape.group, rows, _heads(shape, queries if queries <= DECODE_QUERIES else 1), _KEYS)
     return LaunchConfig(tiling, warps=8, stages=3, peels_masked_tiles=False, dependent_launch=True)
 
 
 def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    """Stream-K, with a program for each SM. Two that take one share fetch its keys from DRAM once."""
-    swizzle = math.gcd(config.tiling.head_blocks, 2)
-    wave = chip.processors // swizzle * swizzle
+    """Stream-K, with a program for each SM. Those that take one share fetch its keys from DRAM once."""
+    swizzle = math.gcd(config.tiling.head_blocks, 12)
+    wave = max(chip.processors // swizzle, 1) * swizzle
     stream = Schedule(
         config.tiling,
         1,
@@ -55,7 +63,7 @@ def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
         stream_programs=wave,
         head_swizzle=swizzle,
         max_splits=wave,
-        split_cost=1,
+        split_cost=max(config.tiling.rows * 3 // 16, 1),
     )
     return sharing(config, stream, shape, chip, _ROWS * constraints.shares)
 

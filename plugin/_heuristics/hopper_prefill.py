@@ -10,7 +10,7 @@ from torch import Tensor
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics.portable import DECODE_QUERIES, look_ahead
+from weft_attn._heuristics.portable import DECODE_QUERIES, decode_rows, look_ahead
 from weft_attn.kernels.hopper.prefill.geometry import ROWS, Geometry, choose_geometry
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.tma import suits_tma
@@ -20,12 +20,13 @@ from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
     "dtype": "q in float16 or bfloat16, or q, K and V all in float8_e4m3fn",
-    "head_size": ("head sizes up to 256 that are multiples of 8, of 16 in 8 bits or of 32 in 4, and in int4 equal"),
+    "head_size": "head sizes up to 256 that are multiples of 8, of 16 in 8 bits or of 32 in 4, and in int4 equal",
     "page_size": "pages of a multiple of 16 tokens",
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
 _MAX_HEADS = 32  # of a tile
 _DECODE_ROWS = 16  # of a request and a KV head, that the portable decode keeps; twice as many where K is dequantised
+_FP8_DECODE_ROWS = 4
 
 
 def _geometry(shape: Shape) -> Geometry:
@@ -60,20 +61,29 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 def takes_drafts(shape: Shape, queries: int, short: bool) -> bool:
     """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's.
 
-    That kernel converts FP8 keys, which this one multiplies as they are. It shows with wide heads, or short requests.
+    That kernel converts FP8 keys, which this one multiplies as they are. It makes up for that only with the few rows
+    that it combines at once, and with heads that its tiles fit: of 128 over long requests, or of 64 over short ones.
     """
     rows = _DECODE_ROWS
     if shape.bits == 4 or (_geometry(shape).dequantises_k and shape.value_dim <= 128):
         rows *= 2
-    if shape.dtype.itemsize == 1 and shape.head_dim > (64 if short else 192):
+    if shape.dtype.itemsize == 1:
+        rows = _FP8_DECODE_ROWS * (padded_width(shape.head_dim, 64) == (64 if short else 128) and not 64 < shape.head_dim <= 96)
+    elif shape.bits == 16 and 128 < shape.head_dim <= 192 and not short:
         rows = 0
     return queries <= DECODE_QUERIES and rows < queries * shape.group and shape.group <= ROWS // 2
 
 
+def heads_of_drafts(shape: Shape, queries: int, rows: int) -> int:
+    """A tile has all of a request's tokens, so that the tiles which read the same keys can run side by side."""
+    most = rows // queries if queries <= DECODE_QUERIES else rows
+    return -(-shape.group // -(-shape.group // most))
+
+
 def drafts_tiling(shape: Shape, queries: int, rows: int) -> Tiling:
-    """A tile holds all heads of a group, so that as few as possible read each key. Padding lets TMA load them."""
+    """Where all heads of a group fit with padding, TMA can load them."""
     padded = padded_width(shape.group, 1)
-    heads = padded if queries * padded <= rows else shape.group
+    heads = padded if queries * padded <= rows else heads_of_drafts(shape, queries, rows)
     return Tiling(shape.kv_heads, shape.group, rows, heads, _geometry(shape).keys)
 
 
@@ -81,7 +91,8 @@ def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """A low tile needs room for the handover of its sums. Over 4 bits it would only wait for the dequantiser."""
     is_low = queries * shape.group <= ROWS // 2 and _geometry(shape).staged and shape.bits > 4
     tiling = drafts_tiling(shape, queries, ROWS // 2 if is_low else ROWS)
-    return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False)
+    rows = decode_rows(shape, chip, queries) if queries * shape.group <= ROWS // 2 else 0
+    return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False, product_rows=rows)
 
 
 def configure_prefixes(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:

@@ -112,6 +112,12 @@ HOPPER_HEAD_512 = KernelSpec(
     reason_prefix="head512_",
     fixed_tile=hopper_head512.tile,
 )
+HEAD_512_DRAFTS = HOPPER_HEAD_512._replace(
+    phase="decode",
+    features=HOPPER_HEAD_512.features - {"num_splits"},
+    configure=hopper_head512.configure_drafts,
+    schedule=hopper_head512.schedule_drafts,
+)
 HOPPER_MLA = KernelSpec(
     tier="hopper",
     phase="decode",

@@ -21,7 +21,8 @@ _TALL_ROWS, _TALL_PAIRS = 256, 8 << 20
 _UNPLANNED_TALL_PAIRS = 64 << 20  # a call that plans for itself is often bound by the host, where that launch is slow
 _MANY_SPLITS = 4
 _SPLIT_BYTES = 96 << 10  # a program reads so many in the time that storing and merging splits takes
-_WHOLE_KEYS_A_TILE = 6  # each row tile, up to one an SM, lets a decode have so many more keys and stay whole
+_WHOLE_KEYS_A_TILE = 8  # each row tile, up to three for four SMs, lets a decode have so many more keys and stay whole
+_BUS_BOUND_BYTES = 32 << 10  # of a key tile: with low row tiles, fewer SMs than all then fill the memory bus
 _TINY_BYTES = 256 << 10  # of one head's keys and values
 _SMALL_BATCH_BYTES = 128 << 20  # of all keys and values
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
@@ -83,13 +84,22 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
     return sharing(config, schedule, shape, chip, portable.shared_rows(config, shape, chip) * constraints.shares)
 
 
+def persistent_stream_k(config: LaunchConfig, wave: int, split_cost: int, slack: int) -> Schedule:
+    """The blocks of a group's heads take one share if they can, so that its keys come from DRAM once."""
+    tiling = config.tiling
+    swizzle = math.gcd(tiling.head_blocks, math.lcm(_MAX_HEAD_SWIZZLE, tiling.blocks_per_group), wave)
+    return Schedule(
+        tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle, split_cost=split_cost, slack=slack
+    )
+
+
 def persistent_drafts(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
     """Short requests stay whole, which needs no merge. Prefixes are shared if a tile holds two requests' rows."""
     tiling, wave = config.tiling, chip.processors
     if constraints.short:
         return by_tile(config, shape, chip, constraints)
-    swizzle = math.gcd(tiling.head_blocks, _MAX_HEAD_SWIZZLE, wave)
-    schedule = Schedule(tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle, split_cost=2)
+    is_light = tiling.rows <= 64 and tiling.keys * shape.key_bytes() >= _BUS_BOUND_BYTES
+    schedule = persistent_stream_k(config, wave, split_cost=2, slack=6 if is_light else Schedule.slack)
     shares = constraints.shares and 2 * (constraints.max_query_length or MAX_LENGTH) <= tiling.tokens
     return sharing(replace(config, merge_tokens=MAX_LENGTH), schedule, shape, chip, tiling.rows * shares)
 
@@ -98,8 +108,10 @@ def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> 
     """The last split combines four rows at a time, and a launch of its own costs about as much as two such rounds."""
     tiling, queries = config.tiling, constraints.max_query_length or MAX_LENGTH
     one_round = queries * tiling.heads <= 4
-    if constraints.tiny or not config.dependent_launch or queries > portable.DECODE_QUERIES:
+    if constraints.tiny or not config.dependent_launch:
         return 0
+    if queries > portable.DECODE_QUERIES:  # the tokens say nothing of the decodes, which may be few and long
+        return MAX_LENGTH * (tiling.heads > 4 and not constraints.short)
     if one_round and config.warps >= 4:
         return 0
     if tiling.rows > 16:
@@ -123,7 +135,7 @@ def _has_many_rows(shape: Shape, capacity: Capacity, unplanned: bool) -> bool:
 
 def _is_short(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
     """Whether splits would gain a decode nothing. With many tiles the memory bus sets its time, not the longest."""
-    tiles = min(capacity.requests * shape.kv_heads, chip.processors)
+    tiles = min(capacity.requests * shape.kv_heads, chip.processors * 3 // 4)
     return capacity.keys <= SHORT_KEYS.value + _WHOLE_KEYS_A_TILE * tiles
 
 

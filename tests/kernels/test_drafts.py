@@ -6,6 +6,7 @@ from batches import DEVICE, Batch, launches
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("tier")
 @pytest.mark.parametrize(
     ("lengths", "heads"),
     [([(1, 9000), (1, 0), (1, 70), (1, 20000)], 16), ([(8, 9000), (0, 5), (3, 130), (1, 4000), (8, 8)], 8)],
@@ -17,14 +18,22 @@ def test_tall_tiles_and_many_splits_are_merged_by_a_launch_of_their_own(lengths,
     assert torch.equal(batch.run(**options)[0], out)
 
 
+@pytest.mark.usefixtures("tier")
 @pytest.mark.parametrize("keys", [250, 1500])
 def test_drafts_that_combine_their_own_splits(keys):
-    """A tiny batch takes the lowest tiles, and has no launch for its merge. Nor has a mixed one."""
+    """A tiny batch takes the lowest tiles, and has no launch for its merge. Nor has a mixed one of few heads."""
     lengths = [(7, keys), (3, 130), (6, 6)] + [(20, 20)] * (keys > 250)
     batch = Batch("paged", lengths, 6, 2, 128, padding=3)
     options = {"causal": True, "max_query_length": max(lengths)[0], "sinks": torch.randn(6, device=DEVICE)}
     out, _ = batch.check(**options)
     assert torch.equal(batch.run(**options)[0], out)
+
+
+@pytest.mark.gpu
+def test_long_decodes_of_many_heads_beside_a_prefill():
+    batch = Batch("paged", [(1, 30000), (40, 1900), (3, 9000), (1, 0), (1, 300)], 12, 1, 128, padding=3)
+    out, _ = batch.check(causal=True)
+    assert torch.equal(batch.run(causal=True)[0], out)
 
 
 @pytest.mark.hopper
@@ -35,6 +44,7 @@ def test_drafts_that_combine_their_own_splits(keys):
         ("paged", 14, False, {"window": (3000, 0), "softcap": 20.0}),
         ("paged", 8, True, {"causal": True}),
         ("ragged", 10, False, {}),
+        ("paged", 30, False, {"causal": True}),
     ],
 )
 def test_long_drafts_run_on_the_hopper_kernel(layout, heads, fp8, options):
@@ -54,6 +64,7 @@ def test_long_drafts_run_on_the_hopper_kernel(layout, heads, fp8, options):
         ({"heads": 14, "dim": 72}, None, {"window": (70, 0), "softcap": 20.0}),
         ({"heads": 18, "dim": 64, "page_size": 64}, None, {}),
         ({"heads": 8, "dim": 128}, (torch.float8_e4m3fn, "head", True), {"causal": True}),
+        ({"heads": 2, "dim": 192}, (torch.float8_e4m3fn, "tensor", True), {"causal": True}),
         ({"heads": 16, "dim": 96, "dtype": torch.bfloat16}, (torch.int8,), {"causal": True}),
     ],
 )

@@ -88,6 +88,34 @@ def test_short_turns_pack_a_group_that_is_no_power_of_two(stored):
     check(batch, causal=True, **(batch.quantise(stored) if stored else {}))
 
 
+@pytest.mark.parametrize(
+    ("queries", "settings", "stored", "options"),
+    [
+        (1, {}, None, {"causal": True}),
+        (5, {"heads": 14, "page_size": 64, "dtype": torch.bfloat16}, None, {"window": (700, 0)}),
+        (13, {"heads": 10}, None, {"causal": True}),
+        (16, {"heads": 24}, None, {}),
+        (3, {"heads": 16}, (torch.float8_e4m3fn, "head", True), {"causal": True}),
+    ],
+)
+def test_decodes_and_drafts(queries, settings, stored, options):
+    """Some are split, a program takes several, and the portable kernel runs the same plan."""
+    lengths = [(queries, 9000), (0, 5), (queries, 0), *((1 + n % queries, 1 + 37 * n % 400) for n in range(150))]
+    batch, before = make_batch("paged", lengths, padding=3, **settings), launches("decode", "hopper")
+    options = {"max_query_length": queries, "sinks": torch.randn(batch.heads, device=DEVICE), **options}
+    options |= batch.quantise(*stored) if stored else {}
+    out, _ = batch.check(**options)
+    assert torch.equal(batch.run(**options)[0], out)
+    batch.check(softcap=20.0, **options)
+    assert launches("decode", "hopper") == before + 2
+
+
+def test_a_small_batch_s_decodes_go_with_its_prefills():
+    batch, before = make_batch("paged", [(1, 900), (300, 390), (0, 50), (4, 257)], padding=3), launches("decode", "portable")
+    check(batch, causal=True)
+    assert launches("decode", "portable") == before
+
+
 @pytest.mark.parametrize("left", [0, 5, 100])
 def test_keys_behind_a_window_may_hold_nan(left):
     batch, clean = (make_batch("paged", [(20, 128), (17, 150), (70, 1000)], page_size=64) for _ in range(2))

@@ -89,6 +89,7 @@ def test_head_sizes(layout, settings, options):
         ("paged", {"dim": 64}, torch.int8, "head"),
         ("dense", {"dim": 256}, torch.float8_e5m2, "number"),
         ("paged", {"dim": 80, "dtype": torch.bfloat16}, FP8, "head"),
+        ("paged", {"dim": 192, "value_dim": 128}, FP8, "tensor"),
     ],
 )
 def test_eight_bit_caches(layout, settings, dtype, by):
@@ -104,6 +105,8 @@ def test_eight_bit_caches(layout, settings, dtype, by):
         ("dense", {"dim": 192, "value_dim": 128}, "tensor", {"causal": True}),
         ("paged", {"dim": 96, "heads": 14}, "head", {"causal": True}),
         ("ragged", {"dim": 80}, "number", {}),
+        ("paged", {"dim": 192, "heads": 14}, "head", {"causal": True}),
+        ("paged", {"dim": 256}, "tensor", {"causal": True}),
     ],
 )
 def test_fp8_products(layout, settings, by, options):
@@ -147,17 +150,29 @@ def test_short_chunks_split_by_themselves(layout, lengths, options):
     assert split_parts("prefill") > before
 
 
-@pytest.mark.parametrize("rise", [3.0, 40.0])
-def test_fp8_row_maxes_that_rise_with_every_tile(rise):
-    """Key tiles come last first. A row max may lag them by a factor of 256, and each row rises at its own rate."""
-    batch = Batch("paged", [(200, 1024)], dim=128)
-    batch.q[..., 4:] = 0  # beside a huge product, the tensor cores truncate each small one in FP8
+def rising_scores(dim, top, columns):
+    """In FP8. Key tiles come last first, and each row's scores rise at their own rate. Keys past 448 tie."""
+    batch = Batch("paged", [(200, 1024)], dim=dim)
+    batch.q[..., columns:] = 0  # beside a huge product, the tensor cores truncate each small one
     batch.q[..., 0] = 8 * torch.rand(200, batch.heads, device=DEVICE)
-    k = torch.randn(1024, batch.kv_heads, 128, device=DEVICE)
-    k[..., 0] = torch.linspace(8 * rise, 0, 1024, device=DEVICE)[:, None]
+    k = torch.randn(1024, batch.kv_heads, dim, device=DEVICE)
+    k[..., 0] = torch.linspace(top, 0, 1024, device=DEVICE).clamp(max=448)[:, None]
     batch.fill(batch.k, 0, k)
     batch.q, batch.k, batch.v = (x.to(FP8) for x in (batch.q, batch.k, batch.v))
-    batch.check(causal=True, num_splits=1, out_dtype=torch.float16)
+    return batch
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("top", [24, 320], ids=["now and then", "at every tile"])
+def test_fp8_weights_that_would_pass_float16s_range(top, dim):
+    rising_scores(dim, top, 4).check(causal=True, scale=0.09, num_splits=1, out_dtype=torch.float16)
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e6], ids=["infinite weights", "coarse row maxes"])
+def test_fp8_scores_that_leap(scale):
+    batch, options = rising_scores(128, 800, 1), {"causal": True, "scale": scale}
+    out, _ = batch.run(num_splits=1, out_dtype=torch.float16, **options)
+    torch.testing.assert_close(out.double(), batch.reference(**options)[0], atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("decode_launches", [0, 1])

@@ -193,7 +193,7 @@ def test_random_trees(seed):
     [
         ({"heads": 16}, False, {"softcap": 20.0}),
         ({"heads": 14, "dim": 64, "page_size": 64}, False, {"window": (9000, 0)}),
-        ({"heads": 8}, True, {}),
+        ({"heads": 4}, True, {}),
         ({"heads": 12, "dim": 256}, False, {}),
     ],
 )
@@ -211,6 +211,8 @@ def test_prefixes_of_many_rows_run_on_the_hopper_kernel(settings, fp8, options):
         ({"heads": 16}, False, {"softcap": 20.0}),
         ({"heads": 14, "dim": 64, "page_size": 64}, False, {"window": (40000, 0)}),
         ({"heads": 10}, True, {}),
+        ({"heads": 6, "dim": 512}, False, {"window": (40000, 0)}),
+        ({"heads": 16, "dim": 512, "page_size": 64}, True, {}),
         ({"heads": 12, "dim": 256}, False, {}),
     ],
 )
@@ -234,10 +236,12 @@ def test_the_portable_kernel_takes_the_prefixes_of_a_call_that_the_hopper_kernel
     assert telemetry.snapshot().fallbacks["options"] == fallbacks + 2
 
 
-@pytest.mark.parametrize("keys", [300, 1100], ids=["whole", "shared"])
-def test_the_portable_kernel_runs_the_plan_of_hopper_drafts(plan_for_hopper, keys):
+@pytest.mark.parametrize(("queries", "keys"), [(4, 300), (4, 1100), (6, 1100)], ids=["whole", "shared", "understated"])
+def test_the_portable_kernel_runs_the_plan_of_hopper_drafts(plan_for_hopper, queries, keys, monkeypatch):
+    """Its products are as tall as `max_query_length` implies, and a longer request takes several."""
     plan_for_hopper(sms=4)
-    batch = paged([(4, keys), (1, keys + 9), (3, 270), (2, 5)], (256, [0, 1, 2]), heads=7, padding=2)
+    monkeypatch.setenv("WEFT_CHECK", "0")
+    batch = paged([(queries, keys), (1, keys + 9), (3, 270), (2, 5)], (256, [0, 1, 2]), heads=7, padding=2)
     assert check(batch, **DECODE) == (keys > 300) * 2 * 256
 
 

@@ -15,9 +15,10 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.runtime.timer import Timer, count_split
 from weft_attn.kernels.steps.cache import scale_values
 from weft_attn.kernels.steps.epilogue import Result, finalise, store_output
+from weft_attn.kernels.steps.prefixes import gather_members, load_prefix, own_offsets
 from weft_attn.kernels.steps.softmax import Softmax
 from weft_attn.kernels.steps.split_k import Partials, store_for_merge
-from weft_attn.kernels.tiles.items import Item, item_rows
+from weft_attn.kernels.tiles.items import SHARED_ITEMS, Item, item_rows
 
 
 @constexpr_function
@@ -30,20 +31,23 @@ def _store_layout(rows: int) -> gl.DistributedLinearLayout:
 
 @jit
 def _store_half(result: Result, item: Item, half: gl.tensor, out: gl.tensor, TILING: gl.constexpr) -> None:
-    STORES: gl.constexpr = _store_layout(TILING.rows)
+    STORES: gl.constexpr = _store_layout(out.shape[0])
     out = gl.convert_layout(out.to(result.out.base.dtype.element_ty), STORES)
-    rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, STORES)), TILING)
+    rows = item_rows(item, gl.arange(0, out.shape[0], gl.SliceLayout(1, STORES)), TILING)
     store_output(result, rows, gl.arange(0, V_COLUMNS, gl.SliceLayout(0, STORES)) + half * V_COLUMNS, out)
 
 
 @jit
 def _accumulate_item(
-    v_pipe: KVPipeline, pipe: WeightPipeline, problem: Problem, partials: Partials | None, timer: Timer | None,
-    half: gl.tensor, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+    v_pipe: KVPipeline, pipe: WeightPipeline, items: ItemIterator, problem: Problem, partials: Partials | None,
+    timer: Timer | None, half: gl.tensor, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor,
+    SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     SUMS: gl.constexpr = product_layout(128, gl.num_ctas())  # ptxas refuses a wider one in a launch of 16 warps
     BY_ROW: gl.constexpr = gl.SliceLayout(1, SUMS)
-    acc = gl.zeros([TILING.rows, V_COLUMNS], gl.float32, SUMS)
+    if items.sharing is not None and not SHARED:
+        prefix = load_prefix(items.sharing, item, gl.load(items.queue.header + SHARED_ITEMS) > 0)
+    acc = gl.zeros([pipe.weights.shape[1], V_COLUMNS], gl.float32, SUMS)
     for tile in range(n, n + tiles):
         mbarrier.wait(pipe.full.index(tile & 1), tile >> 1 & 1)
         acc *= pipe.rescales.index(tile & 1).load(BY_ROW)[:, None]
@@ -55,13 +59,18 @@ def _accumulate_item(
     acc = scale_values(problem.cache, acc, item.head // TILING.group)
     softmax = Softmax(pipe.row_maxes.index(last).load(BY_ROW), pipe.row_sums.index(last).load(BY_ROW), acc)
     mbarrier.arrive(pipe.empty.index(last))
-    row = gl.arange(0, TILING.rows, BY_ROW)
+    row = gl.arange(0, acc.shape[0], BY_ROW)
     rows = item_rows(item, row, TILING)
-    if partials is not None and item.splits > 1:
-        column = gl.arange(0, V_COLUMNS, gl.SliceLayout(0, SUMS)) + half * V_COLUMNS
+    column = gl.arange(0, V_COLUMNS, gl.SliceLayout(0, SUMS)) + half * V_COLUMNS
+    if SHARED:
+        _, _, offset = gather_members(items.sharing, item, row, TILING)
+        store_for_merge(items.sharing, offset, rows.live, column, softmax, WIDTH)
+    elif partials is not None and item.splits > 1:
         store_for_merge(partials, item.slot.to(gl.int64) * TILING.rows + row, rows.live, column, softmax, WIDTH)
         if half == 0:
             count_split(timer)
+    elif items.sharing is not None and prefix.splits > 0:
+        store_for_merge(items.sharing, own_offsets(prefix, rows, TILING), rows.live, column, softmax, WIDTH)
     else:
         _store_half(problem.result, item, half, finalise(problem.result, rows, softmax), TILING)
 
@@ -69,6 +78,6 @@ def _accumulate_item(
 @jit
 def accumulate(
     v_pipe: KVPipeline, pipe: WeightPipeline, items: ItemIterator, problem: Problem, partials: Partials | None,
-    timer: Timer | None, HALF: gl.constexpr, TILING: gl.constexpr,
+    timer: Timer | None, HALF: gl.constexpr, CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
-    for_each_item(_accumulate_item, (v_pipe, pipe, problem, partials, timer, gl.to_tensor(HALF)), items, TILING)
+    for_each_item(_accumulate_item, (v_pipe, pipe, items, problem, partials, timer, gl.to_tensor(HALF)), items, CONFIG)

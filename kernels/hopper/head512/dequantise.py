@@ -79,7 +79,8 @@ def _convert_tile(
 @jit
 def _dequantise_item(
     k_raw: Shared, k_pipe: KVPipeline, v_raw: Shared, v_pipe: KVPipeline, cache: Cache, page_table: gl.tensor | None,
-    table_stride: gl.tensor, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+    table_stride: gl.tensor, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor, SHARED: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """V lags one tile behind K, as it does in the products."""
     for tile in range(-1, tiles + 1):
@@ -94,10 +95,10 @@ def _dequantise_item(
 @jit
 def dequantise(
     k_raw: Shared, k_pipe: KVPipeline, v_raw: Shared, v_pipe: KVPipeline, items: ItemIterator, cache: Cache,
-    page_table: gl.tensor | None, table_stride: gl.tensor, TILING: gl.constexpr,
+    page_table: gl.tensor | None, table_stride: gl.tensor, CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
     tiles = for_each_item(
-        _dequantise_item, (k_raw, k_pipe, v_raw, v_pipe, cache, page_table, table_stride), items, TILING, CLAIMS=True
+        _dequantise_item, (k_raw, k_pipe, v_raw, v_pipe, cache, page_table, table_stride), items, CONFIG, CLAIMS=True
     )
     producer_tail(k_pipe, tiles)
     producer_tail(v_pipe, tiles)

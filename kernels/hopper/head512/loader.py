@@ -18,7 +18,8 @@ from weft_attn.kernels.tiles.items import Item
 @jit
 def _load_item(
     pipe: KVPipeline, keys: tma.tensor_descriptor, runs: Runs, page_table: gl.tensor | None, table_stride: gl.tensor,
-    PAGE_SIZE: gl.constexpr, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+    PAGE_SIZE: gl.constexpr, item: Item, first: gl.tensor, tiles: gl.tensor, n: gl.tensor, SHARED: gl.constexpr,
+    TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """Copy each tile run by run. Keys outside the item's range arrive as zeros."""
     RUN: gl.constexpr = keys.block_shape[3]
@@ -52,7 +53,7 @@ def _load_item(
 @jit
 def load_keys(
     pipe: KVPipeline, items: ItemIterator, keys: tma.tensor_descriptor, runs: Runs, page_table: gl.tensor | None,
-    table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CLAIMS: gl.constexpr, TILING: gl.constexpr,
+    table_stride: gl.tensor, PAGE_SIZE: gl.constexpr, CLAIMS: gl.constexpr, CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
-    tiles = for_each_item(_load_item, (pipe, keys, runs, page_table, table_stride, PAGE_SIZE), items, TILING, CLAIMS)
+    tiles = for_each_item(_load_item, (pipe, keys, runs, page_table, table_stride, PAGE_SIZE), items, CONFIG, CLAIMS)
     producer_tail(pipe, tiles)

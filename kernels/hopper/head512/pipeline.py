@@ -6,6 +6,7 @@ from weft_attn.kernels.hopper.gluon import Shared, constexpr_function, gl, jit, 
 from weft_attn.kernels.hopper.rings import stage_index, stage_of, wait_for
 
 KEYS = gl.constexpr(64)
+CTA_ROWS = gl.constexpr(64)  # of a product, however few a tile has
 WIDTH = gl.constexpr(512)
 K_COLUMNS, V_COLUMNS = gl.constexpr(128), gl.constexpr(256)  # of a stage
 _CLAIMS = gl.constexpr(8)

@@ -26,6 +26,7 @@ from weft_attn.kernels.hopper.head512.pipeline import (
 )
 from weft_attn.kernels.hopper.masks import apply_band
 from weft_attn.kernels.problem import Problem
+from weft_attn.kernels.steps.prefixes import Sharing, gather_members
 from weft_attn.kernels.steps.scores import head_scales
 from weft_attn.kernels.steps.softmax import exponentiate
 from weft_attn.kernels.tiles.formats import PLAIN, decode
@@ -36,12 +37,15 @@ _PARTS = gl.constexpr(WIDTH.value // K_COLUMNS.value)
 
 
 @jit
-def _load_query(stored: Shared, q: View, item: Item, SCORES: gl.constexpr, TILING: gl.constexpr) -> gl.tuple:
+def _load_query(
+    stored: Shared, q: View, item: Item, sharing: Sharing | None, SCORES: gl.constexpr, TILING: gl.constexpr
+) -> gl.tuple:
     """The parts that shared memory has no room for pass through it into registers, which also spares its bandwidth."""
     STORED: gl.constexpr = stored.shape[0]
     COPIES: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0], across(gl.num_ctas(), 1, 0))
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
-    rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, COPIES)), TILING)
+    row = gl.arange(0, stored.shape[1], gl.SliceLayout(1, COPIES))
+    rows = item_rows(item, row, TILING) if sharing is None else gather_members(sharing, item, row, TILING)[1]
     pointers = at_rows(q, rows)[:, None] + gl.arange(0, K_COLUMNS, gl.SliceLayout(0, COPIES))[None, :]
     held: gl.tuple = ()
     for first in gl.static_range(0, _PARTS, STORED):
@@ -63,19 +67,20 @@ def _load_query(stored: Shared, q: View, item: Item, SCORES: gl.constexpr, TILIN
 
 @jit
 def _score_item(
-    k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, problem: Problem, item: Item, first: gl.tensor,
-    tiles: gl.tensor, n: gl.tensor, TILING: gl.constexpr,
+    k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, problem: Problem, sharing: Sharing | None, item: Item,
+    first: gl.tensor, tiles: gl.tensor, n: gl.tensor, SHARED: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's weights are handed on only as the next tile's QK ends, so that their PV covers its softmax."""
+    ROWS: gl.constexpr = stored.shape[1]
     SCORES: gl.constexpr = product_layout(KEYS, gl.num_ctas())
-    held, unit = _load_query(stored, problem.q, item, SCORES, TILING), problem.scoring.unit
+    held, unit = _load_query(stored, problem.q, item, sharing if SHARED else None, SCORES, TILING), problem.scoring.unit
     if problem.scoring.q_scale is not None or problem.cache.k_scale is not None:
-        rows = item_rows(item, gl.arange(0, TILING.rows, gl.SliceLayout(1, SCORES)), TILING)
+        rows = item_rows(item, gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), TILING)
         unit *= head_scales(problem.scoring, problem.cache.k_scale, rows.head, rows.live, TILING.group)
-    row_sum = gl.zeros([TILING.rows], gl.float32, gl.SliceLayout(1, SCORES))
+    row_sum = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     row_max = row_sum - float("inf")
     for tile in range(n, n + tiles):
-        products = gl.zeros([TILING.rows, KEYS], gl.float32, SCORES)
+        products = gl.zeros([ROWS, KEYS], gl.float32, SCORES)
         zero = tile >> 31  # or the compiler keeps all descriptors in registers, and spills
         for part in gl.static_range(_PARTS):
             keys = consumer_wait(k_pipe, tile * _PARTS + part + zero).permute((1, 0))
@@ -88,8 +93,9 @@ def _score_item(
                 consumer_release(k_pipe, tile * _PARTS + part - 1)
         products = warpgroup_mma_wait(0, deps=[products])
         consumer_release(k_pipe, tile * _PARTS + _PARTS - 1)
-        start = first + (tile - n) * KEYS
-        products = apply_band(products, problem.masking.band, item, item.token + TILING.tokens - 1, start, TILING)
+        if not SHARED:  # all of whose rows see all its keys
+            start = first + (tile - n) * KEYS
+            products = apply_band(products, problem.masking.band, item, item.token + TILING.tokens - 1, start, TILING)
         row_max, weights, rescale = exponentiate(row_max, products, unit)
         row_sum = row_sum * rescale + gl.sum(weights, 1)
         mbarrier.wait(pipe.empty.index(tile & 1), tile + 2 >> 1 & 1)  # a new barrier lets the first two tiles pass
@@ -105,6 +111,6 @@ def _score_item(
 @jit
 def score_keys(
     k_pipe: KVPipeline, pipe: WeightPipeline, stored: Shared, items: ItemIterator, problem: Problem,
-    TILING: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:  # fmt: skip
-    for_each_item(_score_item, (k_pipe, pipe, stored, problem), items, TILING)
+    for_each_item(_score_item, (k_pipe, pipe, stored, problem, items.sharing), items, CONFIG)

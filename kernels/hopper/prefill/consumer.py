@@ -1,6 +1,7 @@
 """A consumer warpgroup: 64 rows of each item, or half of a low item's keys, from q to the sums of weighted values."""
 
 from weft_attn.kernels.hopper.gluon import (
+    any_above,
     as_words,
     fast_tanh,
     from_words,
@@ -12,7 +13,6 @@ from weft_attn.kernels.hopper.gluon import (
     named_wait,
     pack,
     product_layout,
-    scale_rows_unless_one,
     sync_warps,
     tma,
     unpack,
@@ -23,6 +23,7 @@ from weft_attn.kernels.hopper.prefill.epilogue import EpilogueParams, item_epilo
 from weft_attn.kernels.hopper.prefill.handover import give_sums, take_sums
 from weft_attn.kernels.hopper.prefill.pipeline import (
     TURNS,
+    VOTES,
     WG_ROWS,
     ItemPipeline,
     KeyRange,
@@ -39,9 +40,13 @@ from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps.masks import row_spans
 from weft_attn.kernels.steps.prefixes import is_shared
 from weft_attn.kernels.steps.scores import Scoring, head_scales, score
-from weft_attn.kernels.steps.softmax import LOG2_E, Softmax, exponentiate, ordered_sum
+from weft_attn.kernels.steps.softmax import COARSE, LOG2_E, Softmax, exponentiate, ordered_sum
 from weft_attn.kernels.tiles.formats import INT4
-from weft_attn.kernels.tiles.items import item_rows, used_rows
+from weft_attn.kernels.tiles.items import Item, item_rows, tile_shape, used_rows
+
+_FEW_STEPS = gl.constexpr(2)  # so few are over sooner as masked ones, whose instructions are already in the cache
+_MAX_WEIGHT = gl.constexpr(2.0**15)  # within float16's range
+_FEW_TILES, _LONG_ITEM = gl.constexpr(3), gl.constexpr(16)  # of rows, and of keys
 
 
 @jit
@@ -160,11 +165,47 @@ def _idle(k_pipe: KVPipeline, v_pipe: KVPipeline, step: gl.tensor, WG: gl.conste
 
 
 @jit
-def _rescale(acc: gl.tuple, rescale: gl.tensor, LAZILY: gl.constexpr = False) -> gl.tuple:
-    if LAZILY:
-        return [scale_rows_unless_one(part, for_rows_of(rescale, part)) for part in acc]
-    else:
-        return [part * for_rows_of(rescale, part)[:, None] for part in acc]
+def _rescale(acc: gl.tuple, rescale: gl.tensor) -> gl.tuple:
+    return [part * for_rows_of(rescale, part)[:, None] for part in acc]
+
+
+@jit
+def _steps_under_one_max(
+    q: gl.tuple, packed: gl.tensor, blank: gl.tensor, acc: gl.tuple, sums: gl.tensor, row_max: gl.tensor,
+    scales: gl.tensor, scoring: Scoring, k_pipe: KVPipeline, v_pipe: KVPipeline, step: gl.tensor, stop: gl.tensor,
+    opened: gl.tensor, WG: gl.constexpr, VARIANT: gl.constexpr,
+) -> tuple[gl.tensor, gl.tuple, gl.tensor, gl.tensor]:  # fmt: skip
+    """Unmasked steps that neither look for a row max nor rescale. Returns the first step that is still to take.
+
+    They end early at a tile whose weights could overflow, and leave its step's stages full, so that it can be repeated.
+    """
+    DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
+    while step < stop:
+        p = unpack(packed, DTYPE, acc[0].type.layout)
+        qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, step, True, step > opened + 1, WG, VARIANT)
+        scores, factor = _cap(warpgroup_mma_wait(len(pv), deps=[qk]), scales, scoring, VARIANT.tiling)
+        weights = gl.exp2(gl.fma(scores, factor[:, None], -row_max[:, None]))
+        added = _thread_sums(weights, VARIANT.tiling)
+        overflows = any_above(added, _MAX_WEIGHT, VOTES + WG)
+        acc = _finish(pv, p)
+        packed = pack(weights, DTYPE)
+        if overflows:
+            stop = step
+        else:
+            consumer_release(k_pipe, step)
+            consumer_release(v_pipe, step - 1)
+            sums, step = sums + added, step + 1
+    return packed, acc, sums, step
+
+
+@jit
+def _sits_out(item: Item, unmasked: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    """Whether the second consumer skips a tile without rows for it.
+
+    Not beside a few full tiles over many keys. It would draw ahead of those, until they no longer shared L2.
+    """
+    keeps_pace = (item.token > 0) & (item.token < _FEW_TILES * tile_shape(item, TILING).tokens) & (unmasked > _LONG_ITEM)
+    return (used_rows(item, TILING) <= WG_ROWS) & ~keeps_pace
 
 
 @jit
@@ -212,7 +253,6 @@ def consume(
     QK: gl.constexpr = k_pipe.tiles[0].dtype
     KEYS: gl.constexpr = VARIANT.geometry.keys // (2 if VARIANT.splits_keys else 1)
     HALF: gl.constexpr = 0 if VARIANT.splits_keys else WG  # of the tile's rows
-    SLACK: gl.constexpr = 8 * VARIANT.geometry.rescales_lazily
     Q_BITS: gl.constexpr = 8 * VARIANT.geometry.q_bytes
     SCORES: gl.constexpr = product_layout(KEYS, Q_BITS)
     HELD: gl.constexpr = gl.DotOperandLayout(0, SCORES, 32 // Q_BITS)
@@ -265,7 +305,7 @@ def consume(
         if VARIANT.some_shared:
             lo, hi = gl.where(is_shared(item), item.begin, lo), gl.where(is_shared(item), item.end, hi)
         unmasked = gl.where(left <= key_range.unmasked_stop, gl.maximum(left - key_range.unmasked_first, 0), 0)
-        busy_steps = unmasked if HALF == 0 else gl.where(used_rows(item, TILING) > WG_ROWS, unmasked, 0)
+        busy_steps = unmasked if HALF == 0 else gl.where(_sits_out(item, unmasked, TILING), 0, unmasked)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         consumer_release(k_pipe, step)
         scores, factor = _cap(products, scales, problem.scoring, TILING)
@@ -287,19 +327,33 @@ def consume(
         if HALF == 1:
             for n in range(step, step + unmasked - busy_steps):
                 _idle(k_pipe, v_pipe, n, WG, VARIANT)
-        for n in range(step, step + busy_steps):
-            p = unpack(packed, DTYPE, OUTPUT)
-            qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, n > opened + 1, WG, VARIANT)
-            products = warpgroup_mma_wait(len(pv), deps=[qk])
-            consumer_release(k_pipe, n)
-            scores, factor = _cap(products, scales, problem.scoring, TILING)
-            row_max, weights, rescale = exponentiate(row_max, scores, factor, SLACK)
-            sums = sums * _for_sums(rescale, sums) + _thread_sums(weights, TILING)
-            _overlap(rescale, sums, problem.scoring, VARIANT)
-            acc = _finish(pv, p)
-            consumer_release(v_pipe, n - 1)
-            packed = pack(weights, DTYPE)
-            acc = _rescale(acc, rescale, SLACK > 0)  # any earlier, and ptxas serialises the two products
+        if not VARIANT.geometry.keeps_row_max:
+            for n in range(step, step + busy_steps):
+                p = unpack(packed, DTYPE, OUTPUT)
+                qk, pv = _start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, n > opened + 1, WG, VARIANT)
+                products = warpgroup_mma_wait(len(pv), deps=[qk])
+                consumer_release(k_pipe, n)
+                scores, factor = _cap(products, scales, problem.scoring, TILING)
+                row_max, weights, rescale = exponentiate(row_max, scores, factor)
+                sums = sums * _for_sums(rescale, sums) + _thread_sums(weights, TILING)
+                _overlap(rescale, sums, problem.scoring, VARIANT)
+                acc = _finish(pv, p)
+                consumer_release(v_pipe, n - 1)
+                packed = pack(weights, DTYPE)
+                acc = _rescale(acc, rescale)  # any earlier, and ptxas serialises the two products
+        elif busy_steps > _FEW_STEPS:
+            row_max = gl.where(rows.live, row_max, COARSE)  # padding then never overflows
+            is_coarse = any_above(gl.abs(row_max), COARSE, VOTES + WG)  # as is that of a row that has seen no key
+            stop = gl.where(is_coarse, step, step + busy_steps)
+            packed, acc, sums, reached = _steps_under_one_max(
+                q, packed, blank, acc, sums, row_max, scales, problem.scoring, k_pipe, v_pipe, step, stop, opened, WG,
+                VARIANT,
+            )  # fmt: skip
+            repeats = reached < stop  # then its PV must add nothing, and keep the sums. A branch would spill
+            packed, opened = gl.where(repeats, 0, packed), gl.where(repeats, opened - 1, opened)
+            unmasked = reached - step
+        else:
+            unmasked -= busy_steps
         step, left = step + unmasked, left - unmasked
         opens = left == 0
         if opens:

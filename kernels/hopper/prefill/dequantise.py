@@ -20,6 +20,7 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     producer_tail,
     read_key_range,
 )
+from weft_attn.kernels.hopper.rings import stage_index, stage_of
 from weft_attn.kernels.tiles.formats import decode
 from weft_attn.kernels.tiles.nibbles import dequantise_planes, join_planes, own_scales
 from weft_attn.kernels.tiles.views import View
@@ -48,17 +49,17 @@ def _dequantise_tile(raw: KVPipeline, pipe: KVPipeline, n: gl.tensor, view: View
     sources = consumer_wait(raw, n, True)
     producer_acquire(pipe, n)
     for i in gl.static_range(len(sources)):
-        target = pipe.tiles[i].index(n & 1)
+        target = stage_of(pipe.tiles[i], n)
         for group in gl.static_range(GROUPS):
             if len(raw.scales):
-                scales = raw.scales[i].index((n & 1) * GROUPS + group)
+                scales = raw.scales[i].index(stage_index(raw.full, n) * GROUPS + group)
                 values = _unpack_rows(sources[i], scales, view, origin, group * SCALE_ROWS)
             else:
                 values = decode(sources[i].slice(group * SCALE_ROWS, SCALE_ROWS).load(BYTE_ROWS), view.encoding)
             target.slice(group * SCALE_ROWS, SCALE_ROWS).store(values.to(target.dtype))
     fence_async_shared()
     consumer_release(raw, n)
-    mbarrier.arrive(pipe.full.index(n & 1))
+    mbarrier.arrive(stage_of(pipe.full, n))
 
 
 @jit

@@ -28,7 +28,8 @@ class Geometry:
     k_bits: int  # of an element in the cache
     v_bits: int
     rotates: bool  # q, by a matrix of 64 rows for each 64 columns
-    staged: bool  # there is room for the output to leave through TMA, or for one consumer's sums to reach the other
+    staged: bool = False  # there is room for the output to leave through TMA, or for a consumer to hand over its sums
+    stages: int = 2  # of a pipeline from a loader to the consumers. Those to and from a dequantiser have two
 
     @property
     def columns(self) -> int:
@@ -49,23 +50,24 @@ class Geometry:
     @property
     def overlapped_rows(self) -> int:
         """Of a thread's two, those whose exponents take no longer than PV. A dequantiser competes with them."""
-        if self.rescales_lazily:
+        if self.keeps_row_max:
             return 2 * (self.values >= 128)
         return 0 if self.dequantises_v else self.values // 128
 
     @property
-    def rescales_lazily(self) -> bool:
-        """Products in FP8 leave instructions the limit, and a rounded q hides the error that this adds."""
+    def keeps_row_max(self) -> bool:
+        """Through unmasked tiles. Products in FP8 leave instructions the limit, and a rounded q hides the error."""
         return self.q_bytes == 1
 
     @property
     def shared_memory(self) -> int:
-        """The rest of q is in use while the next item's arrives, so it has two stages, as all tiles of keys do."""
+        """The rest of q is in use while the next item's arrives, so it has two stages."""
         row = (self.held + 2 * self.rest) * self.q_bytes + 2 * self.out_columns * self.staged
         values = self.values + self.value_rest
-        raw = self.columns * self.k_bits * self.dequantises_k + values * self.v_bits * self.dequantises_v
-        key = self.columns * self.q_bytes + 2 * values + raw // 8 + (self.columns + values) // 16 * (self.v_bits == 4)
-        return ROWS * row + 2 * self.keys * key + 128 * self.columns * self.rotates + _BOOKKEEPING
+        k = self.columns * (2 * (16 + self.k_bits) if self.dequantises_k else self.stages * self.k_bits)
+        v = values * (2 * (16 + self.v_bits) if self.dequantises_v else self.stages * self.v_bits)
+        key = (k + v + (self.columns + values) * (self.v_bits == 4)) // 8  # with a bit a column for 4-bit codes' scales
+        return ROWS * row + self.keys * key + 128 * self.columns * self.rotates + _BOOKKEEPING
 
 
 @dataclass(frozen=True)
@@ -107,15 +109,17 @@ class Variant:
 def choose_geometry(head_dim: int, value_dim: int, q_bytes: int, k: CacheFormat, v: CacheFormat) -> Geometry:
     """The longest key tile whose scores fit in registers beside the output, and whose stages fit in shared memory."""
     held = min(padded_width(head_dim, 64), _HELD_COLUMNS)
-    rest = padded_width(head_dim - held, 64 if k.bits == 16 else 128) if head_dim > held else 0
+    rest = padded_width(head_dim - held, 64 if k.bits >= 8 else 128) if head_dim > held else 0
     values, value_rest = padded_width(value_dim, 64), 0
     if 64 < head_dim <= 96 and v.bits >= 8:  # TMA is slow to fill a wide box with zeros
         held, rest = 64, padded_width(head_dim - 64, _NARROWEST_BITS // k.bits)
     if 64 < value_dim <= 96 and v.bits >= 8:
         values, value_rest = 64, padded_width(value_dim - 64, _NARROWEST_BITS // v.bits)
     keys = MAX_KEYS if values <= 128 else MAX_KEYS // 2
-    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k.bits, v.bits, k.rotates, staged=False)
+    geometry = Geometry(keys, held, rest, values, value_rest, q_bytes, k.bits, v.bits, k.rotates)
     while geometry.shared_memory > _SHARED_MEMORY:
         geometry = replace(geometry, keys=geometry.keys // 2)
-    staged = replace(geometry, staged=True)
-    return staged if staged.shared_memory <= _SHARED_MEMORY else geometry
+    if (staged := replace(geometry, staged=True)).shared_memory <= _SHARED_MEMORY:
+        geometry = staged
+    deeper = replace(geometry, stages=3)  # it hides the many copies of small pages
+    return deeper if deeper.shared_memory <= _SHARED_MEMORY and not geometry.dequantises_k else geometry

@@ -16,17 +16,12 @@ from weft_attn.kernels.hopper.prefill.geometry import Variant, choose_geometry
 from weft_attn.kernels.hopper.prefill.handover import make_handover
 from weft_attn.kernels.hopper.prefill.loader import load_keys
 from weft_attn.kernels.hopper.prefill.pipeline import (
-    K_EMPTY,
-    RAW_K_EMPTY,
-    RAW_V_EMPTY,
-    V_EMPTY,
     WG_ROWS,
     ItemPipeline,
     KVPipeline,
     allocate_tiles,
     make_item_pipeline,
-    make_pipeline,
-    make_raw_pipeline,
+    make_pipelines,
 )
 from weft_attn.kernels.hopper.prefill.rotation import make_matrices
 from weft_attn.kernels.hopper.prefill.scheduler import SchedulerParams, schedule
@@ -48,6 +43,7 @@ from weft_attn.kernels.tiles.nibbles import codes_of
 from weft_attn.kernels.tiles.views import format_of
 
 _FILLERS_AN_SM = 4
+_BOX_BITS = 1024  # of a row of one copy, as the widest swizzle allows
 
 
 @jit
@@ -88,22 +84,16 @@ def _prefill(
     table_stride: gl.tensor, dense_items: gl.tensor, queries: gl.tensor, keys: gl.tensor, splits: gl.tensor,
     CLEARS_UNOWNED: gl.constexpr, VARIANT: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Loaders fill the raw pipelines. Those are the consumers' own, unless tiles are dequantised on the way.
+    """The rest of a row has a descriptor of its own where it is narrower than the first one's box.
 
-    The rest of a row has a descriptor of its own where it is narrower than the first one's box. A plan is older than
-    the launch before, so each warp waits for that launch only when it needs more than the plan.
+    A plan is older than the launch before, so each warp waits for that launch only when it needs more than the plan.
     """
     TILES: gl.constexpr = VARIANT.geometry
-    KEYS: gl.constexpr = TILES.keys
     WORKERS: gl.constexpr = 5 if TILES.dequantises_v else 4
     Q: gl.constexpr = gl.float8e4nv if TILES.q_bytes == 1 else problem.q.base.dtype.element_ty
     QK: gl.constexpr = gl.float16 if TILES.k_bits == 4 or VARIANT.from_scratch else Q
-    PV: gl.constexpr = gl.float16 if TILES.dequantises_v else v.dtype
     items = make_item_pipeline(Q, TILES.held, TILES.rest, READERS=WORKERS)
-    k_pipe = make_pipeline(QK, KEYS, TILES.held, TILES.rest, K_EMPTY, WARPS=12 if TILES.dequantises_k else 9)
-    v_pipe = make_pipeline(PV, KEYS, TILES.values, TILES.value_rest, V_EMPTY, WARPS=12 if TILES.dequantises_v else 9)
-    k_raw = make_raw_pipeline(k_pipe, k.dtype, problem.cache.k.encoding, RAW_K_EMPTY) if TILES.dequantises_k else k_pipe
-    v_raw = make_raw_pipeline(v_pipe, v.dtype, problem.cache.v.encoding, RAW_V_EMPTY) if TILES.dequantises_v else v_pipe
+    k_pipe, v_pipe, k_raw, v_raw = make_pipelines(QK, k, v, problem.cache, TILES)
     staging0 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     staging1 = None if out is None else allocate_tiles(out.dtype, 1, WG_ROWS, TILES.out_columns).index(0)
     handover = make_handover(TILES.out_columns) if VARIANT.splits_keys else None
@@ -156,17 +146,15 @@ def _prepare(
     dense, stream_k, shared = q.ndim == 4, config.merge_tokens > 0, config.only_prefixes
     some_shared = stream_k and config.shared_rows > 0
     variant = Variant(tiling, geometry, page_size, dense, starts_late, stream_k, shared, some_shared, from_scratch)
-    rows = describe_rows(q, min(geometry.held, 128 // q.itemsize), tiling) if variant.boxes_rows else None
-    keys, k_runs = describe_keys(
-        k, page_size, geometry.keys, min(geometry.held * geometry.k_bits // 8, 128) // k.itemsize
-    )
-    values, v_runs = describe_keys(
-        v, page_size, geometry.keys, min(geometry.values * geometry.v_bits // 8, 128) // v.itemsize
-    )
+    q_box, k_box = min(geometry.held, _BOX_BITS // 8 // q.itemsize), min(geometry.held, _BOX_BITS // geometry.k_bits)
+    v_box = min(geometry.values, _BOX_BITS // geometry.v_bits)
+    rows = describe_rows(q, q_box, tiling) if variant.boxes_rows else None
+    keys, k_runs = describe_keys(k, page_size, geometry.keys, k_box * geometry.k_bits // 8 // k.itemsize)
+    values, v_runs = describe_keys(v, page_size, geometry.keys, v_box * geometry.v_bits // 8 // v.itemsize)
     staged = geometry.staged and not variant.splits_keys and out.itemsize == 2 and tiling.group % tiling.heads == 0
     outputs = describe_rows(out, geometry.out_columns, tiling) if rows and staged else None
-    key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < 64 else None
-    row_rests = describe_rows(q, geometry.rest, tiling) if rows and key_rests else None
+    key_rests = describe_keys(k, page_size, geometry.keys, geometry.rest)[0] if 0 < geometry.rest < k_box else None
+    row_rests = describe_rows(q, geometry.rest, tiling) if rows and 0 < geometry.rest < q_box else None
     value_rests = describe_keys(v, page_size, geometry.keys, geometry.value_rest)[0] if geometry.value_rest else None
     prefill = _prefill.prepare(num_warps=4, dependent=True, enable_fp_fusion=not tiling.segment)
 

@@ -22,6 +22,7 @@ from weft_attn.kernels.hopper.prefill.pipeline import (
     read_item,
     read_key_range,
 )
+from weft_attn.kernels.hopper.rings import stage_index, stage_of
 from weft_attn.kernels.tiles.formats import NVFP4
 from weft_attn.kernels.tiles.items import Item
 from weft_attn.kernels.tiles.nibbles import head_block, row_scales, scale_count
@@ -47,12 +48,12 @@ def _copy_scales(
         starts = gl.convert_layout(starts, gl.SliceLayout(1, ROWS))[:, None]
         live = gl.convert_layout((key >= item.begin) & (key < item.end), gl.SliceLayout(1, ROWS))[:, None]
         for i in gl.static_range(len(pipe.scales)):
-            target = pipe.scales[i].index((n & 1) * GROUPS + group)
+            target = pipe.scales[i].index(stage_index(pipe.full, n) * GROUPS + group)
             index = gl.arange(0, target.shape[1], gl.SliceLayout(0, ROWS))[None, :]
             if view.encoding == NVFP4:
                 index += i * pipe.scales[0].shape[2]
             async_load(target, starts + index, live & (index < scale_count(view.encoding, view.width)))
-    async_copy.mbarrier_arrive(pipe.full.index(n & 1), increment_count=False)
+    async_copy.mbarrier_arrive(stage_of(pipe.full, n), increment_count=False)
 
 
 @jit
@@ -81,12 +82,12 @@ def load_keys(
             first, its_pages = first - KEYS, pages
             pages = look_up(page_table, table_stride, item, first, VARIANT.page_size)  # a tile ahead
             producer_acquire(pipe, loaded)
-            full = pipe.full.index(loaded & 1)
+            full = stage_of(pipe.full, loaded)
             mbarrier.expect(full, KEYS * WIDTH * pipe.tiles[0].dtype.primitive_bitwidth // 8)
             for run in range(runs.per_tile):
                 coords = run_coords(located, lane == run, head, VARIANT.starts_late)
                 for i in gl.static_range(len(pipe.tiles)):
-                    tile, source = pipe.tiles[i].index(loaded & 1), keys if i == 0 or rest is None else rest
+                    tile, source = stage_of(pipe.tiles[i], loaded), keys if i == 0 or rest is None else rest
                     boxes = as_boxes(tile, tile.shape[1] // source.block_shape[4] * RUNS, source)
                     for box in gl.static_range(gl.constexpr(boxes.shape[0]) // RUNS):
                         tma_load(

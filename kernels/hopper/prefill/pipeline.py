@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, named_arrive, named_wait, swizzle
+from weft_attn.kernels.hopper.gluon import Shared, barriers, gl, jit, mbarrier, named_arrive, named_wait, swizzle, tma
+from weft_attn.kernels.hopper.rings import stage_index, stage_of
+from weft_attn.kernels.steps.cache import Cache
 from weft_attn.kernels.steps.prefixes import PREFIX_SIZE, Prefix
 from weft_attn.kernels.tiles.formats import has_nibbles
 from weft_attn.kernels.tiles.items import ITEM_SIZE, Item
@@ -10,8 +12,9 @@ from weft_attn.kernels.tiles.nibbles import scale_count
 
 WG_ROWS = gl.constexpr(64)  # each of two warpgroups computes this many rows of a tile, which may be the same
 SCALE_ROWS = gl.constexpr(32)  # a loader copies the scales of so many keys at once, and as many are dequantised
-# Named barriers, in pairs; Triton's own stay below 8. Consumers take turns only where no raw pipeline needs them.
-K_EMPTY, V_EMPTY, RAW_K_EMPTY, RAW_V_EMPTY, TURNS = map(gl.constexpr, (8, 10, 12, 14, 12))
+# Named barriers, one for each stage or consumer. Triton's own stay below 7. No kernel needs two of the last three.
+LOADED_K_EMPTY, LOADED_V_EMPTY, DEQUANTISED_V_EMPTY = map(gl.constexpr, (7, 10, 12))
+DEQUANTISED_K_EMPTY = TURNS = VOTES = gl.constexpr(14)
 
 _STAGES = gl.constexpr(4)  # of the item pipeline: item t - 1 is still read while item t + 1 is pushed
 _RECORD_SIZE = gl.constexpr(32)
@@ -48,11 +51,11 @@ class ItemPipeline(NamedTuple):
 
 
 class KVPipeline(NamedTuple):
-    """Two stages for tiles of K, or of V. The n-th tile of a program goes through stage n % 2."""
+    """A ring of tiles of K, or of V."""
 
-    tiles: gl.tuple  # one or two column tiles, each [2, keys, width]
+    tiles: gl.tuple  # one or two column tiles, each [stages, keys, width]
     full: Shared
-    empty: gl.tensor  # the first of two named barriers
+    empty: gl.tensor  # the first of its named barriers
     threads: gl.tensor  # that fill or read it
     scales: gl.tuple  # of each tile of 4-bit codes: [2 * keys / SCALE_ROWS, SCALE_ROWS, int32s]
 
@@ -79,18 +82,18 @@ def make_item_pipeline(
 
 
 @jit
-def make_pipeline(
-    DTYPE: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr, REST: gl.constexpr, EMPTY: gl.constexpr,
-    WARPS: gl.constexpr,
+def _make_pipeline(
+    DTYPE: gl.constexpr, KEYS: gl.constexpr, WIDTH: gl.constexpr, REST: gl.constexpr, STAGES: gl.constexpr,
+    EMPTY: gl.constexpr, WARPS: gl.constexpr,
 ) -> KVPipeline:  # fmt: skip
-    tiles: gl.tuple = (allocate_tiles(DTYPE, 2, KEYS, WIDTH),)
+    tiles: gl.tuple = (allocate_tiles(DTYPE, STAGES, KEYS, WIDTH),)
     if REST:
-        tiles += (allocate_tiles(DTYPE, 2, KEYS, REST),)
-    return KVPipeline(tiles, barriers(2, 1), EMPTY, 32 * WARPS, ())
+        tiles += (allocate_tiles(DTYPE, STAGES, KEYS, REST),)
+    return KVPipeline(tiles, barriers(STAGES, 1), EMPTY, 32 * WARPS, ())
 
 
 @jit
-def make_raw_pipeline(pipe: KVPipeline, DTYPE: gl.constexpr, ENCODING: gl.constexpr, EMPTY: gl.constexpr) -> KVPipeline:
+def _make_raw_pipeline(pipe: KVPipeline, DTYPE: gl.constexpr, ENCODING: gl.constexpr, EMPTY: gl.constexpr) -> KVPipeline:
     """For the tiles of `pipe` as the cache holds them. Each lane of the loader arrives once its scales have."""
     NIBBLES: gl.constexpr = has_nibbles(ENCODING)
     KEYS: gl.constexpr = pipe.tiles[0].shape[1]
@@ -101,6 +104,28 @@ def make_raw_pipeline(pipe: KVPipeline, DTYPE: gl.constexpr, ENCODING: gl.conste
         if NIBBLES:
             scales += (_allocate_scales(2 * KEYS // SCALE_ROWS, scale_count(ENCODING, pipe.tiles[i].shape[2])),)
     return KVPipeline(tiles, barriers(2, 1 + 32 * NIBBLES), EMPTY, 32 * 5, scales)
+
+
+@jit
+def make_pipelines(
+    QK: gl.constexpr, k: tma.tensor_descriptor, v: tma.tensor_descriptor, cache: Cache, TILES: gl.constexpr
+) -> tuple[KVPipeline, KVPipeline, KVPipeline, KVPipeline]:
+    """Those that the consumers read, and the raw ones that the loaders fill. They differ only around a dequantiser."""
+    KEYS: gl.constexpr = TILES.keys
+    STAGES: gl.constexpr = TILES.stages
+    if TILES.dequantises_k:
+        k_pipe = _make_pipeline(QK, KEYS, TILES.held, TILES.rest, 2, DEQUANTISED_K_EMPTY, WARPS=12)
+        k_raw = _make_raw_pipeline(k_pipe, k.dtype, cache.k.encoding, LOADED_K_EMPTY)
+    else:
+        k_pipe = _make_pipeline(QK, KEYS, TILES.held, TILES.rest, STAGES, LOADED_K_EMPTY, WARPS=9)
+        k_raw = k_pipe
+    if TILES.dequantises_v:
+        v_pipe = _make_pipeline(gl.float16, KEYS, TILES.values, TILES.value_rest, 2, DEQUANTISED_V_EMPTY, WARPS=12)
+        v_raw = _make_raw_pipeline(v_pipe, v.dtype, cache.v.encoding, LOADED_V_EMPTY)
+    else:
+        v_pipe = _make_pipeline(v.dtype, KEYS, TILES.values, TILES.value_rest, STAGES, LOADED_V_EMPTY, WARPS=9)
+        v_raw = v_pipe
+    return k_pipe, v_pipe, k_raw, v_raw
 
 
 @jit
@@ -164,27 +189,27 @@ def read_segment(items: ItemPipeline, ordinal: gl.tensor) -> Segment:
 
 @jit
 def consumer_wait(pipe: KVPipeline, n: gl.tensor, exists: gl.tensor) -> gl.tuple:
-    mbarrier.wait(pipe.full.index(n & 1), n >> 1 & 1, pred=exists)
+    mbarrier.wait(stage_of(pipe.full, n), (n.to(gl.uint32) // pipe.full.shape[0] & 1).to(gl.int32), pred=exists)
     tiles: gl.tuple = ()
     for i in gl.static_range(len(pipe.tiles)):
-        tiles += (pipe.tiles[i].index(n & 1),)
+        tiles += (stage_of(pipe.tiles[i], n),)
     return tiles
 
 
 @jit
 def consumer_release(pipe: KVPipeline, n: gl.tensor) -> None:
-    named_arrive((n & 1) + pipe.empty, pipe.threads)
+    named_arrive(stage_index(pipe.full, n) + pipe.empty, pipe.threads)
 
 
 @jit
 def producer_acquire(pipe: KVPipeline, n: gl.tensor) -> None:
     """Wait until tile n may be written."""
-    if n >= 2:
-        named_wait((n & 1) + pipe.empty, pipe.threads)
+    if n >= pipe.full.shape[0]:
+        named_wait(stage_index(pipe.full, n) + pipe.empty, pipe.threads)
 
 
 @jit
 def producer_tail(pipe: KVPipeline, tiles: gl.tensor) -> None:
     """Leave no arrival pending."""
-    for n in range(tiles, tiles + 2):
+    for n in range(tiles, tiles + pipe.full.shape[0]):
         producer_acquire(pipe, n)
