@@ -150,7 +150,9 @@ def any_above(values: gl.tensor, limit: gl.tensor, BARRIER: gl.constexpr) -> gl.
 
     Gluon's reductions go through shared memory. The carry flag takes a thread's answer from a tensor to a scalar.
     """
-    COMPARE: gl.constexpr = "{ .reg .pred p; setp.gt.f32 p, $2, $4; setp.gt.or.f32 p, $3, $5, p; selp.b32 $0, 1, 0, p; }"
+    COMPARE: gl.constexpr = (
+        "{ .reg .pred p; setp.gt.f32 p, $2, $4; setp.gt.or.f32 p, $3, $5, p; selp.b32 $0, 1, 0, p; }"
+    )
     gl.inline_asm_elementwise(COMPARE + "add.cc.u32 $1, $0, -1;", "=r,=r,f,f,f,f", [values, limit], gl.int32, False, 2)
     VOTE: gl.constexpr = """{
         .reg .pred p; addc.u32 $0, 0, 0; setp.ne.u32 p, $0, 0;

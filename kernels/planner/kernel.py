@@ -11,7 +11,15 @@ from triton.language.extra import cuda
 
 from weft_attn.kernels.planner.by_prefix import choose_depth, choose_grain, schedule_prefixes
 from weft_attn.kernels.planner.by_tile import schedule_by_tile
-from weft_attn.kernels.planner.estimates import Cut, choose_cut, fair_share, front_sms, measure_tiles, rough_sms, whole_waves
+from weft_attn.kernels.planner.estimates import (
+    Cut,
+    choose_cut,
+    fair_share,
+    front_sms,
+    measure_tiles,
+    rough_sms,
+    whole_waves,
+)
 from weft_attn.kernels.planner.schedule import BLOCK, OVERHEAD, Batch, Capacity, Schedule, SubBatch, load_requests
 from weft_attn.kernels.planner.scratch import count_scratch
 from weft_attn.kernels.planner.stream_k import Iterations, count_iterations, schedule_stream_k

@@ -124,15 +124,16 @@ def schedule_stream_k(
 ) -> tl.tensor:  # fmt: skip
     """Returns the number of programs with a share.
 
-    That is one wave of them, unless they run beside a prefill. Then shares are short, so that they can move in as SMs
-    come free, and make whole waves of the `free` programs that start at once.
+    That is one wave of them, unless they run beside a prefill. Then shares are short, and start as SMs come free.
+    But if a few would be left over by the `free` programs, which start at once, those take a little more each.
     """
     SWIZZLE: tl.constexpr = SCHEDULE.head_swizzle
     share_size = tl.cdiv(iterations.length, SCHEDULE.wave // SWIZZLE)
     if free < SCHEDULE.wave:
-        short = tl.maximum(tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE), MIN_LATE_SHARE)
-        shares = tl.maximum(free // SWIZZLE, 1)
-        share_size = tl.cdiv(iterations.length, tl.maximum(iterations.length // (short * shares), 1) * shares)
+        short = tl.cdiv(iterations.length, SCHEDULE.stream_programs // SWIZZLE)
+        share_size = tl.minimum(share_size, tl.maximum(short, MIN_LATE_SHARE))
+        one_wave = tl.cdiv(iterations.length, tl.maximum(free // SWIZZLE, 1))
+        share_size = tl.where(one_wave <= share_size + tl.cdiv(share_size, 4), one_wave, share_size)
     share_size = tl.maximum(tl.maximum(share_size, tl.cdiv(iterations.longest, SCHEDULE.max_splits)), OVERHEAD + 1)
     # If every row tile is given as many iterations as the longest, none is split. That may cost less than splits.
     whole = tl.cdiv(iterations.tiles, SCHEDULE.wave // SWIZZLE) * iterations.longest

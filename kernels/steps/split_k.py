@@ -110,7 +110,9 @@ def discard_partials(
         tl.debug_barrier()
         for first_split in range(0, splits, SPLITS):
             split, column = first_split + tl.arange(0, SPLITS), first_column + tl.arange(0, COLUMNS // LINE) * LINE
-            lines = partials.outputs + (offset.to(tl.int64)[None, :] + split[:, None] * PITCH)[:, :, None] * WIDTH + column
+            lines = (
+                partials.outputs + (offset.to(tl.int64)[None, :] + split[:, None] * PITCH)[:, :, None] * WIDTH + column
+            )
             wanted = (live[None, :] & (split < splits)[:, None]).to(tl.int32)[:, :, None]
             tl.inline_asm_elementwise(DISCARD, "=r,l,r", [lines, wanted], tl.int32, is_pure=False, pack=1)
 

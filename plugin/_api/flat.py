@@ -37,20 +37,23 @@ def _numbers(config: KernelConfig) -> list[int]:
     sizes = work.queries, work.heads, work.kv_heads, work.head_dim, work.value_dim or work.head_dim
     flags = int(config.tier == "hopper"), int(work.batch_invariant)
     tile = config.rows, config.keys, config.warps, config.stages
-    return [*flags, *tile, *sizes, work.page_size or 0, *(_DTYPES.index(dtype) for dtype in dtypes)]
+    room = work.batch, work.keys, config.chip.processors
+    return [*flags, *tile, *room, *sizes, work.page_size or 0, *(_DTYPES.index(dtype) for dtype in dtypes)]
 
 
 def _config(numbers: list[int]) -> KernelConfig:
-    hopper, invariant, rows, keys, warps, stages, *of_workload = numbers
+    hopper, invariant, rows, keys, warps, stages, batch, length, processors, *of_workload = numbers
     queries, heads, kv_heads, head_dim, value_dim, page_size, *dtypes = of_workload
     partial_dtype, dtype, kv_dtype = (_DTYPES[index] for index in dtypes)
     workload = Workload(
-        batch=1, queries=queries, keys=1, heads=heads, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim,
-        dtype=dtype, kv_dtype=kv_dtype, page_size=page_size or None, batch_invariant=bool(invariant),
+        batch=batch, queries=queries, keys=length, heads=heads, kv_heads=kv_heads, head_dim=head_dim,
+        value_dim=value_dim, dtype=dtype, kv_dtype=kv_dtype, page_size=page_size or None,
+        batch_invariant=bool(invariant),
     )  # fmt: skip
+    chip = INTERPRETER._replace(processors=processors)  # a call takes the chip from its tensors
     return KernelConfig(
         tier="hopper" if hopper else "portable", rows=rows, keys=keys, warps=warps, stages=stages,
-        partial_dtype=partial_dtype, workload=workload, chip=INTERPRETER,  # a call takes the chip from its tensors
+        partial_dtype=partial_dtype, workload=workload, chip=chip,
     )  # fmt: skip
 
 

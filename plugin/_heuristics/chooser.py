@@ -80,6 +80,15 @@ def choose_kernel(
     return PORTABLE[phase], fallback
 
 
+def as_decode(prefill: KernelSpec, shape: Shape, constraints: Constraints) -> KernelSpec | None:
+    """The form in which a shape's prefill kernel takes a planned batch of decodes, if it does."""
+    if constraints.num_splits or (constraints.max_query_length or MAX_LENGTH) > DECODE_QUERIES:
+        return None
+    if prefill is HOPPER_HEAD_512:
+        return HEAD_512_DRAFTS
+    return HOPPER_DRAFTS if prefill is HOPPER_PREFILL and takes_drafts(shape, constraints) else None
+
+
 def _choose(
     phase: Phase, shape: Shape, chip: Chip, constraints: Constraints, queries: int, problem: Problem | None = None
 ) -> Choice:
@@ -127,10 +136,8 @@ def select(shape: Shape, chip: Chip, constraints: Constraints) -> tuple[SubBatch
     decode = _choose("decode", shape, chip, constraints, longest)
     prefill = _choose("prefill", shape, chip, constraints, longest)
     persistent = prefill.kernel is HOPPER_PREFILL
-    if persistent and not constraints.num_splits and takes_drafts(shape, longest, constraints.short):
-        decode = Choice(HOPPER_DRAFTS, HOPPER_DRAFTS.configure(shape, chip, longest), None)
-    elif prefill.kernel is HOPPER_HEAD_512 and not constraints.num_splits and longest <= DECODE_QUERIES:
-        decode = Choice(HEAD_512_DRAFTS, HEAD_512_DRAFTS.configure(shape, chip, longest), None)
+    if drafts := as_decode(prefill.kernel, shape, constraints):
+        decode = Choice(drafts, drafts.configure(shape, chip, longest), None)
     elif constraints.tiny and decode.kernel.tier == "portable" and not constraints.batch_invariant:
         decode = _choose("decode", shape, chip, constraints, 1)
     is_decode_config = forced is not None and not (forced.peels_masked_tiles or constraints.batch_invariant)

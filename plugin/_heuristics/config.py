@@ -85,7 +85,7 @@ class KernelConfig:
     rows: int  # of a tile: query tokens times the query heads that share a KV head
     keys: int  # of a tile
     warps: int  # that compute
-    stages: int  # of the load pipeline
+    stages: int  # of the portable kernel's load pipeline. The Hopper tier says 2, the fewest that it has
     partial_dtype: torch.dtype  # in which split-K's partial outputs wait for the combine
     workload: Workload
     chip: Chip

@@ -19,6 +19,8 @@ class Constraints(NamedTuple):
     many_rows: bool = False  # and so many may, that tall tiles could pay for a launch
     few_decodes: bool = False  # so few that they may go with the prefills
     short: bool = False  # no request has so many keys that splitting or sharing them would pay for a launch
+    very_short: bool = False  # nor so many that the Hopper prefill would make up for its longer start
+    few_pairs: bool = False  # of a row and a key: a tall tile's partial results would take longer than its products
     tiny: bool = False  # latency is all that counts
 
 

@@ -48,12 +48,17 @@ def _wave(config: LaunchConfig, chip: Chip) -> int:
 
 
 def schedule_drafts(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    schedule = persistent_stream_k(config, _wave(config, chip), split_cost=2, slack=3 if shape.bits == 16 else Schedule.slack)
+    schedule = persistent_stream_k(
+        config, _wave(config, chip), split_cost=2, slack=3 if shape.bits == 16 else Schedule.slack
+    )
     shares = constraints.shares and 2 * (constraints.max_query_length or MAX_LENGTH) * shape.group <= _SM_ROWS
     return sharing(config, schedule, shape, chip, _SM_ROWS * shares)
 
 
 def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
+    """Over short requests, two SMs take longer to start together than each to load its own keys."""
+    if constraints.short:
+        config = replace(config, tiling=replace(config.tiling, rows=_SM_ROWS))
     config, tiles = by_tile(config, shape, chip, constraints)
     return config, replace(tiles, wave=_wave(config, chip))
 

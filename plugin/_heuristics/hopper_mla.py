@@ -1,6 +1,7 @@
 """Which shapes and layouts the Hopper MLA decode takes, and in what tiles."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,8 +11,7 @@ from weft_attn._base.shape import Shape
 from weft_attn._heuristics import hopper_prefill
 from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.portable import DECODE_QUERIES
-from weft_attn._heuristics.schedules import Scheduled, sharing
-from weft_attn.kernels.planner.schedule import Schedule
+from weft_attn._heuristics.schedules import Scheduled, persistent_stream_k, sharing
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 from weft_attn.kernels.tiles.views import padded_width
@@ -33,39 +33,33 @@ def tile(shape: Shape) -> tuple[int, int]:
     return _KEYS, _SHARED_MEMORY
 
 
-def _heads(shape: Shape, tokens: int) -> int:
-    """Of a tile. The blocks of a request's heads share their keys through L2, and its blocks of tokens do not."""
+def _tiling(shape: Shape, queries: int, max_rows: int) -> Tiling:
+    """The blocks of a request's heads share their keys through L2, and its blocks of tokens do not.
 
-    def time(blocks: int) -> tuple[float, int]:
-        reads = math.ceil(tokens / (_ROWS // math.ceil(shape.group / blocks)))
-        return reads * max(blocks, shape.bits / 8), reads  # reading a 16-bit tile takes as long as two products
+    Beside chunks, most requests have one query.
+    """
+    rows = min(padded_width(queries * shape.group), max_rows) if queries <= DECODE_QUERIES else max_rows
+    tokens, fewest = queries if queries <= DECODE_QUERIES else 1, math.ceil(shape.group / rows)
 
-    fewest = math.ceil(shape.group / _ROWS)
-    return math.ceil(shape.group / min(range(fewest, fewest + 3), key=time))
+    def time(blocks: int) -> tuple[int, int]:
+        reads = math.ceil(tokens / (rows // math.ceil(shape.group / blocks)))
+        return reads * max(blocks, shape.bits // 8), reads  # reading a 16-bit tile takes as long as two tiles' products
+
+    return Tiling(1, shape.group, rows, math.ceil(shape.group / min(range(fewest, fewest + 3), key=time)), _KEYS)
 
 
 def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
-    """Beside chunks, most requests have one query. The portable kernel can run these tiles too."""
-    rows = min(padded_width(queries * shape.group), _ROWS) if queries <= DECODE_QUERIES else _ROWS
-    tiling = Tiling(1, shape.group, rows, _heads(shape, queries if queries <= DECODE_QUERIES else 1), _KEYS)
+    """The portable kernel can run these tiles too."""
+    tiling = _tiling(shape, queries, _ROWS)
     return LaunchConfig(tiling, warps=8, stages=3, peels_masked_tiles=False, dependent_launch=True)
 
 
 def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    """Stream-K, with a program for each SM. Those that take one share fetch its keys from DRAM once."""
-    swizzle = math.gcd(config.tiling.head_blocks, 12)
-    wave = max(chip.processors // swizzle, 1) * swizzle
-    stream = Schedule(
-        config.tiling,
-        1,
-        MAX_LENGTH,
-        wave=wave,
-        stream_programs=wave,
-        head_swizzle=swizzle,
-        max_splits=wave,
-        split_cost=max(config.tiling.rows * 3 // 16, 1),
-    )
-    return sharing(config, stream, shape, chip, _ROWS * constraints.shares)
+    """Stream-K, with a program for each SM. Over an FP8 cache, a lower tile's products are quicker too."""
+    if constraints.few_pairs and shape.bits == 8:
+        config = replace(config, tiling=_tiling(shape, constraints.max_query_length or MAX_LENGTH, _ROWS // 2))
+    stream = persistent_stream_k(config, chip.processors, split_cost=config.tiling.rows * 3 // 16)
+    return sharing(config, replace(stream, max_splits=chip.processors), shape, chip, _ROWS * constraints.shares)
 
 
 def shape_reason(shape: Shape) -> str | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
+from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.portable import DECODE_QUERIES, decode_rows, look_ahead
 from weft_attn.kernels.hopper.prefill.geometry import ROWS, Geometry, choose_geometry
 from weft_attn.kernels.problem import Problem
@@ -25,8 +26,6 @@ NEEDS = {
     "layout": "contiguous heads, and addresses and other strides that are positive multiples of 16 bytes",
 }
 _MAX_HEADS = 32  # of a tile
-_DECODE_ROWS = 16  # of a request and a KV head, that the portable decode keeps; twice as many where K is dequantised
-_FP8_DECODE_ROWS = 4
 
 
 def _geometry(shape: Shape) -> Geometry:
@@ -58,20 +57,22 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     return look_ahead(config, shape, chip)
 
 
-def takes_drafts(shape: Shape, queries: int, short: bool) -> bool:
-    """Whether requests of so many queries are better off in this kernel's tiles than in a portable decode's.
+def _portable_rows(shape: Shape, constraints: Constraints) -> int:
+    """Of a request and a KV head: the most that the portable decode takes sooner than this kernel."""
+    if shape.dtype.itemsize == 2:
+        if shape.bits == 4 or (_geometry(shape).dequantises_k and shape.value_dim <= 128):
+            return 32
+        return 0 if 128 < shape.head_dim <= 192 and shape.bits == 16 and not constraints.short else 16
+    # That kernel converts FP8 keys, which this one multiplies as they are. It keeps up only if they fill its tiles.
+    if shape.head_dim in (64, 128) and constraints.very_short:
+        return ROWS if constraints.tiny else 16
+    return 4 if shape.head_dim == 128 and not constraints.short else 0
 
-    That kernel converts FP8 keys, which this one multiplies as they are. It makes up for that only with the few rows
-    that it combines at once, and with heads that its tiles fit: of 128 over long requests, or of 64 over short ones.
-    """
-    rows = _DECODE_ROWS
-    if shape.bits == 4 or (_geometry(shape).dequantises_k and shape.value_dim <= 128):
-        rows *= 2
-    if shape.dtype.itemsize == 1:
-        rows = _FP8_DECODE_ROWS * (padded_width(shape.head_dim, 64) == (64 if short else 128) and not 64 < shape.head_dim <= 96)
-    elif shape.bits == 16 and 128 < shape.head_dim <= 192 and not short:
-        rows = 0
-    return queries <= DECODE_QUERIES and rows < queries * shape.group and shape.group <= ROWS // 2
+
+def takes_drafts(shape: Shape, constraints: Constraints) -> bool:
+    """Whether this kernel takes a batch of decodes."""
+    rows = (constraints.max_query_length or MAX_LENGTH) * shape.group
+    return shape.group <= ROWS // 2 and rows > _portable_rows(shape, constraints)
 
 
 def heads_of_drafts(shape: Shape, queries: int, rows: int) -> int:

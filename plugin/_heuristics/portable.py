@@ -14,7 +14,7 @@ from weft_attn.kernels.steps.tma import suits_tma
 from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 from weft_attn.kernels.tiles.views import padded_width
 
-DECODE_QUERIES = 16  # if no request has more, only the decode kernel runs
+DECODE_QUERIES = 16  # if no request has more, a batch is all decodes
 _SEGMENT_KEYS = 2048
 SEGMENT_SCRATCH = 128 << 20
 _NIBBLE_EXTRAS = 32  # bytes a key: its page, and second copies of its scales

@@ -24,7 +24,12 @@ _SPLIT_BYTES = 96 << 10  # a program reads so many in the time that storing and 
 _WHOLE_KEYS_A_TILE = 8  # each row tile, up to three for four SMs, lets a decode have so many more keys and stay whole
 _BUS_BOUND_BYTES = 32 << 10  # of a key tile: with low row tiles, fewer SMs than all then fill the memory bus
 _TINY_BYTES = 256 << 10  # of one head's keys and values
-_SMALL_BATCH_BYTES = 128 << 20  # of all keys and values
+_VERY_SHORT_BYTES = 64 << 10  # of those too
+_SMALL_BATCH_BYTES = 512 << 20  # of all keys and values
+_FEW_KEYS, _FEW_KEYS_OF_ONE_TILE = (
+    896,
+    2560,
+)  # an SM, for tiles of 64 rows. A request's only tile waits for memory anyway
 _MAX_HEAD_SWIZZLE = 8  # heads that lie side by side in memory are read at one time
 _WAVES_OF_CHUNK_SPLITS, _CHUNK_SCRATCH = 8, 40 << 20
 _KEY_SCRATCH, _WINDOW_SCRATCH = 512 << 20, 128 << 20  # 128k keys of 8 heads of 128, and 32k
@@ -62,10 +67,11 @@ def persistent_segments(config: LaunchConfig, shape: Shape, chip: Chip, constrai
 
 
 def _stays_whole(shape: Shape, chip: Chip, constraints: Constraints) -> bool:
-    """Narrow heads in 8 bits have so few bytes that a split, and the start of each further item, takes as long."""
+    """Short requests in 8 bits may have so few bytes that a split, or the start of a further item, takes as long."""
     is_decode = (constraints.max_query_length or MAX_LENGTH) <= portable.DECODE_QUERIES
-    is_narrow = shape.bits == 8 and max(shape.head_dim, shape.value_dim) <= 64
-    return constraints.short and is_decode and is_narrow and chip.capability == 90
+    is_narrow = max(shape.head_dim, shape.value_dim) <= 64
+    is_little = constraints.very_short or (constraints.short and is_narrow)
+    return is_decode and is_little and shape.bits == 8 and chip.capability == 90
 
 
 def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
@@ -84,7 +90,7 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
     return sharing(config, schedule, shape, chip, portable.shared_rows(config, shape, chip) * constraints.shares)
 
 
-def persistent_stream_k(config: LaunchConfig, wave: int, split_cost: int, slack: int) -> Schedule:
+def persistent_stream_k(config: LaunchConfig, wave: int, split_cost: int, slack: int = Schedule.slack) -> Schedule:
     """The blocks of a group's heads take one share if they can, so that its keys come from DRAM once."""
     tiling = config.tiling
     swizzle = math.gcd(tiling.head_blocks, math.lcm(_MAX_HEAD_SWIZZLE, tiling.blocks_per_group), wave)
@@ -154,6 +160,12 @@ def _has_few_decodes(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
     return is_small and is_mostly_prefill and capacity.requests * shape.kv_heads <= 2 * chip.processors
 
 
+def _has_few_pairs(shape: Shape, chip: Chip, capacity: Capacity) -> bool:
+    tiles = -(-capacity.tokens * shape.heads // (64 * max(capacity.requests, 1)))
+    keys = _FEW_KEYS if tiles > 1 else _FEW_KEYS_OF_ONE_TILE
+    return shape.is_latent and capacity.requests * tiles * capacity.keys <= keys * chip.processors
+
+
 def for_capacity(
     constraints: Constraints, shape: Shape, chip: Chip, capacity: Capacity, unplanned: bool
 ) -> Constraints:
@@ -161,6 +173,8 @@ def for_capacity(
         many_rows=_has_many_rows(shape, capacity, unplanned),
         few_decodes=_has_few_decodes(shape, chip, capacity),
         short=_is_short(shape, chip, capacity),
+        very_short=capacity.keys * shape.key_bytes() <= _VERY_SHORT_BYTES,
+        few_pairs=_has_few_pairs(shape, chip, capacity),
         tiny=_is_tiny(shape, chip, capacity),
     )
 

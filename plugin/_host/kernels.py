@@ -9,7 +9,7 @@ from weft_attn._base.chip import Chip, chip_for
 from weft_attn._base.shape import Shape, make_shape, row_bytes
 from weft_attn._dispatch.attention import constraints_of
 from weft_attn._heuristics import hopper_mla, hopper_prefill
-from weft_attn._heuristics.chooser import choose_kernel
+from weft_attn._heuristics.chooser import as_decode, choose_kernel
 from weft_attn._heuristics.portable import DECODE_QUERIES
 from weft_attn._heuristics.registry import Phase
 
@@ -29,7 +29,7 @@ class Explanation(NamedTuple):
 def explain(
     shape: Shape, chip: Chip, phase: Phase, *, batch_invariant: bool = False, bias: bool = False
 ) -> Explanation:
-    """The kernel of a long prompt, a one-token decode or `sparse_attention`, under the present settings.
+    """The kernel of a long prompt, a long one-token decode or `sparse_attention`, under the present settings.
 
     An `fp8_ds_mla` cache counts as float8_e4m3fn.
     """
@@ -37,6 +37,9 @@ def explain(
     if bias:
         constraints = constraints._replace(features=constraints.features | {"bias"})
     kernel, fallback = choose_kernel(phase, shape, chip, constraints)
+    if phase == "decode" and shape.page_size is not None:
+        prefill, _ = choose_kernel("prefill", shape, chip, constraints)
+        kernel = as_decode(prefill, shape, constraints._replace(max_query_length=1)) or kernel
     return Explanation(kernel.tier, fallback and fallback.reason)
 
 

@@ -111,7 +111,10 @@ def test_decodes_and_drafts(queries, settings, stored, options):
 
 
 def test_a_small_batch_s_decodes_go_with_its_prefills():
-    batch, before = make_batch("paged", [(1, 900), (300, 390), (0, 50), (4, 257)], padding=3), launches("decode", "portable")
+    batch, before = (
+        make_batch("paged", [(1, 900), (300, 390), (0, 50), (4, 257)], padding=3),
+        launches("decode", "portable"),
+    )
     check(batch, causal=True)
     assert launches("decode", "portable") == before
 

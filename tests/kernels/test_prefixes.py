@@ -193,7 +193,7 @@ def test_random_trees(seed):
     [
         ({"heads": 16}, False, {"softcap": 20.0}),
         ({"heads": 14, "dim": 64, "page_size": 64}, False, {"window": (9000, 0)}),
-        ({"heads": 4}, True, {}),
+        ({"heads": 8, "kv_heads": 4}, True, {}),
         ({"heads": 12, "dim": 256}, False, {}),
     ],
 )
@@ -240,7 +240,7 @@ def test_the_portable_kernel_takes_the_prefixes_of_a_call_that_the_hopper_kernel
 def test_the_portable_kernel_runs_the_plan_of_hopper_drafts(plan_for_hopper, queries, keys, monkeypatch):
     """Its products are as tall as `max_query_length` implies, and a longer request takes several."""
     plan_for_hopper(sms=4)
-    monkeypatch.setenv("WEFT_CHECK", "0")
+    monkeypatch.setattr("weft_attn._arguments.contents.check_query_lengths", lambda *_: None)  # as on a GPU
     batch = paged([(queries, keys), (1, keys + 9), (3, 270), (2, 5)], (256, [0, 1, 2]), heads=7, padding=2)
     assert check(batch, **DECODE) == (keys > 300) * 2 * 256
 

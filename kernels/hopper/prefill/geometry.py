@@ -50,14 +50,9 @@ class Geometry:
     @property
     def overlapped_rows(self) -> int:
         """Of a thread's two, those whose exponents take no longer than PV. A dequantiser competes with them."""
-        if self.keeps_row_max:
+        if self.q_bytes == 1:
             return 2 * (self.values >= 128)
         return 0 if self.dequantises_v else self.values // 128
-
-    @property
-    def keeps_row_max(self) -> bool:
-        """Through unmasked tiles. Products in FP8 leave instructions the limit, and a rounded q hides the error."""
-        return self.q_bytes == 1
 
     @property
     def shared_memory(self) -> int:
@@ -93,6 +88,11 @@ class Variant:
     def takes_turns(self) -> bool:
         """At the tensor cores. Low tiles leave those time to spare, and a dequantiser needs the barriers."""
         return not (self.splits_keys or self.geometry.dequantises_v)
+
+    @property
+    def keeps_row_max(self) -> bool:
+        """Through unmasked tiles. In FP8 instructions limit a full tile, and a rounded q hides the error this adds."""
+        return self.geometry.q_bytes == 1 and not self.splits_keys
 
     @property
     def boxes_rows(self) -> bool:

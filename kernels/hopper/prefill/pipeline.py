@@ -93,7 +93,9 @@ def _make_pipeline(
 
 
 @jit
-def _make_raw_pipeline(pipe: KVPipeline, DTYPE: gl.constexpr, ENCODING: gl.constexpr, EMPTY: gl.constexpr) -> KVPipeline:
+def _make_raw_pipeline(
+    pipe: KVPipeline, DTYPE: gl.constexpr, ENCODING: gl.constexpr, EMPTY: gl.constexpr
+) -> KVPipeline:
     """For the tiles of `pipe` as the cache holds them. Each lane of the loader arrives once its scales have."""
     NIBBLES: gl.constexpr = has_nibbles(ENCODING)
     KEYS: gl.constexpr = pipe.tiles[0].shape[1]
