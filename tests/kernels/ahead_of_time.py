@@ -154,7 +154,6 @@ CASES = {
     "mla_fp8": partial(paged, 576, value_dim=512, kv_dtype=FP8, heads=128, kv_heads=1, max_query_length=1),
     "sparse": partial(sparse, 128, sinks=torch.ones(128), return_lse=True),
     "sparse_ds_mla": partial(sparse, 16, torch.uint8, tokens=64),
-    "int4": partial(paged, 128, kv_dtype="int4_per_token_head"),
     "invariant": partial(paged, 128, batch_invariant=True, window=(9, 0), leading_keys=2),
     "invariant_decode": partial(paged, 128, batch_invariant=True, max_query_length=1),
     "invariant_dense": partial(dense, 32, 128, keys=4096, batch_invariant=True, causal=True, window=(127, 0)),

@@ -35,7 +35,7 @@ def test_compiles_and_fits(chip):
 
 def test_the_hopper_kernels_compile():
     cases = ["fp8_products", "mla_fp8", "mla", "drafts", "widest", "512_16bit_fp8", "sparse", "sparse_ds_mla"]
-    kernels = compile_for("sm_90", cases)
+    kernels = compile_for("sm_90", [*cases, "512_16bit_decode8"])
     assert all(f" {name}=" in kernels for name in ("_prefill", "_latent_decode", "_gather_latent", "_merge"))
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from batches import ints
 
 from weft_attn import telemetry
 from weft_attn._host import indexer
@@ -9,10 +10,6 @@ from weft_attn._host import indexer
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 PAGE, DIM, FP8 = indexer.PAGE_SIZE, indexer.HEAD_DIM, torch.float8_e4m3fn
-
-
-def integers(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
 def rotate(rows):
@@ -63,7 +60,7 @@ class Pools:
         places += [(places[-1][0], position) for position in range(self.ring)]
         ring_slots = [(1 + request) * self.ring + position % self.ring for request, position in places]
         self.arguments = {"k": new[:, 0], "gates": new[:, 1], "bias": self.bias, "rings": self.rings}
-        self.arguments |= {"ring_slots": integers(ring_slots), "lengths": integers(lengths), "slots": integers(slots)}
+        self.arguments |= {"ring_slots": ints(ring_slots), "lengths": ints(lengths), "slots": ints(slots)}
         indexer.write_pools(**self.arguments, cache=self.cache)
 
     def check(self):
@@ -116,7 +113,7 @@ def test_a_list_holds_its_pools_and_the_open_one(pool, listed, width):
         chosen = torch.randperm(length // pool, device=DEVICE)[:listed].int()
         row[torch.randperm(listed, device=DEVICE)[: len(chosen)]] = chosen
     lists = torch.full((len(lengths), width + 1), -7, dtype=torch.int32, device=DEVICE)
-    indexer.expand_pools(pools, integers(lengths), lists[:, :width], pool)
+    indexer.expand_pools(pools, ints(lengths), lists[:, :width], pool)
     for chosen, length, row in zip(pools.tolist(), lengths, lists.tolist(), strict=True):
         expected = [position for position in range(length) if position // pool in (*chosen, length // pool)]
         assert sorted(row) == [-7] + [-1] * (width - len(expected)) + expected
@@ -140,4 +137,4 @@ def test_a_bad_argument_of_the_writer_is_named(name, change, message):
 
 def test_a_list_needs_room_for_the_open_pool():
     with pytest.raises(ValueError, match=r"1 contiguous rows of 11 or more; got \[1, 8\]"):
-        indexer.expand_pools(integers([[0, 1]]), integers([9]), integers([[0] * 8]), 4)
+        indexer.expand_pools(ints([[0, 1]]), ints([9]), ints([[0] * 8]), 4)

@@ -130,7 +130,6 @@ def test_a_compile_error_falls_back(monkeypatch, caplog):
     latent(RAGGED).check(causal=True, max_query_length=1)
     assert telemetry.snapshot().fallbacks == {"mla_compile_error": 1}
     assert "Gluon moved" in caplog.text
-    attention._failures.clear()
 
 
 @pytest.mark.parametrize("q_too", [False, True])

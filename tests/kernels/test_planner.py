@@ -40,7 +40,7 @@ def programs_of(lengths, schedule, left=None, beside=None):
     assert (items[-1] == -7).all()
     busy = int(queue.header[BUSY_PROGRAMS.value])
     assert busy <= schedule.programs(capacity) or schedule.segment_programs
-    table = [Item(*fields[: len(Item._fields)]) for fields in items.tolist()]
+    table = [Item(*fields) for fields in items.tolist()]
     programs = [[item] for item in table[: min(busy, schedule.programs(capacity))]]
     for program in programs:
         while program[-1].successor:

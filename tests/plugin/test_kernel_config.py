@@ -128,9 +128,16 @@ def test_a_few_drafts_over_short_contexts_take_the_lowest_tiles():
         ({"queries": 8, "kv_dtype": torch.int8}, "portable", 32),
         ({"dtype": torch.float8_e4m3fn}, "portable", 16),
         ({"dtype": torch.float8_e4m3fn, "keys": 500}, "hopper", 64),
+        ({"dtype": torch.float8_e4m3fn, "keys": 200}, "portable", 16),
+        ({"dtype": torch.float8_e4m3fn, "kv_heads": 4}, "hopper", 64),
+        ({"dtype": torch.float8_e4m3fn, "head_dim": 64}, "hopper", 64),
         ({"dtype": torch.float8_e4m3fn, "head_dim": 256}, "hopper", 128),
+        ({"head_dim": 192}, "hopper", 128),
+        ({"head_dim": 192, "keys": 500}, "portable", 16),
+        ({"head_dim": 512}, "hopper", 64),
+        ({"head_dim": 512, "queries": 16, "kv_heads": 4}, "hopper", 128),
     ],
 )
-def test_which_decodes_the_hopper_prefill_takes(changes, tier, rows):
+def test_which_decodes_the_hopper_prefills_take(changes, tier, rows):
     config = choose_config(replace(DECODE, page_size=16, **changes), H100)
     assert (config.tier, config.rows) == (tier, rows)

@@ -87,6 +87,8 @@ def test_a_compiled_call_is_checked_too(arguments, options, message):
         {"queries": 5},
         {"dtype": torch.float8_e4m3fn, "keys": 700},
         {"dtype": torch.float8_e4m3fn, "head_dim": 256},
+        {"head_dim": 192},
+        {"dtype": torch.float8_e4m3fn, "kv_heads": 1, "heads": 64, "head_dim": 576, "value_dim": 512, "keys": 900},
         {"batch_invariant": True},
         {"batch_invariant": True, "queries": 5},
     ],

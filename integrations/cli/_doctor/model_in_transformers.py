@@ -34,7 +34,7 @@ def model_in_transformers(model: str) -> Iterator[Finding]:
             bias = layer.bias or layer.indexed  # the kernels that take a bias are those that take a mask
             prefill = name_kernel(shape, chip, "prefill", bias=bias)
             decode = name_kernel(shape, chip, "decode", bias=bias)
-            if layer.indexed:
+            if layer.listed:
                 decode += f"; sparse decode: {name_kernel(shape, chip, 'sparse')}"
             yield Finding("ok", _SUBJECT, f"{heading}\nprefill: {prefill}; decode: {decode}")
         except (ValueError, TypeError) as error:

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     bias: bool
     latent: tuple[int, int] | None  # the widths of K and V in MLA's compressed form
     indexed: bool  # an indexer chooses each query's keys, or blocks of them
+    listed: bool  # it chooses single keys, which `sparse_attention` can take
 
     @property
     def traits(self) -> dict[str, bool]:
@@ -56,6 +57,7 @@ def _trace(config: PreTrainedConfig) -> Counter[Layer]:
             bias=kwargs.get("position_bias") is not None,
             latent=(rank + module.qk_rope_head_dim, rank) if rank else None,
             indexed=kwargs.get("indices") is not None or kwargs.get("block_indices") is not None,
+            listed=kwargs.get("indices") is not None,
         )
         layers[layer] += 1
         return query.new_empty(batch, tokens, heads, layer.value_dim), None

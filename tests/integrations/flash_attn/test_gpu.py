@@ -166,7 +166,7 @@ def test_a_decode_step_never_waits_and_replays_in_a_graph(page_size, version):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "queries"), [(1, 1), (40, 1), (3, 4), (2, 70)])
+@pytest.mark.parametrize(("batch", "queries"), [(1, 1), (40, 1), (3, 4), (3, 8), (2, 70)])
 def test_each_paged_call_plans_for_the_lengths_and_pages_that_it_finds(batch, queries):
     """They change behind torch's back, within the same tensors. Later calls are prepared, on either stream."""
     rng, static = random.Random(batch), {}

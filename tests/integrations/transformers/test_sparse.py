@@ -87,12 +87,13 @@ def test_the_comparison_notices_a_lost_key(route, run, monkeypatch, no_interpret
 
 @keeps_choices
 @pytest.mark.parametrize(
-    ("family", "indexed"), [("deepseek_v32", True), ("minimax_m3_vl_text", True), ("llama", False)]
+    ("family", "indexed", "listed"),
+    [("deepseek_v32", True, True), ("minimax_m3_vl_text", True, False), ("llama", False, False)],
 )
-def test_the_command_line_finds_an_indexer_of_keys_or_of_blocks(family, indexed, tmp_path):
+def test_the_command_line_finds_an_indexer_of_keys_or_of_blocks(family, indexed, listed, tmp_path):
     build(family, "eager").config.save_pretrained(tmp_path)
     _, layers = find_layers(str(tmp_path))
-    assert [layer.indexed for layer in layers] == [indexed]
+    assert [(layer.indexed, layer.listed) for layer in layers] == [(indexed, listed)]
 
 
 def attend_to(chosen, q, k, v, **keywords):

@@ -255,6 +255,8 @@ def assert_reported(config, log, monkeypatch, kernels):
         ("auto", 256, 1, HOPPER_PREFILL),
         ("auto", 128, 2, HOPPER_PREFILL),
         ("fp8", 128, 1, HOPPER_PREFILL),
+        ("fp8", 256, 1, HOPPER),
+        ("auto", 512, 1, HOPPER),
         ("fp8", 72, 1, PORTABLE),
         ("fp8_per_token_head", 128, 1, PORTABLE),
         ("int8_per_token_head", 128, 1, PORTABLE),
