@@ -56,8 +56,8 @@ def schedule_drafts(config: LaunchConfig, shape: Shape, chip: Chip, constraints:
 
 
 def schedule(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
-    """Over short requests, two SMs take longer to start together than each to load its own keys."""
-    if constraints.short:
+    """Two SMs that share their keys are slow to start together, and to multicast runs of 16 keys."""
+    if constraints.short or (shape.page_size or 0) % 32:
         config = replace(config, tiling=replace(config.tiling, rows=_SM_ROWS))
     config, tiles = by_tile(config, shape, chip, constraints)
     return config, replace(tiles, wave=_wave(config, chip))

@@ -12,7 +12,8 @@ MIXED = [(300, 700), (129, 129), (17, 1500), (1, 3000), (200, 90), (40, 0)]
 
 
 def make_batch(layout, lengths=MIXED, **settings):
-    return Batch(layout, lengths, **{"heads": 8, "kv_heads": 2, "dim": 512} | settings)
+    """Two SMs share a 16-bit prefill's keys if it has a long request, and pages of a multiple of 32."""
+    return Batch(layout, lengths, **{"heads": 8, "kv_heads": 2, "dim": 512, "page_size": 32} | settings)
 
 
 def check(batch, **options):
@@ -27,7 +28,7 @@ def check(batch, **options):
     ("layout", "settings", "options"),
     [
         ("paged", {"page_size": 16, "padding": 3}, {"causal": True}),
-        ("paged", {"page_size": 48, "heads": 7, "kv_heads": 1}, {"window": (200, 30)}),
+        ("paged", {"page_size": 96, "heads": 7, "kv_heads": 1}, {"window": (200, 30)}),
         ("paged", {"page_size": 256, "heads": 32, "kv_heads": 1, "dtype": torch.bfloat16}, {"causal": True}),
         ("ragged", {"heads": 2}, {}),
         ("dense", {"lengths": [(333, 700)] * 3}, {"causal": "top_left"}),
@@ -65,9 +66,10 @@ def test_a_short_turn_over_a_long_context_is_split(layout, num_splits, kind):
     assert split_parts("prefill") > before
 
 
-@pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn])
-def test_many_items_a_program_repeat_bit_for_bit(stored):
-    batch = make_batch("paged", [(n, n + 5) for n in range(17, 900, 13)], page_size=16, padding=3)
+@pytest.mark.parametrize(("stored", "page_size"), [(None, 16), (None, 32), (torch.float8_e4m3fn, 16)])
+def test_many_items_a_program_repeat_bit_for_bit(stored, page_size):
+    lengths = [(20, 1500), *((n, n + 5) for n in range(17, 900, 13))]
+    batch = make_batch("paged", lengths, page_size=page_size, padding=3)
     scales = batch.quantise(stored) if stored else {}
     out, lse = check(batch, causal=True, **scales)
     for _ in range(20):
@@ -75,9 +77,10 @@ def test_many_items_a_program_repeat_bit_for_bit(stored):
         assert torch.equal(again[0], out) and torch.equal(again[1], lse)
 
 
-def test_short_prompts_whose_values_arrive_out_of_order():
+@pytest.mark.parametrize("beside", [[], [(20, 1500)]], ids=["one SM", "two SMs"])
+def test_short_prompts_whose_values_arrive_out_of_order(beside):
     """Their stores fill the memory bus, so half of a tile of V may land well after the half that follows it."""
-    batch = make_batch("paged", [(256, 256)] * 64, heads=32, kv_heads=4, page_size=64, dtype=torch.bfloat16)
+    batch = make_batch("paged", [(256, 256)] * 64 + beside, heads=32, kv_heads=4, page_size=64, dtype=torch.bfloat16)
     out, _ = check(batch, causal=True)
     assert all(torch.equal(batch.run(causal=True)[0], out) for _ in range(200))
 
@@ -91,7 +94,7 @@ def test_short_turns_pack_a_group_that_is_no_power_of_two(stored):
 @pytest.mark.parametrize(
     ("queries", "settings", "stored", "options"),
     [
-        (1, {}, None, {"causal": True}),
+        (1, {"page_size": 16}, None, {"causal": True}),
         (5, {"heads": 14, "page_size": 64, "dtype": torch.bfloat16}, None, {"window": (700, 0)}),
         (13, {"heads": 10}, None, {"causal": True}),
         (16, {"heads": 24}, None, {}),
