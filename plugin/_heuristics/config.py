@@ -101,7 +101,7 @@ class KernelConfig:
         if kernel.fixed_tile is None:
             why = fallback.why if fallback else "is not the one for this workload"
             raise ValueError(f"a config's tier cannot be hopper, because that kernel {why}")
-        fixed = *_hopper_settings(launch, kernel.fixed_tile(_shape_of(self.workload))[0]), torch.float32
+        fixed = *_hopper_settings(launch, kernel.fixed_tile(_shape_of(self.workload), launch.tiling)[0]), torch.float32
         if (self.rows, self.keys, self.warps, self.stages, self.partial_dtype) != fixed:
             raise ValueError('the Hopper kernel has no settings: add tier="portable" to change them')
 
@@ -115,7 +115,9 @@ class KernelConfig:
     def shared_memory(self) -> int:
         """A bound on the bytes that a program takes, without a bias or mask."""
         (kernel, launch, _), shape = self._choice()[0], _shape_of(self.workload)
-        return kernel.fixed_tile(shape)[1] if kernel.fixed_tile else portable.shared_memory(launch, shape)
+        return (
+            kernel.fixed_tile(shape, launch.tiling)[1] if kernel.fixed_tile else portable.shared_memory(launch, shape)
+        )
 
     @property
     def workspace(self) -> int:
@@ -151,7 +153,7 @@ def choose_config(workload: Workload, chip: Chip) -> KernelConfig:
     (kernel, launch, _), _ = _choose(workload, chip)
     rows, keys, warps, stages = launch.tiling.rows, launch.tiling.keys, launch.warps, launch.stages
     if kernel.fixed_tile is not None:
-        rows, keys, warps, stages = _hopper_settings(launch, kernel.fixed_tile(_shape_of(workload))[0])
+        rows, keys, warps, stages = _hopper_settings(launch, kernel.fixed_tile(_shape_of(workload), launch.tiling)[0])
     return KernelConfig(
         tier=kernel.tier, rows=rows, keys=keys, warps=warps, stages=stages, partial_dtype=launch.partial_dtype,
         workload=workload, chip=chip,

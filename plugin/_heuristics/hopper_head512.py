@@ -11,7 +11,7 @@ from weft_attn._heuristics.constraints import Constraints
 from weft_attn._heuristics.schedules import Scheduled, by_tile, persistent_stream_k, sharing
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
-from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 from weft_attn.kernels.tiles.views import padded_width
 
 NEEDS = {
@@ -23,7 +23,7 @@ NEEDS = {
 _SM_ROWS, _KEYS = 64, 64
 
 
-def tile(shape: Shape) -> tuple[int, int]:
+def tile(shape: Shape, tiling: Tiling) -> tuple[int, int]:
     return _KEYS, 216 * 1024
 
 

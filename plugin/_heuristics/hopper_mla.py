@@ -29,7 +29,7 @@ _ROWS, _KEYS = 64, 64
 _SHARED_MEMORY = 224 * 1024  # q and as many stages as fit beside it
 
 
-def tile(shape: Shape) -> tuple[int, int]:
+def tile(shape: Shape, tiling: Tiling) -> tuple[int, int]:
     return _KEYS, _SHARED_MEMORY
 
 

@@ -28,13 +28,13 @@ NEEDS = {
 _MAX_HEADS = 32  # of a tile
 
 
-def _geometry(shape: Shape) -> Geometry:
+def geometry(shape: Shape) -> Geometry:
     return choose_geometry(shape.head_dim, shape.value_dim, shape.dtype.itemsize, *shape.formats)
 
 
-def tile(shape: Shape) -> tuple[int, int]:
-    geometry = _geometry(shape)
-    return geometry.keys, geometry.shared_memory
+def tile(shape: Shape, tiling: Tiling) -> tuple[int, int]:
+    tiles = geometry(shape).for_tiling(tiling)
+    return tiles.keys, tiles.shared_memory
 
 
 def packed_heads(shape: Shape, heads: int) -> int:
@@ -60,7 +60,7 @@ def configure(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
 def _portable_rows(shape: Shape, constraints: Constraints) -> int:
     """Of a request and a KV head: the most that the portable decode takes sooner than this kernel."""
     if shape.dtype.itemsize == 2:
-        if shape.bits == 4 or (_geometry(shape).dequantises_k and shape.value_dim <= 128):
+        if shape.bits == 4 or (geometry(shape).dequantises_k and shape.value_dim <= 128):
             return 32
         return 0 if 128 < shape.head_dim <= 192 and shape.bits == 16 and not constraints.short else 16
     # That kernel converts FP8 keys, which this one multiplies as they are. It keeps up only if they fill its tiles.
@@ -85,15 +85,21 @@ def drafts_tiling(shape: Shape, queries: int, rows: int) -> Tiling:
     """Where all heads of a group fit with padding, TMA can load them."""
     padded = padded_width(shape.group, 1)
     heads = padded if queries * padded <= rows else heads_of_drafts(shape, queries, rows)
-    return Tiling(shape.kv_heads, shape.group, rows, heads, _geometry(shape).keys)
+    return Tiling(shape.kv_heads, shape.group, rows, heads, geometry(shape).keys)
 
 
 def configure_drafts(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     """A low tile needs room for the handover of its sums. Over 4 bits it would only wait for the dequantiser."""
-    is_low = queries * shape.group <= ROWS // 2 and _geometry(shape).staged and shape.bits > 4
+    is_low = queries * shape.group <= ROWS // 2 and geometry(shape).staged and shape.bits > 4
     tiling = drafts_tiling(shape, queries, ROWS // 2 if is_low else ROWS)
     rows = decode_rows(shape, chip, queries) if queries * shape.group <= ROWS // 2 else 0
     return replace(configure(shape, chip, queries), tiling=tiling, peels_masked_tiles=False, product_rows=rows)
+
+
+def for_long_requests(tiling: Tiling, shape: Shape) -> Tiling:
+    """A step over narrow FP8 heads takes longer than its keys do to arrive, unless a low tile has twice as many."""
+    is_narrow = shape.dtype.itemsize == 1 and max(shape.head_dim, shape.value_dim) <= 64
+    return replace(tiling, keys=2 * tiling.keys) if is_narrow and tiling.rows < ROWS else tiling
 
 
 def configure_prefixes(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:

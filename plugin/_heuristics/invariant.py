@@ -45,7 +45,7 @@ def configure_portable(shape: Shape, chip: Chip, queries: int) -> LaunchConfig:
     make = functools.partial(portable.make_config, shape, chip, peels_masked_tiles=False, invariant=True)
     rows = portable.decode_rows(shape, chip, 64)
     if suits_hopper(shape, chip):
-        config = make(rows, hopper_prefill.tile(shape)[0], 3)
+        config = make(rows, hopper_prefill.geometry(shape).keys, 3)
         config = config if portable.shared_memory(config, shape) <= chip.shared_memory else replace(config, stages=2)
     else:
         config = portable.fit(make(rows, portable.stream_keys(shape), 3), shape, chip)

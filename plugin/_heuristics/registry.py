@@ -19,7 +19,7 @@ from weft_attn._heuristics.constraints import Constraints
 from weft_attn.kernels.planner.schedule import Schedule
 from weft_attn.kernels.problem import Problem
 from weft_attn.kernels.steps import scores
-from weft_attn.kernels.tiles.config import LaunchConfig
+from weft_attn.kernels.tiles.config import LaunchConfig, Tiling
 
 Phase = Literal["prefill", "decode", "sparse", "backward"]
 
@@ -38,7 +38,7 @@ class KernelSpec(NamedTuple):
     shape_reason: Callable[[Shape], str | None] = lambda shape: None
     layout_reason: Callable[[Problem], str | None] = lambda problem: None
     reason_prefix: str = ""  # in the labels of weft_fallbacks_total
-    fixed_tile: Callable[[Shape], tuple[int, int]] | None = None  # keys, and bytes of shared memory
+    fixed_tile: Callable[[Shape, Tiling], tuple[int, int]] | None = None  # keys, and bytes of shared memory
     optional: bool = False  # if it does not run, the next launch does its work
 
 

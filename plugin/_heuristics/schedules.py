@@ -6,8 +6,9 @@ from dataclasses import replace
 from weft_attn._base.chip import Chip
 from weft_attn._base.limits import MAX_LENGTH
 from weft_attn._base.shape import Shape
-from weft_attn._heuristics import invariant, portable
+from weft_attn._heuristics import hopper_prefill, invariant, portable
 from weft_attn._heuristics.constraints import Constraints
+from weft_attn.kernels.hopper.prefill.geometry import MAX_KEYS
 from weft_attn.kernels.planner.schedule import SHORT_KEYS, Capacity, Schedule
 from weft_attn.kernels.steps.scratch import SCRATCH_DTYPE, SCRATCH_KEYS
 from weft_attn.kernels.tiles.config import LaunchConfig
@@ -20,6 +21,7 @@ _MIN_SAVED_BYTES = 128 << 10  # for each SM: reading them takes as long as shari
 _TALL_ROWS, _TALL_PAIRS = 256, 8 << 20
 _UNPLANNED_TALL_PAIRS = 64 << 20  # a call that plans for itself is often bound by the host, where that launch is slow
 _MANY_SPLITS = 4
+_MANY_COLUMNS = 8192  # of all of a row's splits: one round over so many takes longer than a launch
 _SPLIT_BYTES = 96 << 10  # a program reads so many in the time that storing and merging splits takes
 _WHOLE_KEYS_A_TILE = 8  # each row tile, up to three for four SMs, lets a decode have so many more keys and stay whole
 _BUS_BOUND_BYTES = 32 << 10  # of a key tile: with low row tiles, fewer SMs than all then fill the memory bus
@@ -86,7 +88,7 @@ def stream_k(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constr
     schedule = Schedule(
         config.tiling, 1, MAX_LENGTH, wave=wave, stream_programs=wave, head_swizzle=swizzle, split_cost=cost
     )
-    config = replace(config, merge_tokens=_merge_tokens(config, wave, constraints))
+    config = replace(config, merge_tokens=_merge_tokens(config, shape, wave, constraints))
     return sharing(config, schedule, shape, chip, portable.shared_rows(config, shape, chip) * constraints.shares)
 
 
@@ -101,16 +103,21 @@ def persistent_stream_k(config: LaunchConfig, wave: int, split_cost: int, slack:
 
 def persistent_drafts(config: LaunchConfig, shape: Shape, chip: Chip, constraints: Constraints) -> Scheduled:
     """Short requests stay whole, which needs no merge. Prefixes are shared if a tile holds two requests' rows."""
-    tiling, wave = config.tiling, chip.processors
     if constraints.short:
         return by_tile(config, shape, chip, constraints)
-    is_light = tiling.rows <= 64 and tiling.keys * shape.key_bytes() >= _BUS_BOUND_BYTES
-    schedule = persistent_stream_k(config, wave, split_cost=2, slack=6 if is_light else Schedule.slack)
+    tiling = config.tiling if constraints.windowed else hopper_prefill.for_long_requests(config.tiling, shape)
+    config = replace(config, tiling=tiling, merge_tokens=MAX_LENGTH)
+    if tiling.keys > MAX_KEYS:
+        schedule = persistent_stream_k(config, chip.processors, split_cost=1)
+    elif tiling.rows <= 64 and tiling.keys * shape.key_bytes() >= _BUS_BOUND_BYTES:
+        schedule = persistent_stream_k(config, chip.processors, split_cost=3, slack=6)
+    else:
+        schedule = persistent_stream_k(config, chip.processors, split_cost=2)
     shares = constraints.shares and 2 * (constraints.max_query_length or MAX_LENGTH) <= tiling.tokens
-    return sharing(replace(config, merge_tokens=MAX_LENGTH), schedule, shape, chip, tiling.rows * shares)
+    return sharing(config, schedule, shape, chip, tiling.rows * shares)
 
 
-def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> int:
+def _merge_tokens(config: LaunchConfig, shape: Shape, wave: int, constraints: Constraints) -> int:
     """The last split combines four rows at a time, and a launch of its own costs about as much as two such rounds."""
     tiling, queries = config.tiling, constraints.max_query_length or MAX_LENGTH
     one_round = queries * tiling.heads <= 4
@@ -119,7 +126,8 @@ def _merge_tokens(config: LaunchConfig, wave: int, constraints: Constraints) -> 
     if queries > portable.DECODE_QUERIES:  # the tokens say nothing of the decodes, which may be few and long
         return MAX_LENGTH * (tiling.heads > 4 and not constraints.short)
     if one_round and config.warps >= 4:
-        return 0
+        tokens = queries * wave * shape.value_columns // (_MANY_COLUMNS * tiling.head_blocks)
+        return 1 << tokens.bit_length() >> 1
     if tiling.rows > 16:
         return MAX_LENGTH
     splits = _MANY_SPLITS * (4 if one_round else 1)  # two warps are slow only with very many

@@ -26,7 +26,7 @@ _SHARED_MEMORY = 224 * 1024
 _MERGE_COST, _ITEM_COST = 2, 1
 
 
-def tile(shape: Shape) -> tuple[int, int]:
+def tile(shape: Shape, tiling: Tiling) -> tuple[int, int]:
     return _KEYS, _SHARED_MEMORY
 
 

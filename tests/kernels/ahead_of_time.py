@@ -147,6 +147,7 @@ CASES = {
     "odd_group": partial(paged, 72, heads=14),
     "drafts": partial(paged, 128, heads=24, max_query_length=16),
     "low_drafts": partial(paged, 128, FP8, max_query_length=8, out_dtype=torch.bfloat16),
+    "long_key_tiles": partial(paged, 64, FP8, max_query_length=1, out_dtype=torch.bfloat16),
     "many_decodes": many_decodes,
     "small_mix": small_mix,
     "widest_softcap": partial(paged, 512, softcap=9.0),
@@ -194,7 +195,8 @@ def too_large(chip, cases, hashes):
         first = len(kernels)
         merge = first_launch(self, *arguments)
         (kernel, config, _), problem = chosen[-1]
-        bound = kernel.fixed_tile(self._shape)[1] if kernel.fixed_tile else portable.shared_memory(config, self._shape)
+        shape, fixed = self._shape, kernel.fixed_tile
+        bound = fixed(shape, config.tiling)[1] if fixed else portable.shared_memory(config, shape)
         if not problem.masking.has_tables and kernels[first].metadata.shared > bound:
             found.append(f"{case} on {chip}, above its bound of {bound}")
         return merge

@@ -8,11 +8,15 @@ from batches import DEVICE, Batch, launches
 @pytest.mark.gpu
 @pytest.mark.usefixtures("tier")
 @pytest.mark.parametrize(
-    ("lengths", "heads"),
-    [([(1, 9000), (1, 0), (1, 70), (1, 20000)], 16), ([(8, 9000), (0, 5), (3, 130), (1, 4000), (8, 8)], 8)],
+    ("lengths", "heads", "dim"),
+    [
+        ([(1, 9000), (1, 0), (1, 70), (1, 20000)], 16, 128),
+        ([(8, 9000), (0, 5), (3, 130), (1, 4000), (8, 8)], 8, 128),
+        ([(1, 20000)], 6, 256),
+    ],
 )
-def test_tall_tiles_and_many_splits_are_merged_by_a_launch_of_their_own(lengths, heads):
-    batch = Batch("paged", lengths, heads, 2, 128, padding=3)
+def test_tall_tiles_and_many_splits_are_merged_by_a_launch_of_their_own(lengths, heads, dim):
+    batch = Batch("paged", lengths, heads, 2, dim, padding=3)
     options = {"causal": True, "max_query_length": max(lengths)[0], "sinks": torch.randn(heads, device=DEVICE)}
     out, _ = batch.check(**options)
     assert torch.equal(batch.run(**options)[0], out)
@@ -64,13 +68,15 @@ def test_long_drafts_run_on_the_hopper_kernel(layout, heads, fp8, options):
         ({"heads": 14, "dim": 72}, None, {"window": (70, 0), "softcap": 20.0}),
         ({"heads": 18, "dim": 64, "page_size": 64}, None, {}),
         ({"heads": 8, "dim": 128}, (torch.float8_e4m3fn, "head", True), {"causal": True}),
+        ({"heads": 14, "dim": 64}, (torch.float8_e4m3fn, "head", True), {"causal": True}),
+        ({"heads": 8, "dim": 48, "page_size": 256}, (torch.float8_e4m3fn, "tensor", True), {"softcap": 20.0}),
         ({"heads": 2, "dim": 192}, (torch.float8_e4m3fn, "tensor", True), {"causal": True}),
         ({"heads": 16, "dim": 96, "dtype": torch.bfloat16}, (torch.int8,), {"causal": True}),
     ],
 )
 def test_low_tiles_whose_keys_the_warpgroups_split(settings, stored, options, longest):
     """A request's keys end on either side of the middle of a tile, and each program takes several items."""
-    edges = [(7, keys) for keys in (0, 3, 7, 63, 64, 65, 70, 127, 128, 129, 134, 192, 193)]
+    edges = [(7, keys) for keys in (0, 3, 7, 63, 64, 65, 70, 127, 128, 129, 134, 192, 193, 255, 256, 257, 262, 385)]
     lengths = [(7, longest), (0, 5), *edges, *((1 + n % 7, 1 + 37 * n % 400) for n in range(250))]
     batch, before = Batch("paged", lengths, padding=3, **settings), launches("decode", "hopper")
     options = {"max_query_length": 7, "sinks": torch.randn(batch.heads, device=DEVICE), **options}

@@ -211,6 +211,7 @@ def test_prefixes_of_many_rows_run_on_the_hopper_kernel(settings, fp8, options):
         ({"heads": 16}, False, {"softcap": 20.0}),
         ({"heads": 14, "dim": 64, "page_size": 64}, False, {"window": (40000, 0)}),
         ({"heads": 10}, True, {}),
+        ({"heads": 8, "dim": 64}, True, {}),
         ({"heads": 6, "dim": 512}, False, {"window": (40000, 0)}),
         ({"heads": 16, "dim": 512, "page_size": 64}, True, {}),
         ({"heads": 12, "dim": 256}, False, {}),
@@ -234,6 +235,15 @@ def test_the_portable_kernel_takes_the_prefixes_of_a_call_that_the_hopper_kernel
         batch.check(batch.run(plan=plan, **options), **DECODE, **options)
     assert launches("decode", "hopper") == before + 1
     assert telemetry.snapshot().fallbacks["options"] == fallbacks + 2
+
+
+@pytest.mark.hopper
+def test_the_portable_kernel_runs_a_plan_of_long_key_tiles():
+    batch = paged([(1, 4200 + n) for n in range(40)], (4096, list(range(30))), dim=64)
+    scales, slopes = batch.quantise(torch.float8_e4m3fn, q_too=True), torch.rand(8, device=DEVICE) / 500
+    assert check(batch, **DECODE, **scales) == 29 * 4096
+    plan = weft_attn.plan_attention(*batch.arguments, **DECODE, **scales)
+    batch.check(batch.run(plan=plan, alibi_slopes=slopes, **scales), alibi_slopes=slopes, **DECODE, **scales)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(4, 300), (4, 1100), (6, 1100)], ids=["whole", "shared", "understated"])

@@ -141,3 +141,11 @@ def test_a_few_drafts_over_short_contexts_take_the_lowest_tiles():
 def test_which_decodes_the_hopper_prefills_take(changes, tier, rows):
     config = choose_config(replace(DECODE, page_size=16, **changes), H100)
     assert (config.tier, config.rows) == (tier, rows)
+
+
+@pytest.mark.parametrize(("keys", "tile"), [(600, 128), (9000, 256)])
+def test_long_decodes_over_narrow_fp8_heads_take_more_keys_at_once(keys, tile):
+    config = choose_config(
+        replace(DECODE, page_size=16, head_dim=64, dtype=torch.float8_e4m3fn, batch=8, keys=keys), H100
+    )
+    assert (config.tier, config.keys) == ("hopper", tile)

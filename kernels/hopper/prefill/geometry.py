@@ -64,6 +64,10 @@ class Geometry:
         key = (k + v + (self.columns + values) * (self.v_bits == 4)) // 8  # with a bit a column for 4-bit codes' scales
         return ROWS * row + self.keys * key + 128 * self.columns * self.rotates + _BOOKKEEPING
 
+    def for_tiling(self, tiling: Tiling) -> "Geometry":
+        """The consumers of a low tile each score half of its keys, so their registers allow it twice as many."""
+        return replace(self, keys=tiling.keys) if tiling.rows < ROWS else self
+
 
 @dataclass(frozen=True)
 class Variant:

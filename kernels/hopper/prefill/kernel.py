@@ -139,7 +139,7 @@ def _prepare(
 ) -> Launch:  # fmt: skip
     """For keys that lie as `k` and `v` do: the cache's, or else those in scratch."""
     q, out, tiling = problem.q.base, problem.result.out.base, config.tiling
-    geometry = choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, *formats)
+    geometry = choose_geometry(q.shape[-1], out.shape[-1], q.itemsize, *formats).for_tiling(tiling)
     from_scratch = k.ndim < problem.cache.k.base.ndim
     page_size = None if problem.cache.page_size is None or from_scratch else k.shape[1]
     starts_late = problem.masking.span_starts is not None or problem.masking.band.left is not None
