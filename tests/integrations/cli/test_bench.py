@@ -167,7 +167,7 @@ def test_a_wrong_token_fails_in_any_part_of_a_request(row, tiny, bench):
     assert "relative error is 0.1" in bench("--peers", "weft", "--only", "prefill", status=1)
 
 
-@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+@pytest.mark.vllm
 def test_vllms_triton_kernel_is_called_rightly(tiny, bench):
     tiny(10.0, weft=exact)
     rows = bench("--peers", "triton", "--json")["rows"]

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -22,8 +21,6 @@ from weft_attn.integrations.cli._main import main
 from ..vllm import conftest  # noqa: F401  # gives vLLM a platform in this process
 from .helpers import save_config, save_model
 
-needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-
 WORK = Work({"prompts": [[3, 4, 5]]}, Load(8, 7168))
 DECODES = [Kernel("decode", "portable", 2, 0)]
 BASELINE = Outcome(
@@ -32,7 +29,7 @@ BASELINE = Outcome(
 FP8 = replace(BASELINE, cache_tokens=2000, runs=[{"prompts": [-1.5, -2.7]}], speed=Speed(810, 300))
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_as_a_user_runs_it(tmp_path, monkeypatch, capsys):
     """transformers, which scores by a prefill, checks the baseline's perplexity."""
     monkeypatch.setattr(running, "choose_device", lambda: "cpu")
@@ -133,7 +130,7 @@ def test_a_wrong_name_shows_before_anything_runs(names, message, compare):
     assert message in compare("--kv-cache-dtype", names, status=2, auto=CommandError("it ran"))
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_the_names_are_those_that_the_backend_takes():
     from weft_attn.integrations.vllm._cache import FORMATS
     from weft_attn.integrations.vllm._refusals import SPARSE_CACHE_DTYPES
@@ -195,7 +192,7 @@ def test_only_the_steps_without_a_prefill_count_as_decode(steps, speed):
     assert worker._time(engine, replace(WORK, load=Load(2, 14)), 3) == speed
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_the_baseline_is_unquantised_whatever_the_checkpoint_asks(tmp_path, monkeypatch):
     from weft_attn.integrations.vllm._cli.engine import Engine
 

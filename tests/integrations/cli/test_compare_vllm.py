@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from weft_attn.integrations.cli._main import main
 from ..vllm import conftest  # noqa: F401  # gives vLLM a platform in this process
 from .helpers import save_config, save_model
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+pytestmark = pytest.mark.vllm
 
 FLAGS = ["--enforce-eager", "--max-num-seqs=2", "--kv-cache-memory-bytes=1000000", "--port=1"]
 

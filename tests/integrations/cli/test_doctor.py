@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,8 +17,6 @@ from weft_attn.integrations.cli._doctor.model_in_transformers import model_in_tr
 from weft_attn.integrations.cli._main import main
 
 from .helpers import break_kernels, save_config
-
-needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 
 
 @pytest.fixture
@@ -39,7 +36,7 @@ def doctor(monkeypatch, capsys):
     return run
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_as_a_user_runs_it(tmp_path):
     folder = save_config(tmp_path / "[red]", "llama", num_hidden_layers=2, architectures=["LlamaForCausalLM"])
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | {"COLUMNS": "120"}
@@ -99,7 +96,7 @@ def test_every_bad_setting_is_named(doctor, monkeypatch):
         ("vllm", "0.99.0", "1", "note"),
     ],
 )
-@needs_vllm
+@pytest.mark.vllm
 def test_versions(name, version, allowed, status, monkeypatch):
     real = installation.installed_version
     monkeypatch.setattr(installation, "installed_version", lambda asked: version if asked == name else real(asked))
@@ -109,7 +106,7 @@ def test_versions(name, version, allowed, status, monkeypatch):
     assert status != "problem" or finding.remedy.startswith(f"pip install '{name}")
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_a_plugin_list_without_weft(monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     (finding,) = installation.vllm_integration()

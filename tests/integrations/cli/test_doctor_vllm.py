@@ -4,13 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
 from .helpers import save_config
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+pytestmark = pytest.mark.vllm
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

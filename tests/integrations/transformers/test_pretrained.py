@@ -1,5 +1,9 @@
 """Published weights give eager's results. Without a GPU, work too large for the interpreter uses the reference."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -38,6 +42,15 @@ def test_smollm2_continues_a_padded_batch(no_interpreter):
     )
     assert_same_answer(weft, eager)
     assert [tokenizer.decode(token) for token in weft.sequences[:, -4]] == [" Paris", " nine"]
+
+
+def test_the_grpo_example_trains_on_the_log_probs_that_it_sampled(no_interpreter, monkeypatch, capsys):
+    monkeypatch.setenv("WEFT_BATCH_INVARIANT", "1")
+    monkeypatch.setattr("sys.argv", ["grpo.py", "--steps=1", "--group=2", "--tokens=3"])
+    runpy.run_path(Path(__file__).parents[3] / "examples" / "grpo.py", run_name="__main__")
+    summary = re.search(r"on (\d+) tokens for (\d+), mean log-prob gap (\S+)", capsys.readouterr().out)
+    shared, unshared, gap = map(float, summary.groups())
+    assert 2 * shared < unshared and gap < (0.1 if torch.cuda.is_available() else 1e-4)  # a GPU autocasts
 
 
 def test_minilm_embeds_a_padded_batch():

@@ -1,13 +1,11 @@
 """Whole `vllm.LLM` engines on the CPU, with the kernels under Triton's interpreter, against transformers' eager."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
 from .conftest import random_prompts, score
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+pytestmark = pytest.mark.vllm
 
 TOLERANCE = 1e-4  # float32 on both sides
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 256}

@@ -9,7 +9,6 @@ import json
 import math
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ import torch
 from .conftest import random_prompts
 from .vision_model import SeededVisionModel
 
-pytestmark = [pytest.mark.engines, pytest.mark.hopper, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+pytestmark = [pytest.mark.engines, pytest.mark.hopper, pytest.mark.vllm]
 
 LONG = 128 * 1024
 SIZE = {"num_hidden_layers": 2, "hidden_size": 1024, "intermediate_size": 1024, "max_position_embeddings": LONG + 64}

@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +17,7 @@ import torch
 from .conftest import LOOPBACK, PATIENCE_SECONDS, random_prompts
 from .sparse_families import write_model
 
-pytestmark = [pytest.mark.engines, pytest.mark.hopper, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+pytestmark = [pytest.mark.engines, pytest.mark.hopper, pytest.mark.vllm]
 
 TOP_K, NEW_TOKENS = 2048, 24
 *PROMPTS, ANSWER = random_prompts(70, TOP_K - 9, 3101, NEW_TOKENS)  # the second passes the top-k as it decodes

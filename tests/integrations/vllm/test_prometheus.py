@@ -16,7 +16,6 @@ import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -25,7 +24,7 @@ from deploy.kit import DASHBOARD, DEPLOY, ROOT, RULES, dashboard_queries, interp
 
 from weft_attn.integrations.prometheus._publisher import _PERIOD_SECONDS
 
-pytestmark = [pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"), needs("prometheus", "promtool")]
+pytestmark = [pytest.mark.vllm, needs("prometheus", "promtool")]
 
 TRACKS = "baseline", "canary"
 PATIENCE_SECONDS = 120

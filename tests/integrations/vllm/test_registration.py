@@ -5,14 +5,11 @@ import subprocess
 import sys
 import types
 from importlib.metadata import entry_points
-from importlib.util import find_spec
 
 import pytest
 
 from weft_attn.integrations.vllm import _registration, register
 from weft_attn.integrations.vllm._versions import refusal
-
-needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 
 
 @pytest.fixture(autouse=True)
@@ -87,12 +84,12 @@ def test_selecting_weft_from_python_gives_the_same_message(other_vllm):
         _ = _registration.WeftBackend
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_vllm_finds_the_entry_point():
     assert entry_points(group="vllm.general_plugins")["weft"].load() is register
 
 
-@needs_vllm
+@pytest.mark.vllm
 def test_registration_is_light_and_survives_a_spawn(tmp_path):
     python(
         """

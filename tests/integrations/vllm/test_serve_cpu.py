@@ -1,12 +1,11 @@
 """A real `vllm serve --attention-backend WEFT` on the CPU, with the kernels under Triton's interpreter."""
 
 import stat
-from importlib.util import find_spec
 
 import pytest
 import torch
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+pytestmark = pytest.mark.vllm
 
 TOLERANCE = 1e-4  # float32 on both sides
 STEP_TOKENS = 32

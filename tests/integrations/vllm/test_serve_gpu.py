@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")]
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 SHARED_LENGTH = 1024
 SUFFIX_LENGTHS = [1, 17, 130, 600]
