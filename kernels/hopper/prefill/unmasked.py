@@ -81,15 +81,17 @@ def unmasked_steps(
 ) -> Running:  # fmt: skip
     q, scales, blank, k_pipe, v_pipe = operands
     packed, acc, row_max, sums, opened = running
+    TILING: gl.constexpr = VARIANT.tiling
     DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
+    OUTPUT: gl.constexpr = acc[0].type.layout
     for n in range(step, stop):
-        p = unpack(packed, DTYPE, acc[0].type.layout)
+        p = unpack(packed, DTYPE, OUTPUT)
         qk, pv = start_products(q, p, blank, acc, k_pipe, v_pipe, n, True, n > opened + 1, WG, VARIANT)
         products = warpgroup_mma_wait(len(pv), deps=[qk])
         consumer_release(k_pipe, n)
-        scores, factor = cap(products, scales, scoring, VARIANT.tiling)
+        scores, factor = cap(products, scales, scoring, TILING)
         row_max, weights, rescale = exponentiate(row_max, scores, factor)
-        sums = sums * for_sums(rescale, sums) + thread_sums(weights, VARIANT.tiling)
+        sums = sums * for_sums(rescale, sums) + thread_sums(weights, TILING)
         overlap(rescale, sums, scoring, VARIANT)
         acc = finish_pv(pv, p)
         consumer_release(v_pipe, n - 1)
@@ -110,16 +112,18 @@ def steps_under_one_max(
     """
     q, scales, blank, k_pipe, v_pipe = operands
     packed, acc, row_max, sums, opened = running
+    TILING: gl.constexpr = VARIANT.tiling
     DTYPE: gl.constexpr = v_pipe.tiles[0].dtype
+    OUTPUT: gl.constexpr = acc[0].type.layout
     row_max = gl.where(live, row_max, COARSE)  # padding then never overflows
     stop = gl.where(any_above(gl.abs(row_max), COARSE, VOTES + WG), step, stop)
     end = stop
     while step < end:
-        p = unpack(packed, DTYPE, acc[0].type.layout)
+        p = unpack(packed, DTYPE, OUTPUT)
         qk, pv = start_products(q, p, blank, acc, k_pipe, v_pipe, step, True, step > opened + 1, WG, VARIANT)
-        scores, factor = cap(warpgroup_mma_wait(len(pv), deps=[qk]), scales, scoring, VARIANT.tiling)
+        scores, factor = cap(warpgroup_mma_wait(len(pv), deps=[qk]), scales, scoring, TILING)
         weights = gl.exp2(gl.fma(scores, factor[:, None], -row_max[:, None]))
-        added = thread_sums(weights, VARIANT.tiling)
+        added = thread_sums(weights, TILING)
         overflows = any_above(added, _MAX_WEIGHT, VOTES + WG)
         acc = finish_pv(pv, p)
         packed = pack(weights, DTYPE)
