@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.runtime.target import has_ptx
 from weft_attn.kernels.steps.epilogue import Result, epilogue
 from weft_attn.kernels.steps.softmax import Partial, Softmax, add_partials, as_partial, empty_softmax, normalise
 from weft_attn.kernels.tiles.items import Item, Rows, item_rows, used_rows
@@ -104,7 +105,7 @@ def discard_partials(
 ) -> None:  # fmt: skip
     """Drop outputs that have been merged from L2, which would otherwise write them to memory. It takes whole lines."""
     LINE: tl.constexpr = 1024 // partials.outputs.dtype.element_ty.primitive_bitwidth
-    if COLUMNS >= LINE:
+    if has_ptx() and COLUMNS >= LINE:
         SPLITS: tl.constexpr = max(MERGE_ELEMENTS // (offset.numel * COLUMNS), 1)
         DISCARD: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p discard.global.L2 [$1], 128; }"
         tl.debug_barrier()

@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.runtime.target import COMPILED
+
 # How a tensor's elements are stored. E4M3_NATIVE is E4M3 on a chip with an instruction to convert it.
 PLAIN, INT8, E5M2, E4M3, E4M3_NATIVE = map(tl.constexpr, range(5))
 # Four bits, with scales of their own. `nibbles.py` reads them.
@@ -21,7 +23,6 @@ INT4_SIGNS = int(
     "05dfbc5fcdf467b754503bbeb55b747e9480abc759bbc2937f7fca4e9a8ca6f2",
     16,
 )
-COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no assembly
 
 
 class CacheFormat(NamedTuple):

@@ -10,9 +10,9 @@ import torch
 import triton
 import triton.language as tl
 
+from weft_attn.kernels.runtime.target import COMPILED, has_ptx
 from weft_attn.kernels.tiles.formats import (
     AFFINE,
-    COMPILED,
     INT4,
     LLOYD_MAX,
     NVFP4,
@@ -36,11 +36,6 @@ LLOYD_MAX_HALVES = _halves(LLOYD_MAX_LEVELS)
 _E2M1_HALVES = _halves(E2M1_LEVELS, 256.0)  # an e4m3 scale's fields, in float16's places, are so many times too small
 
 
-@triton.constexpr_function
-def _has_ptx() -> bool:
-    return COMPILED.value and tl.target_info.is_cuda()
-
-
 @triton.jit
 def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True)
@@ -56,7 +51,7 @@ def _splice(plane: int) -> str:
 def _integers(words: tl.tensor, zero: tl.tensor | None, PLANE: tl.constexpr) -> tl.tensor:
     """code - zero. A byte's low nibble counts as itself in the mantissa of 1024, and its high nibble in that of 64."""
     BIAS: tl.constexpr = 64.0 if PLANE % 2 else 1024.0
-    if _has_ptx():
+    if has_ptx():
         biased = tl.inline_asm_elementwise(_splice(PLANE), "=r,r", [words], tl.float16, True, 2)
     else:
         biased = (words >> 4 * PLANE & 15).to(tl.float16) + BIAS
@@ -95,7 +90,7 @@ def level_of(codes: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _levels(words: tl.tensor, PLANE: tl.constexpr, HALVES: tl.constexpr) -> tl.tensor:
-    if _has_ptx():
+    if has_ptx():
         return tl.inline_asm_elementwise(_permute(PLANE, HALVES), "=r,r", [words], tl.float16, True, 2)
     else:
         return level_of(words >> 4 * PLANE, HALVES)

@@ -24,6 +24,7 @@ def compile_for(chip, cases):
     command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), "--chips", chip, "--cases", *cases]
     run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr[-3000:]
+    assert "error:" not in run.stderr  # LLVM reports PTX in an AMD kernel, and goes on
     assert run.stdout.count(chip) == len(cases)
     return run.stdout
 

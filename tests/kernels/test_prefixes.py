@@ -246,13 +246,15 @@ def test_the_portable_kernel_runs_a_plan_of_long_key_tiles():
     batch.check(batch.run(plan=plan, alibi_slopes=slopes, **scales), alibi_slopes=slopes, **DECODE, **scales)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(4, 300), (4, 1100), (6, 1100)], ids=["whole", "shared", "understated"])
-def test_the_portable_kernel_runs_the_plan_of_hopper_drafts(plan_for_hopper, queries, keys, monkeypatch):
-    """Its products are as tall as `max_query_length` implies, and a longer request takes several."""
+@pytest.mark.parametrize(
+    ("queries", "keys", "saved"), [(4, 300, 0), (4, 1100, 512), (6, 1100, 256)], ids=["whole", "shared", "understated"]
+)
+def test_the_portable_kernel_runs_the_plan_of_hopper_drafts(plan_for_hopper, queries, keys, saved, monkeypatch):
+    """Its products are as tall as `max_query_length` implies. A longer request takes several, and shares nothing."""
     plan_for_hopper(sms=4)
     monkeypatch.setattr("weft_attn._arguments.contents.check_query_lengths", lambda *_: None)  # as on a GPU
     batch = paged([(queries, keys), (1, keys + 9), (3, 270), (2, 5)], (256, [0, 1, 2]), heads=7, padding=2)
-    assert check(batch, **DECODE) == (keys > 300) * 2 * 256
+    assert check(batch, **DECODE) == saved
 
 
 @pytest.mark.gpu

@@ -264,6 +264,7 @@ def assert_reported(config, log, monkeypatch, kernels):
 )
 def test_the_report_of_a_dense_layer(config, log, monkeypatch, cache, dim, ranks, kernels):
     config.cache_config.cache_dtype = cache
+    monkeypatch.setattr(current_platform, "is_device_capability_family", lambda family: family == 90)  # for FP8 queries
     layer = make_layer(dtype=torch.bfloat16, heads=(2, 1, dim), cache_config=config.cache_config)
     layer.impl.dcp_world_size = ranks
     assert_reported(config, log, monkeypatch, kernels)
