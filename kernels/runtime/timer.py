@@ -12,6 +12,8 @@ import triton.language as tl
 from triton.language.extra import cuda, hip
 from triton.language.target_info import is_hip
 
+from weft_attn.kernels.runtime.target import COMPILED
+
 # The last two are sums over all launches: their splits, and the bytes that shared prefixes saved them.
 LAUNCHES, BEGIN, END, SPLITS, SAVED_BYTES, STATE_SIZE = map(tl.constexpr, range(6))
 NANOSECONDS, BYTES, FLOPS, ENTRY_SIZE = map(tl.constexpr, range(4))
@@ -42,7 +44,7 @@ def _host_clock() -> tl.tensor:
     return tl.full([], time.perf_counter_ns(), tl.int64)
 
 
-clock = _host_clock if triton.knobs.runtime.interpret else _device_clock
+clock = _device_clock if COMPILED else _host_clock
 
 
 @triton.jit
